@@ -1,0 +1,1 @@
+"""Array, pytree and tiling helpers that every other package uses."""

@@ -1,0 +1,48 @@
+"""Errors for bad options, and for bad values whenever those are concrete."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def is_concrete(*trees: Any) -> bool:
+    """Whether every leaf has a value now, rather than being traced."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def raise_if(bad: jax.Array | np.ndarray | np.bool_, message: str) -> None:
+    """Raise `ValueError` if `bad` is concrete and true anywhere.
+
+    `{index}` in the message becomes the first such position. Under a trace nothing is raised,
+    so the caller must also turn its result into NaN or `converged=False`.
+    """
+    if not is_concrete(bad):
+        return
+    if isinstance(bad, jax.Array) and not bad.is_fully_addressable:
+        bad = bad.any()
+    flags = np.asarray(bad)
+    if flags.any():
+        index = [int(axis) for axis in np.unravel_index(flags.argmax(), flags.shape)]
+        raise ValueError(message.replace("{index}", str(index[0] if len(index) == 1 else index)))
+
+
+def require_count(value: Any, name: str, minimum: int = 1) -> int:
+    """Check an option that sets a shape or a loop length."""
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(
+            f"`{name}` must be a Python integer (static under jit), not {type(value).__name__}."
+        ) from None
+    if count < minimum:
+        raise ValueError(f"`{name}` must be at least {minimum}, not {count}.")
+    return count
+
+
+def require_choice(value: Any, name: str, choices: Collection[str]) -> None:
+    """Check an option that names one of several forms."""
+    if value not in choices:
+        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}.")

@@ -1,0 +1,92 @@
+"""Deriving a key from a label and the exact bits of some arrays, so that reuse is harmless.
+
+The bits are compressed by NH, the universal hash of UMAC, under secret keys. Eight independent
+passes over 16-bit halves collide with chance 2^-128 per level and need no 64-bit arithmetic.
+The digest never leaves this module: it only selects ChaCha20 blocks.
+"""
+
+import hashlib
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import UInt32
+
+from splinterjax.core.tiles import ceil_div, tile_length
+from splinterjax.keys.chacha import blocks
+from splinterjax.keys.secret import KEY_WORDS, Use, key_from_words, require_secret_key, stream
+
+_PASSES = 8
+_BLOCK_WORDS = 512
+_LOW_HALF = np.uint32(0xFFFF)
+
+
+def _words(array: Array) -> UInt32[Array, " n"]:
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    if jnp.iscomplexobj(array):
+        array = jnp.stack([array.real, array.imag])
+    if array.dtype != bool:
+        array = lax.bitcast_convert_type(array, f"uint{min(8 * array.dtype.itemsize, 32)}")
+    return array.astype(jnp.uint32).reshape(-1)
+
+
+def _compress(pads: UInt32[Array, "passes width"], words: Array) -> UInt32[Array, " n"]:
+    """One level of NH: eight words for each block of `width`."""
+    width = pads.shape[1]
+
+    def block_digest(block: Array) -> Array:
+        low = (block[None] + pads) & _LOW_HALF
+        high = ((block[None] >> 16) + (pads >> 16)) & _LOW_HALF
+        return jnp.sum(low * high, axis=1, dtype=jnp.uint32)
+
+    count = ceil_div(words.size, width)
+    padded = jnp.pad(words, (0, count * width - words.size)).reshape(count, width)
+    length = tile_length(count, item_bytes=4 * pads.size)
+    return lax.map(block_digest, padded, batch_size=length).reshape(-1)
+
+
+def _level_widths(count: int) -> list[int]:
+    widths = []
+    while count > _PASSES:
+        widths.append(min(count, _BLOCK_WORDS))
+        count = _PASSES * ceil_div(count, _BLOCK_WORDS)
+    return widths
+
+
+def _absorb(key: Array, words: Array) -> UInt32[Array, " 8"]:
+    """The cascade construction: each three words, as a nonce, select the next key."""
+    triples = jnp.pad(words, (0, -words.size % 3)).reshape(-1, 3)
+
+    def step(key: Array, triple: Array) -> tuple[Array, None]:
+        inputs = jnp.concatenate([triple[:1], jnp.array([Use.BIND], jnp.uint32), triple[1:]])
+        return blocks(key, inputs[:, None])[0, :KEY_WORDS], None
+
+    return lax.scan(step, key, triples)[0]
+
+
+@partial(jax.jit, static_argnums=1)
+def _bind(key: Array, label: str, arrays: tuple[Array, ...]) -> Array:
+    # The label fixes the length of what follows, which NH and the cascade both require.
+    layout = [(array.shape, str(array.dtype)) for array in arrays]
+    tag = hashlib.blake2s(repr((label, layout)).encode()).digest()
+    labelled = _absorb(jax.random.key_data(key), jnp.asarray(np.frombuffer(tag, "<u4")))
+    if not any(array.size for array in arrays):
+        return key_from_words(labelled)
+    words = jnp.concatenate([_words(array) for array in arrays])
+    widths = _level_widths(words.size)
+    pads = stream(labelled, Use.BITS, _PASSES * sum(widths)).reshape(_PASSES, -1)
+    for width in widths:
+        words, pads = _compress(pads[:, :width], words), pads[:, width:]
+    return key_from_words(_absorb(labelled, words))
+
+
+def bind_key(key: Array, label: str, *arrays: Array) -> Array:
+    """A secret key that is independent for every label and every content of `arrays`.
+
+    Pass the exact integers or bits that the result will mask, and put the operation and any
+    packing in `label`. Shapes and types are bound too. With no arrays this derives a subkey.
+    """
+    return _bind(require_secret_key(key), label, lax.stop_gradient(arrays))

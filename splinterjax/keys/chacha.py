@@ -1,0 +1,60 @@
+"""The ChaCha20 block function of RFC 8439, on many blocks at once."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import UInt32
+
+from splinterjax.core.tiles import ceil_div, tile_length
+
+_CONSTANTS = np.frombuffer(b"expand 32-byte k", "<u4")
+_Rows = tuple[Array, Array, Array, Array]
+
+
+def _rotate(words: Array, bits: int) -> Array:
+    return (words << bits) | (words >> (32 - bits))
+
+
+def _quarter_rounds(a: Array, b: Array, c: Array, d: Array) -> _Rows:
+    for first, second in ((16, 12), (8, 7)):
+        a = a + b
+        d = _rotate(d ^ a, first)
+        c = c + d
+        b = _rotate(b ^ c, second)
+    return a, b, c, d
+
+
+def _shift_rows(rows: _Rows, sign: int) -> _Rows:
+    a, b, c, d = rows
+    return a, jnp.roll(b, sign, 0), jnp.roll(c, 2 * sign, 0), jnp.roll(d, 3 * sign, 0)
+
+
+def _double_round(rows: _Rows, _: None) -> tuple[_Rows, None]:
+    # Without the barrier XLA recomputes the column round for every row that it writes.
+    diagonals = lax.optimization_barrier(_shift_rows(_quarter_rounds(*rows), -1))
+    return _shift_rows(_quarter_rounds(*diagonals), 1), None
+
+
+def blocks(key: UInt32[Array, " 8"], inputs: UInt32[Array, "4 n"]) -> UInt32[Array, "n 16"]:
+    """One block per column of `inputs`, which holds a counter and three nonce words."""
+    fixed = jnp.concatenate([_CONSTANTS, key])
+    state = jnp.concatenate([jnp.broadcast_to(fixed[:, None], (12, inputs.shape[1])), inputs])
+    rows = state[:4], state[4:8], state[8:12], state[12:]
+    rows, _ = lax.scan(_double_round, rows, length=10)
+    return (jnp.concatenate(rows) + state).T
+
+
+def keystream(key: UInt32[Array, " 8"], nonce: Array, count: int) -> UInt32[Array, " count"]:
+    """The first `count` words of the stream for a three-word nonce, from block 0."""
+    block_count = ceil_div(count, 16)
+    if block_count > 2**31:
+        raise ValueError("One draw is limited to 128 GiB of random bits; split the key.")
+    length = tile_length(block_count, item_bytes=256)
+
+    def tile(first: Array) -> Array:
+        counters = first + jnp.arange(length, dtype=jnp.uint32)
+        return blocks(key, jnp.vstack([counters, jnp.broadcast_to(nonce[:, None], (3, length))]))
+
+    firsts = length * jnp.arange(ceil_div(block_count, length), dtype=jnp.uint32)
+    words = tile(firsts[0]) if firsts.size == 1 else lax.map(tile, firsts)
+    return words.reshape(-1)[:count]

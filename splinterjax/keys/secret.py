@@ -1,0 +1,120 @@
+"""A 256-bit `jax.random` key type on ChaCha20."""
+
+import enum
+import math
+import secrets
+from functools import partial
+from typing import Any
+
+import jax
+import jax.extend.random
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import UInt32
+
+from splinterjax.keys.chacha import keystream
+
+KEY_WORDS = 8
+
+
+class Use(enum.IntEnum):
+    """The first nonce word. It keeps the uses of one key on separate streams."""
+
+    BITS = 0
+    SPLIT = 1
+    FOLD_IN = 2
+    BIND = 3
+
+
+def stream(words: Array, use: Use, count: int, data: Array | int = 0) -> UInt32[Array, " count"]:
+    """Words from the stream that a key keeps for one use."""
+    nonce = jnp.stack([jnp.asarray(word, jnp.uint32) for word in (int(use), data, 0)])
+    return keystream(words, nonce, count)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _random_bits(words: Array, bit_width: int, shape: tuple[int, ...]) -> Array:
+    size = math.prod(shape)
+    if bit_width == 64:
+        pairs = stream(words, Use.BITS, 2 * size).reshape(*shape, 2)
+        return lax.bitcast_convert_type(pairs, jnp.uint64)
+    bits = stream(words, Use.BITS, math.ceil(size * bit_width / 32))
+    return lax.bitcast_convert_type(bits, f"uint{bit_width}").reshape(-1)[:size].reshape(shape)
+
+
+@partial(jax.jit, static_argnums=1)
+def _split(words: Array, shape: tuple[int, ...]) -> Array:
+    return stream(words, Use.SPLIT, KEY_WORDS * math.prod(shape)).reshape(*shape, KEY_WORDS)
+
+
+@jax.jit
+def _fold_in(words: Array, data: Array) -> Array:
+    return stream(words, Use.FOLD_IN, KEY_WORDS, data)
+
+
+def _refuse_seed(seed: Array) -> Array:
+    raise TypeError("An integer seed can be searched. Make this key with splinterjax.secret_key().")
+
+
+_CHACHA20: Any = jax.extend.random.define_prng_impl(
+    key_shape=(KEY_WORDS,),
+    seed=_refuse_seed,
+    split=_split,
+    random_bits=_random_bits,
+    fold_in=_fold_in,
+    name="splinterjax_chacha20",
+    tag="chacha20",
+)
+
+
+def secret_key(seed: bytes | None = None) -> Array:
+    """A 256-bit ChaCha20 key that works wherever `jax.random` takes one.
+
+    Everything that hides data needs such a key. It comes from the operating system, unless
+    `seed` gives its 32 bytes. Make it outside `jit`, which would freeze one draw.
+
+    >>> first, second = jax.random.split(sj.secret_key())
+    >>> jax.random.normal(first, (3,)).shape
+    (3,)
+    """
+    if seed is None:
+        seed = secrets.token_bytes(4 * KEY_WORDS)
+    if not isinstance(seed, bytes | bytearray):
+        raise TypeError(f"`seed` must be 32 bytes or None, not {type(seed).__name__}.")
+    if len(seed) != 4 * KEY_WORDS:
+        raise ValueError(f"`seed` must be exactly 32 bytes, not {len(seed)}.")
+    return key_from_words(jnp.asarray(np.frombuffer(bytes(seed), "<u4")))
+
+
+def key_from_words(words: UInt32[Array, "... 8"]) -> Array:
+    """The inverse of `jax.random.key_data` for secret keys."""
+    return jax.random.wrap_key_data(words, impl=_CHACHA20)
+
+
+def _is_typed_key(key: Any) -> bool:
+    return isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+
+
+def require_key(key: Any, name: str = "key") -> Array:
+    """One typed key of any kind; a raw `jax.random.PRNGKey` is wrapped."""
+    if isinstance(key, Array | np.ndarray) and key.dtype == np.uint32:
+        key = jax.random.wrap_key_data(jnp.asarray(key))
+    if not _is_typed_key(key):
+        raise TypeError(
+            f"`{name}` must come from jax.random.key or splinterjax.secret_key, "
+            f"not be {type(key).__name__}."
+        )
+    if key.shape != ():
+        raise ValueError(f"`{name}` must be one key, not {key.shape}; use jax.vmap for a batch.")
+    return key
+
+
+def require_secret_key(key: Any, name: str = "key") -> Array:
+    """One key from `secret_key`, or derived from one."""
+    if not (_is_typed_key(key) and jax.random.key_impl(key) == _CHACHA20):
+        raise TypeError(
+            f"`{name}` must come from splinterjax.secret_key(). "
+            "An ordinary JAX key has at most 64 bits, which can be searched."
+        )
+    return require_key(key, name)
