@@ -1,0 +1,49 @@
+"""Print a Markdown table of splinterjax's speed beside its peers."""
+
+import argparse
+import dataclasses
+import importlib
+import json
+import pkgutil
+from pathlib import Path
+
+from benchmarks import speed
+from benchmarks.harness import duration, environment
+
+HEADER = ["Work", "Ours", "First call", "Peer", "Peer's time", "Ratio", "Target", "Note"]
+
+
+def cells(row):
+    ratio = "" if row.ratio is None else f"{float(f'{row.ratio:.3g}'):g}×"
+    target = "" if row.target is None else f"{row.target:g}×"
+    if ratio and target and row.ratio < row.target:
+        target += " (missed)"
+    times = [duration(row.ours), duration(row.first_call), row.peer, duration(row.peer_time)]
+    return [row.work, *times, ratio, target, row.note]
+
+
+def main():
+    subjects = [module.name for module in pkgutil.iter_modules(speed.__path__)]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("subjects", nargs="*", help=f"any of {', '.join(subjects)}; default all")
+    parser.add_argument("--data", type=Path, help="a folder with the real data sets")
+    parser.add_argument("--quick", action="store_true", help="only the small sizes")
+    parser.add_argument("--json", type=Path, help="also write the rows to this file")
+    options = parser.parse_args()
+    if unknown := set(options.subjects) - set(subjects):
+        parser.error(f"unknown subject: {', '.join(sorted(unknown))}")
+
+    report = {"environment": environment(), "rows": []}
+    print(json.dumps(report["environment"]), end="\n\n")
+    for line in (HEADER, ["---"] * len(HEADER)):
+        print("|", " | ".join(line), "|")
+    for subject in options.subjects or subjects:
+        for row in importlib.import_module(f"benchmarks.speed.{subject}").rows(options):
+            print("|", " | ".join(cells(row)), "|", flush=True)
+            report["rows"].append({"subject": subject, **dataclasses.asdict(row)})
+    if options.json:
+        options.json.write_text(json.dumps(report, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""Timing the product beside its peers, in one process and on one input."""
+
+import dataclasses
+import os
+import platform
+import statistics
+import time
+from importlib import metadata
+from pathlib import Path
+
+import jax
+
+
+@dataclasses.dataclass
+class Row:
+    """One comparison. Times are in seconds; `target` is the least wanted peer / ours."""
+
+    work: str
+    ours: float
+    first_call: float | None = None
+    peer: str = ""
+    peer_time: float | None = None
+    target: float | None = None
+    note: str = ""
+
+    @property
+    def ratio(self):
+        return None if self.peer_time is None else self.peer_time / self.ours
+
+
+def timed(call):
+    """The finished result of `call()`, and the seconds that it took."""
+    start = time.perf_counter()
+    result = jax.block_until_ready(call())
+    return result, time.perf_counter() - start
+
+
+def race(work, ours, peers=None, *, agree=None, target=None, note="", seconds=2.0):
+    """Time `ours` against the fastest of `peers`, a dict from names to calls.
+
+    The first call of each is a warm-up, and `agree(our_result, peer_result)` must accept those
+    results. The calls then alternate for about `seconds`, at least three times each.
+    """
+    peers = peers or {}
+    result, first_call = timed(ours)
+    for peer in peers.values():
+        peer_result, _ = timed(peer)
+        if agree:
+            agree(result, peer_result)
+    calls = {None: ours, **peers}
+    times = {name: [] for name in calls}
+    deadline = time.perf_counter() + seconds
+    while len(times[None]) < 3 or time.perf_counter() < deadline:
+        for name, call in calls.items():
+            times[name].append(timed(call)[1])
+    medians = {name: statistics.median(values) for name, values in times.items()}
+    best = min(peers, key=medians.get, default="")
+    return Row(work, medians[None], first_call, best, medians.get(best), target, note)
+
+
+def environment():
+    """The hardware and package versions, to keep beside any figure."""
+    wanted = {"splinterjax", "jax", "jaxlib", "optax", "numpy", "scipy", "scikit-learn"}
+    wanted |= {"gmmx", "dcor", "tenseal", "openmined.psi", "xgboost", "xgboost-cpu"}
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return {
+        "cpu": models[0] if models else platform.processor(),
+        "cores": os.cpu_count(),
+        "devices": [device.device_kind for device in jax.devices()],
+        "python": platform.python_version(),
+        "versions": {d.name: d.version for d in metadata.distributions() if d.name in wanted},
+    }
+
+
+def duration(seconds):
+    """Three significant digits, in a readable unit."""
+    if seconds is None:
+        return ""
+    for unit, size in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{float(f'{seconds / size:.3g}'):g} {unit}"
+    return f"{float(f'{seconds * 1e6:.3g}'):g} µs"

@@ -1,0 +1,1 @@
+"""The command line: reading the user's files, progress bars and printing."""

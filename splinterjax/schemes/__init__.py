@@ -1,0 +1,1 @@
+"""Splint, respond and unsplint: the schemes, and the servers that answer them."""

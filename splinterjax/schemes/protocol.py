@@ -1,0 +1,75 @@
+"""The three steps that every scheme shares, and what a task may assume of a server."""
+
+import abc
+from typing import Any, Protocol, TypeVar, runtime_checkable
+
+from jax import Array
+
+from splinterjax.keys import bind_key
+
+Info = TypeVar("Info")
+
+
+class Secret(abc.ABC):
+    """What the client keeps between `splint` and `unsplint`."""
+
+    @abc.abstractmethod
+    def unsplint(self, reply: Any) -> Any:
+        """Check the reply and reassemble the result."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(<hidden>)"
+
+
+@runtime_checkable
+class Server(Protocol):
+    """Anything that answers splinters, in this process or on another machine."""
+
+    @property
+    def info(self) -> Any:
+        """The public description of what it holds, or a tuple of them if it holds several."""
+
+    def respond(self, key: Array, splinters: Any) -> Any:
+        """Answer splinters. A remote server ignores `key` and uses its own."""
+
+
+def select_info(info: Any, kind: type[Info]) -> Info:
+    """The description of type `kind` within a server's `info`."""
+    held = info if isinstance(info, tuple) else (info,)
+    for candidate in held:
+        if isinstance(candidate, kind):
+            return candidate
+    names = ", ".join(type(candidate).__name__ for candidate in held)
+    raise TypeError(f"This needs a server's `info` of type {kind.__name__}, but got {names}.")
+
+
+def server_info(server: Server, kind: type[Info]) -> Info:
+    """What a task needs to know of `server`, or an error if it holds no such thing."""
+    return select_info(_require_server(server).info, kind)
+
+
+def _require_server(server: Any) -> Server:
+    if not (hasattr(server, "info") and hasattr(server, "respond")):
+        raise TypeError(
+            f"Expected a server, such as Database.from_records(...), not {type(server).__name__}."
+        )
+    return server
+
+
+def respond(key: Array, server: Server, splinters: Any) -> Any:
+    """The server's step: compute on splinters, under a key that the client never sees."""
+    return _require_server(server).respond(key, splinters)
+
+
+def ask(key: Array, server: Server, splinters: Any) -> Any:
+    """`respond` for a task, which derives an in-process server's key from the caller's."""
+    return respond(bind_key(key, "in-process server"), server, splinters)
+
+
+def unsplint(secret: Secret, reply: Any) -> Any:
+    """The client's last step: reassemble the result from the reply and its own secret."""
+    if not isinstance(secret, Secret):
+        raise TypeError(
+            f"`secret` must be the second result of a splint, not {type(secret).__name__}."
+        )
+    return secret.unsplint(reply)

@@ -1,0 +1,75 @@
+"""Real-valued splinters: plain vectors, of which a secret combination is the query."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from splinterjax.core.arrays import einsum, matmul
+from splinterjax.core.checks import raise_if
+from splinterjax.core.pytrees import pytree, static
+from splinterjax.schemes.protocol import Secret
+
+
+@pytree
+class VectorSplinters:
+    """Vectors that the server multiplies by its records in the clear."""
+
+    vectors: Float[Array, "*sets splinters dim"]
+
+
+@pytree
+class VectorReply:
+    """Every splinter's product with every record, and for "l2" the records' squared norms."""
+
+    products: Float[Array, "*sets splinters records"]
+    squared_norms: Float[Array, "*sets records"] | None = None
+
+
+@pytree
+class VectorSecret(Secret):
+    """The coefficients that turn splinters into queries, and how far rounding can move them."""
+
+    coefficients: Float[Array, "*sets queries splinters"]
+    relative_error: Float[Array, "*sets queries"]
+    squared_norms: Float[Array, "*sets queries"] | None
+    query_shape: tuple[int, ...] = static()
+    max_error: float = static()
+
+    def unsplint(self, reply: VectorReply) -> Array:
+        """The scores, or an error if rounding may have spoiled them."""
+        if not isinstance(reply, VectorReply):
+            raise TypeError(f"`reply` must answer these splinters, not be {type(reply).__name__}.")
+        if reply.products.shape[-2] != self.coefficients.shape[-1]:
+            raise ValueError(
+                f"`reply` answers {reply.products.shape[-2]} splinters, "
+                f"but {self.coefficients.shape[-1]} were sent."
+            )
+        scores, spoiled = _combine(self, reply)
+        raise_if(
+            spoiled,
+            f"Rounding could move the scores of query {{index}} by over {self.max_error:g} of "
+            "‖x‖‖y‖, since it is too unlike the splinters. Use a target that is spread in "
+            "every direction, such as random_mixture, or float64.",
+        )
+        return scores
+
+
+@jax.jit
+def _combine(secret: VectorSecret, reply: VectorReply) -> tuple[Array, Array]:
+    scores = matmul(secret.coefficients, reply.products)
+    if secret.squared_norms is not None and reply.squared_norms is not None:
+        scores = 2 * scores - secret.squared_norms[..., None] - reply.squared_norms[..., None, :]
+    spoiled = ~(secret.relative_error <= secret.max_error)
+    scores = scores * jnp.where(spoiled, jnp.nan, 1.0)[..., None]
+    return scores.reshape(*scores.shape[:-2], *secret.query_shape, scores.shape[-1]), spoiled
+
+
+@jax.jit(static_argnames="with_norms")
+def answer_vectors(records: Array, splinters: VectorSplinters, with_norms: bool) -> VectorReply:
+    """The server's step for real-valued splinters."""
+    products = einsum("...sp,rp->...sr", splinters.vectors, records)
+    if not with_norms:
+        return VectorReply(products)
+    shape = (*products.shape[:-2], len(records))
+    return VectorReply(products, jnp.broadcast_to(jnp.sum(records**2, axis=-1), shape))

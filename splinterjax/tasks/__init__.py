@@ -1,0 +1,1 @@
+"""What users want done, written once against the `Server` protocol."""
