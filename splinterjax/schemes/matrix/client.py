@@ -1,0 +1,163 @@
+"""The client's two steps for a matrix: splint it, then check and reassemble the reply."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from splinterjax.core.arrays import ArrayLike, as_floats, matmul
+from splinterjax.core.checks import raise_if
+from splinterjax.core.pytrees import pytree
+from splinterjax.keys import require_secret_key
+from splinterjax.schemes.matrix.inverter import MatrixReply, MatrixSplinters
+from splinterjax.schemes.matrix.masks import Masks, mask
+from splinterjax.schemes.matrix.numerics import Linear, over_batch, refine
+from splinterjax.schemes.matrix.rotations import rotate
+from splinterjax.schemes.matrix.verification import Operator, verify
+from splinterjax.schemes.matrix.woodbury import woodbury
+from splinterjax.schemes.protocol import Secret
+
+
+@pytree
+class MatrixSecret(Secret):
+    """The matrix, its masks, and the splinters that the reply must answer."""
+
+    matrix: Float[Array, "*batch n n"]
+    masks: Masks
+    splinters: MatrixSplinters
+
+    def unsplint(self, reply: MatrixReply) -> Float[Array, "*batch n n"]:
+        """The inverse. It raises, or is NaN under `jit`, unless it passes the check."""
+        require_reply(self.splinters, reply)
+        inverse, refused = _inverses(self, reply)
+        _raise_if_refused(refused, inverse)
+        return inverse
+
+    def solve(self, reply: MatrixReply, rhs: Float[Array, "... n m"]) -> Float[Array, "... n m"]:
+        """Like `unsplint(reply) @ rhs`, but more accurate, and without rotating the inverse."""
+        require_reply(self.splinters, reply)
+        solution, refused = _solutions(self, reply, rhs)
+        _raise_if_refused(refused, solution)
+        return solution
+
+
+def splint_matrix(key: Array, matrix: ArrayLike) -> tuple[MatrixSplinters, MatrixSecret]:
+    """Split matrices of shape (..., n, n) into splinters for an `Inverter` and a secret to keep.
+
+    The splinters are Z₁ = P·M·Q/α − U·Z₂·V and a small Z₂, for secret rotations P and Q. They
+    show n and the ratios of M's singular values. Use this to carry the messages yourself;
+    `inverse` and `solve` take all three steps.
+
+    >>> splinters, secret = sj.splint_matrix(sj.secret_key(), [[2.0, 1.0], [1.0, 1.0]])
+    >>> reply = sj.respond(sj.secret_key(), sj.Inverter(), splinters)
+    >>> sj.unsplint(secret, reply).round(2).tolist()
+    [[1.0, -1.0], [-1.0, 2.0]]
+    """
+    key = require_secret_key(key)
+    matrices = as_floats(matrix, "matrix")
+    require_square(matrices.shape)
+    splinters, masks, not_finite = mask(key, lax.stop_gradient(matrices))
+    raise_if(not_finite, f"{_subject(not_finite)} holds NaN or infinity, or its norm overflows.")
+    return splinters, MatrixSecret(matrices, masks, splinters)
+
+
+def require_square(shape: tuple[int, ...]) -> None:
+    """Check the shape of the argument `matrix`."""
+    if len(shape) < 2 or not shape[-1] == shape[-2] > 0:
+        raise ValueError(f"`matrix` must be square, of shape (..., n, n) with n ≥ 1, not {shape}.")
+
+
+def require_reply(splinters: MatrixSplinters, reply: Any) -> None:
+    """Check that `reply` has the splinters' shapes and type."""
+    if not isinstance(reply, MatrixReply):
+        raise TypeError(f"`reply` must answer these splinters, not be {type(reply).__name__}.")
+    sent, got = (
+        " and ".join(f"{z.dtype}{list(z.shape)}" for z in (message.large, message.small))
+        for message in (splinters, reply)
+    )
+    if sent != got:
+        raise ValueError(f"`reply` is wrong: it holds {got}, but the splinters are {sent}.")
+
+
+def _subject(flags: Array) -> str:
+    return "Matrix {index}" if flags.ndim else "The matrix"
+
+
+def _raise_if_refused(refused: Array, result: Array) -> None:
+    wider = ", or use float64" if result.dtype == jnp.float32 else ""
+    raise_if(
+        refused,
+        f"{_subject(refused)} is singular to {result.dtype} precision, or the server's reply is "
+        "wrong: the result failed its check. If the server is sound, bring the rows and columns "
+        f"to a common scale or regularise the matrix{wider}.",
+    )
+
+
+@jax.jit
+def _inverses(secret: MatrixSecret, reply: MatrixReply) -> tuple[Array, Array]:
+    def restore(secret: MatrixSecret, reply: MatrixReply) -> tuple[Array, Array]:
+        masks = secret.masks
+        rotated = woodbury(secret.splinters, reply, masks.u, masks.v)
+        inverse = rotate(masks.q, rotated, masks.p) / masks.scale
+        matrix = Operator.of(secret.matrix, 1 / masks.scale)
+        passed, _ = verify(matrix, Operator.of(inverse, masks.scale), masks.probes)
+        return jnp.where(passed, inverse, jnp.nan), ~passed
+
+    inverses, refused = over_batch(restore, secret.matrix.ndim - 2)(
+        *lax.stop_gradient((secret, reply))
+    )
+    return _as_inverse_of(secret.matrix, inverses), refused
+
+
+@jax.custom_jvp
+def _as_inverse_of(matrix: Array, inverse: Array) -> Array:
+    """`inverse`, with the derivative of a matrix inverse."""
+    return inverse
+
+
+@_as_inverse_of.defjvp
+def _inverse_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    inverse = _as_inverse_of(*primals)
+    return inverse, -matmul(inverse, matmul(tangents[0], inverse))
+
+
+@jax.jit
+def _solutions(secret: MatrixSecret, reply: MatrixReply, rhs: Array) -> tuple[Array, Array]:
+    *batch, n, _ = secret.matrix.shape
+    full = jnp.broadcast_shapes(tuple(batch), rhs.shape[:-2])
+    # Right-hand sides that share a matrix become more columns of one system.
+    shared = [axis for axis, size in enumerate([1] * (len(full) - len(batch)) + batch) if size == 1]
+    last = range(-len(shared), 0)
+    moved = jnp.moveaxis(jnp.broadcast_to(rhs, (*full, *rhs.shape[-2:])), shared, last)
+    columns = moved.reshape(*batch, n, math.prod(moved.shape[-len(shared) - 1 :]))
+    solutions, refused = over_batch(_solve_one, len(batch))(secret, reply, columns)
+    return jnp.moveaxis(solutions.reshape(moved.shape), last, shared), refused
+
+
+def _solve_one(secret: MatrixSecret, reply: MatrixReply, rhs: Array) -> tuple[Array, Array]:
+    fixed, reply = lax.stop_gradient((secret, reply))
+    masks = fixed.masks
+    matrix = Operator.of(fixed.matrix, 1 / masks.scale)
+    rotated = Operator.of(woodbury(fixed.splinters, reply, masks.u, masks.v))
+    p_transposed, q_transposed = masks.p.transpose(), masks.q.transpose()
+    inverse = Operator(
+        lambda x: masks.q @ rotated.times(masks.p @ x),
+        lambda x: p_transposed @ rotated.transposed_times(q_transposed @ x),
+    )
+    passed, allowance = verify(matrix, inverse, masks.probes)
+
+    def solver(times_matrix: Linear, times_inverse: Linear, _: Linear, columns: Array) -> Array:
+        solution, error = refine(times_matrix, times_inverse, columns)
+        return jnp.where(passed & (error <= allowance)[None], solution / masks.scale, jnp.nan)
+
+    solution = lax.custom_linear_solve(
+        partial(matmul, secret.matrix),
+        rhs,
+        partial(solver, matrix.times, inverse.times),
+        partial(solver, matrix.transposed_times, inverse.transposed_times),
+    )
+    return solution, ~(passed & jnp.isfinite(solution).all())

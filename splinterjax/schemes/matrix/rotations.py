@@ -1,0 +1,126 @@
+"""Secret orthogonal matrices that cost O(n log n) per vector: rounds of shuffles and blocks."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from splinterjax.core.arrays import matmul
+from splinterjax.core.pytrees import pytree, static
+from splinterjax.core.tiles import ceil_div, tile_length
+
+_BLOCK = 32
+_TILE_COLUMNS = 64
+
+
+@pytree
+class Rotation:
+    """An n×n orthogonal matrix: shuffle, then in each round multiply by blocks and shuffle again.
+
+    Where the blocks do not divide n, some have one idle slot, which holds zero throughout.
+    """
+
+    orders: Int[Array, "*batch shuffles slots"]
+    blocks: Float[Array, "*batch rounds count size size"]
+    n: int = static()
+
+    def transpose(self) -> "Rotation":
+        """The inverse rotation."""
+        slots = jnp.arange(self.orders.shape[-1], dtype=self.orders.dtype)
+        undo = jax.vmap(lambda order: slots.at[order].set(slots, unique_indices=True))
+        return Rotation(undo(self.orders[::-1]), self.blocks[::-1].mT, self.n)
+
+    def __matmul__(self, columns: Float[Array, "n m"]) -> Float[Array, "n m"]:
+        count, size = self.blocks.shape[1:3]
+
+        def shuffle(values: Array, order: Array) -> Array:
+            return values.at[order].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+        def mix(values: Array, stage: tuple[Array, Array]) -> tuple[Array, None]:
+            order, blocks = stage
+            grouped = shuffle(values, order).reshape(count, size, values.shape[1])
+            return matmul(blocks, grouped).reshape(values.shape), None
+
+        padded = jnp.pad(columns, ((0, count * size - self.n), (0, 0)))
+        mixed, _ = lax.scan(mix, padded, (self.orders[:-1], self.blocks))
+        return shuffle(mixed, self.orders[-1, : self.n])
+
+
+def rotate(left: Rotation, matrix: Float[Array, "n n"], right: Rotation) -> Float[Array, "n n"]:
+    """`left @ matrix @ right`."""
+    return _times_transposed(left, _times_transposed(right.transpose(), matrix))
+
+
+def _times_transposed(rotation: Rotation, matrix: Array) -> Array:
+    """`rotation @ matrix.T`, taking each tile through every round while it is in the cache."""
+    n = rotation.n
+    width = min(n, max(_TILE_COLUMNS, tile_length(n, n * matrix.dtype.itemsize)))
+    if width == n:
+        return rotation @ matrix.T
+
+    def tile(index: Array, result: Array) -> Array:
+        # Slices are clamped, so the last tile overlaps the one before it.
+        rows = lax.dynamic_slice_in_dim(matrix, index * width, width)
+        return lax.dynamic_update_slice_in_dim(result, rotation @ rows.T, index * width, axis=1)
+
+    return lax.fori_loop(0, ceil_div(n, width), tile, jnp.empty_like(matrix))
+
+
+def _layout(n: int) -> tuple[int, int, int]:
+    """The number of rounds, the blocks in a round, and their size."""
+    count = max(n // _BLOCK, 1)
+    size = ceil_div(n, count)
+    if count == 1:
+        return 1, count, size
+    # Each round multiplies the entries' excess kurtosis, at first about n, by 3 / (size + 2).
+    # Take it below 1 / n, a fifth of what all n² entries together could detect.
+    return max(4, math.ceil(math.log(n**2, (size + 2) / 3))), count, size
+
+
+def normals_needed(n: int) -> int:
+    """How many standard normal draws make one rotation."""
+    rounds, count, size = _layout(n)
+    return rounds * count * size**2 + 2 * (rounds + 1) * n
+
+
+def rotation_from(normals: Float[Array, " draws"], n: int) -> Rotation:
+    """The rotation that `normals_needed(n)` independent draws determine."""
+    rounds, count, size = _layout(n)
+    for_blocks, for_orders = jnp.split(normals, [rounds * count * size**2])
+    used = np.ones((count, size), bool)
+    used[: count * size - n, -1] = False
+    gaussians = for_blocks.reshape(size, size, rounds * count) * np.tile(used.T, rounds)[None]
+    blocks = jnp.moveaxis(_haar(gaussians), -1, 0).reshape(rounds, count, size, size)
+
+    # One float32 draw per item would tie too often to give a uniform permutation.
+    shuffles = jnp.lexsort(for_orders.reshape(2, rounds + 1, n)).astype(jnp.int32)
+    idle = jnp.tile(jnp.arange(n, count * size, dtype=jnp.int32), (rounds + 1, 1))
+    orders = jnp.hstack([shuffles, idle])
+    # Outside a rotation the idle slots come last; inside, each ends a block.
+    slot_of = np.argsort(~used.ravel(), kind="stable")
+    orders = orders.at[1:].set(jnp.asarray(slot_of, jnp.int32)[orders[1:]])
+    return Rotation(orders.at[:-1].set(orders[:-1, np.argsort(slot_of)]), blocks, n)
+
+
+def _haar(gaussians: Float[Array, "size size batch"]) -> Float[Array, "size size batch"]:
+    """Uniformly random orthogonal matrices, as products of reflections (Stewart's method).
+
+    A coordinate in which every draw is zero is left alone. A batched LAPACK QR would do the
+    same, but two of those in one program can deadlock jax 0.10.2.
+    """
+    size = len(gaussians)
+    eye = jnp.eye(size, dtype=gaussians.dtype)[..., None]
+    draws = gaussians * np.triu(np.ones((size, size), bool))[..., None]
+    signs = jnp.where(jnp.sum(draws * eye, axis=1, keepdims=True) < 0, -eye, eye)
+    mirrors = draws + signs * jnp.linalg.norm(draws, axis=1, keepdims=True)
+    squares = jnp.sum(mirrors**2, axis=1, keepdims=True)
+    mirrors = mirrors * jnp.sqrt(2 / jnp.where(squares > 0, squares, 1))
+
+    def reflect(product: Array, mirror: Array) -> tuple[Array, None]:
+        column = mirror[:, None]
+        return product - column * jnp.sum(column * product, axis=0, keepdims=True), None
+
+    return lax.scan(reflect, signs, mirrors, reverse=True)[0]

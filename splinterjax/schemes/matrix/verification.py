@@ -1,0 +1,64 @@
+"""Checking a claimed inverse in O(n²), with random probes that the server never sees."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float
+
+from splinterjax.core.arrays import matmul
+from splinterjax.schemes.matrix.numerics import Linear
+
+PROBES = 32
+_MAX_ERROR = 0.1
+_MAX_SQUARED_RESIDUAL = 0.25
+_SAMPLING_MARGIN = 0.75
+
+
+class Operator(NamedTuple):
+    """A matrix A, known by the products A·x and Aᵀ·x."""
+
+    times: Linear
+    transposed_times: Linear
+
+    @classmethod
+    def of(cls, matrix: Float[Array, "n n"], scale: Array | float = 1.0) -> "Operator":
+        """`scale * matrix`, with no copy made of it or of its transpose."""
+        return cls(lambda x: matmul(matrix, x) * scale, lambda x: matmul(x.T, matrix).T * scale)
+
+
+def probes_from(normals: Float[Array, "n probes"]) -> Float[Array, "n _"]:
+    """Columns S for which ‖A·S‖ estimates ‖A‖, in the Frobenius norm. Exact for small n."""
+    n = len(normals)
+    if n <= PROBES:
+        return jnp.eye(n, dtype=normals.dtype)
+    return jnp.where(normals < 0, -1, 1).astype(normals.dtype) * PROBES**-0.5
+
+
+def verify(
+    matrix: Operator, inverse: Operator, probes: Float[Array, "n _"]
+) -> tuple[Bool[Array, ""], Float[Array, ""]]:
+    """Whether X is the inverse of M, and the allowance for relative error that it was held to.
+
+    With R = MX − I, the error of X is exactly (XR − XR²)(I − R²)⁻¹. So R² must be small too:
+    XR alone is zero for a pseudo-inverse that drops a direction, and R is then only 1/√n of I.
+    """
+
+    def power(columns: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        solved = inverse.times(columns)
+        return matrix.times(solved) - columns, (columns, solved)
+
+    _, (residuals, solved) = lax.scan(power, probes, length=3)
+    squared_residual = jnp.linalg.norm(residuals[2])
+    error = jnp.linalg.norm(solved[1] - solved[2]) / jnp.linalg.norm(solved[0])
+
+    condition = _norm_at_least(matrix, matrix.times(probes)) * _norm_at_least(inverse, solved[0])
+    allowance = jnp.maximum(10 * condition, 100) * jnp.finfo(probes.dtype).eps
+    allowance = jnp.minimum(allowance, _MAX_ERROR)
+    accurate = error <= _SAMPLING_MARGIN * allowance * (1 - squared_residual)
+    return accurate & (squared_residual <= _MAX_SQUARED_RESIDUAL), allowance
+
+
+def _norm_at_least(operator: Operator, images: Array) -> Array:
+    """A lower bound on the spectral norm: one step of power iteration from A·S."""
+    return jnp.linalg.norm(operator.transposed_times(images / jnp.linalg.norm(images)))

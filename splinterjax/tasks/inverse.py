@@ -1,0 +1,57 @@
+"""Inverses and linear systems, with the cubic work done by a server."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from splinterjax.core.arrays import ArrayLike, as_real, float_type
+from splinterjax.core.checks import raise_if
+from splinterjax.schemes.matrix import InverterInfo, splint_matrix
+from splinterjax.schemes.matrix.client import require_square
+from splinterjax.schemes.protocol import Server, ask, server_info, unsplint
+
+
+def inverse(key: Array, matrix: ArrayLike, server: Server) -> Array:
+    """The inverse of each matrix in (..., n, n), for O(n² log n) work of the caller's own.
+
+    The server learns n and the ratios of the singular values. The result is checked to a relative
+    error of max(10·cond, 100)·ε. A singular matrix or a wrong reply raises `ValueError`, or gives
+    NaN under `jit`. A gradient asks the server nothing more.
+
+    >>> sj.inverse(sj.secret_key(), [[2.0, 1.0], [1.0, 1.0]], sj.Inverter()).round(2).tolist()
+    [[1.0, -1.0], [-1.0, 2.0]]
+    """
+    server_info(server, InverterInfo)
+    splinters, secret = splint_matrix(key, matrix)
+    return unsplint(secret, ask(key, server, splinters))
+
+
+def solve(key: Array, matrix: ArrayLike, rhs: ArrayLike, server: Server) -> Array:
+    """The x with `matrix @ x == rhs`, checked like `inverse`. The server never sees `rhs`.
+
+    As in `numpy.linalg.solve`, `rhs` is one vector (n,) or columns (..., n, m), and leading axes
+    broadcast. Prefer this to multiplying by `inverse`: it is faster and more accurate, and its
+    gradient takes O(n²) work for each column.
+
+    >>> sj.solve(sj.secret_key(), [[2.0, 1.0], [1.0, 1.0]], [4.0, 3.0], sj.Inverter()).round(2)
+    Array([1., 2.], dtype=float32)
+    """
+    server_info(server, InverterInfo)
+    matrices, sides = as_real(matrix, "matrix"), as_real(rhs, "rhs")
+    require_square(matrices.shape)
+    _require_sides(matrices.shape, sides.shape)
+    dtype = float_type(matrices, sides)
+    columns = jnp.asarray(sides[:, None] if sides.ndim == 1 else sides, dtype)
+    raise_if(~jnp.isfinite(columns).all(), "`rhs` holds NaN or infinity.")
+    splinters, secret = splint_matrix(key, jnp.asarray(matrices, dtype))
+    solution = secret.solve(ask(key, server, splinters), columns)
+    return solution[..., 0] if sides.ndim == 1 else solution
+
+
+def _require_sides(matrix: tuple[int, ...], rhs: tuple[int, ...]) -> None:
+    n = matrix[-1]
+    batches = zip(reversed(matrix[:-2]), reversed(rhs[:-2]), strict=False)
+    if rhs[-2:][:1] != (n,) or not all(a == b or 1 in (a, b) for a, b in batches):
+        raise ValueError(
+            f"`rhs` must have shape ({n},) or (..., {n}, m), with leading axes that broadcast "
+            f"against {matrix[:-2]}, not {rhs}. For a batch of vectors, pass rhs[..., None]."
+        )
