@@ -15,7 +15,7 @@ from splinterjax.schemes.matrix.rotations import Rotation, normals_needed, rotat
 from splinterjax.schemes.matrix.verification import PROBES, probes_from
 
 _RANK = 4
-# The rotations do the hiding. A larger low-rank term would only cost accuracy.
+# The rotations do the hiding, so the low-rank term is kept small.
 _LOW_RANK_NORM = 0.01
 
 
@@ -52,14 +52,18 @@ def _mask_one(matrix: Array, normals: Array) -> tuple[MatrixSplinters, Masks, Ar
     for_rotations, *factors, for_probes = jnp.split(normals, np.cumsum(_draw_sizes(n))[:-1])
     pair = jax.vmap(rotation_from, (0, None))(for_rotations.reshape(2, -1), n)
     p, q = (jax.tree.map(lambda leaf, side=side: leaf[side], pair) for side in range(2))
-    u, v, noise = (factor / jnp.linalg.norm(factor) for factor in factors)
-    u, v = _LOW_RANK_NORM * u.reshape(n, k), v.reshape(k, n)
+    directions, v, noise = (factor / jnp.linalg.norm(factor) for factor in factors)
+    directions, v = _LOW_RANK_NORM * directions.reshape(n, k), v.reshape(k, n)
     # Singular values between 1/3 and 1.
     small = (2 * jnp.eye(k, dtype=matrix.dtype) + noise.reshape(k, k)) / 3
 
     scale = _rms_singular_value(matrix)
     unit = jnp.where(jnp.isfinite(scale) & (scale > 0), matrix / scale, 0)
-    large = rotate(p, unit, q) - matmul(u, matmul(small, v))
+    rotated = rotate(p, unit, q)
+    # With U drawn through the matrix, Z₁ = rotated·(I − directions·Z₂·V) is conditioned like M.
+    # An independent U makes it far worse for some keys, once 1/cond(M) is below the term's norm.
+    u = matmul(rotated, directions)
+    large = rotated - matmul(u, matmul(small, v))
     masks = Masks(p, q, u, v, scale, probes_from(for_probes.reshape(n, PROBES)))
     return MatrixSplinters(large, small), masks, ~jnp.isfinite(scale)
 

@@ -38,21 +38,23 @@ def refine(
     """
     limits = jnp.finfo(rhs.dtype)
 
+    def lengths(columns: Array) -> Array:
+        # Dividing by the largest entry keeps the squares in range.
+        peaks = jnp.maximum(jnp.abs(columns).max(axis=0), limits.tiny)
+        return peaks * jnp.linalg.norm(columns / peaks[None], axis=0)
+
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         solution, residual, previous, active, steps = state
         correction = jnp.where(active[None], times_inverse(residual), 0)
         solution = solution + correction
-        # Dividing by the largest entry keeps the squares in range.
-        peaks = jnp.maximum(jnp.abs(solution).max(axis=0, keepdims=True), limits.tiny)
-        moved, length = (jnp.linalg.norm(x / peaks, axis=0) for x in (correction, solution))
-        change = jnp.where(active, moved / jnp.maximum(length, limits.tiny), previous)
-        active &= (change > limits.eps) & ((change < previous / 2) | (steps < 2))
-        return solution, rhs - times_matrix(solution), change, active, steps + 1
+        moved = jnp.where(active, lengths(correction), previous)
+        active &= (moved > limits.eps * lengths(solution)) & ((moved < previous / 2) | (steps < 2))
+        return solution, rhs - times_matrix(solution), moved, active, steps + 1
 
     def unfinished(state: tuple[Array, ...]) -> Array:
         return state[3].any() & (state[4] < _MAX_REFINEMENTS)
 
     ones = jnp.ones(rhs.shape[1], rhs.dtype)
     start: tuple[Array, ...] = (jnp.zeros_like(rhs), rhs, ones, ones > 0, jnp.array(0))
-    solution, _, change, _, _ = lax.while_loop(unfinished, step, start)
-    return solution, change
+    solution, _, moved, _, _ = lax.while_loop(unfinished, step, start)
+    return solution, moved / jnp.maximum(lengths(solution), limits.tiny)
