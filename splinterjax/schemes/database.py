@@ -1,29 +1,94 @@
 """The server's records, and what it publishes about them."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from splinterjax.core.arrays import ArrayLike, as_floats, as_real
+from splinterjax.core.arrays import ArrayLike, as_real
 from splinterjax.core.checks import raise_if, require_choice
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.schemes.metrics import METRICS, orient
-from splinterjax.schemes.vectors import VectorSplinters, answer_vectors
+from splinterjax.keys import require_secret_key
+from splinterjax.schemes.lattice import LatticeSplinters, Layout, Traffic
+from splinterjax.schemes.lattice.scheme import QUERY_NORM, record_exponents, refuse_gradient
+from splinterjax.schemes.lattice.server import answer
+from splinterjax.schemes.lattice.table import Table, automatic, make_table, row_sharding
+from splinterjax.schemes.metrics import METRICS, append_norms, find_centre, orient
+from splinterjax.schemes.vectors import VectorReply, VectorSplinters, answer_vectors
+
+NO_RECORD_GRADIENT = (
+    "Lattice splinters give no gradient for the records. Stop it with jax.lax.stop_gradient, "
+    "or use scheme=Statistical() on a Database made with public=True."
+)
 
 
 @pytree
 class DatabaseInfo:
-    """What a client must know in order to splint a query."""
+    """What a client must know in order to splint a query.
 
+    `exponents` bound each record's norm by a power of two, and `column_exponents` each column's
+    where gradients are allowed. For "l2", norms are about `centre`; `radius` is their median.
+    """
+
+    exponents: Int[Array, " count"]
+    column_exponents: Int[Array, " dim"] | None
     centre: Float[Array, " dim"] | None
+    radius: Float[Array, ""] | None
+    noise: Float[Array, ""] | None
     count: int = static()
     dim: int = static()
     metric: str = static()
     public: bool = static()
     gradients: bool = static()
+
+    def layout(self, operation: str) -> Layout:
+        """The shape of the table that answers "scores", or "gradients" if the owner allows them."""
+        require_choice(operation, "operation", ("scores", "gradients"))
+        if operation == "scores":
+            return Layout(operation, self.count, self.dim + (self.metric == "l2"))
+        if not self.gradients:
+            raise ValueError(
+                "One backward query can return a whole record. "
+                "Make the Database with gradients=True if that is acceptable."
+            )
+        return Layout(operation, self.dim, self.count)
+
+    def traffic(self, queries: int = 1, backward: bool = False) -> Traffic:
+        """The bytes that lattice splinters move for a batch of queries, or for its gradient.
+
+        >>> sj.Database.from_records(np.ones((100, 8)), public=True).info.traffic(queries=1)
+        Traffic(up=24608, down=8600)
+        """
+        return self.layout("gradients" if backward else "scores").traffic(queries)
+
+    def reply_like(self, splinters: Any) -> Any:
+        """The reply, with shapes and types for leaves; an error if `splinters` get none."""
+        if isinstance(splinters, LatticeSplinters):
+            return self.layout(splinters.operation).check(splinters)
+        if not isinstance(splinters, VectorSplinters):
+            raise TypeError(f"A Database cannot answer {type(splinters).__name__}.")
+        if not self.public:
+            raise ValueError(
+                "A reply to real-valued splinters determines the records. "
+                "Make the Database with public=True if they may be known."
+            )
+        shape, dtype = splinters.vectors.shape, splinters.vectors.dtype
+        if len(shape) < 2 or shape[-1] != self.dim or not jnp.issubdtype(dtype, jnp.floating):
+            raise ValueError(
+                f"`splinters` must be float vectors of the records' dimension {self.dim}, "
+                f"not {dtype}{list(shape)}."
+            )
+        products: Any = jax.ShapeDtypeStruct((*shape[:-1], self.count), dtype)
+        norms: Any = jax.ShapeDtypeStruct((*shape[:-2], self.count), dtype)
+        return VectorReply(products, norms if self.metric == "l2" else None)
+
+
+@jax.jit
+def _is_bad(rows: Array) -> Array:
+    return ~jnp.isfinite(rows).all(axis=1)
 
 
 @pytree
@@ -32,39 +97,74 @@ class Database:
 
     info: DatabaseInfo
     records: Float[Array, "count dim"] | None
+    forward: Table
+    backward: Table | None
+
+    def __repr__(self) -> str:
+        return f"Database({self.info.count} × {self.info.dim}, metric={self.info.metric!r})"
 
     @classmethod
     def from_records(
-        cls, records: ArrayLike, metric: str = "dot", public: bool = False, gradients: bool = False
+        cls,
+        records: ArrayLike,
+        metric: str = "dot",
+        public: bool = False,
+        gradients: bool = False,
+        *,
+        noise: float = 0.0,
     ) -> "Database":
-        """Prepare one record per row.
+        """Prepare one record per row. Records that are sharded across devices stay so.
 
         A score is the dot product, the cosine, or for "l2" minus the squared distance, so that
         higher is always closer. `public=True` allows real-valued splinters, whose replies
-        determine the records.
+        determine the records; it also skips the preparation that makes single lattice queries
+        fast. `gradients=True` allows backward queries, one of which can return a record.
+        `noise` adds Gaussian noise of deviation `noise` × ‖query‖ to every product.
+
+        >>> sj.Database.from_records([[1.0, 2.0], [3.0, 4.0]])
+        Database(2 × 2, metric='dot')
         """
         require_choice(metric, "metric", METRICS)
-        rows = as_real(records, "records")
-        if rows.ndim != 2 or 0 in rows.shape:
-            raise ValueError(f"`records` must have shape (records, dim), not {rows.shape}.")
-        floats = as_floats(rows, "records")
-        raise_if(~jnp.isfinite(floats).all(axis=1), "Record {index} holds NaN or infinity.")
-        centre = jax.lax.stop_gradient(jnp.median(floats, axis=0)) if metric == "l2" else None
-        info = DatabaseInfo(centre, rows.shape[0], rows.shape[1], metric, public, gradients)
-        return cls(info, orient(rows, metric, centre) if public else None)
+        if not (math.isfinite(noise) and 0 <= noise < 1e25):
+            raise ValueError(f"`noise` must be a deviation from 0 to 1e25, not {noise}.")
+        if noise and public:
+            raise ValueError("`noise` would hide nothing of public=True records; drop one of them.")
+        values = as_real(records, "records")
+        if values.ndim != 2 or 0 in values.shape:
+            raise ValueError(f"`records` must have shape (records, dim), not {values.shape}.")
+        if sharding := row_sharding(values):
+            values = jax.device_put(values, automatic(values.sharding))  # type: ignore
+        centre = find_centre(values) if metric == "l2" else None
+        oriented = orient(values, metric, centre)
+        rows, radius = append_norms(oriented) if metric == "l2" else (oriented, None)
+        raise_if(_is_bad(rows), "Record {index} holds NaN or infinity, or overflows.")
+
+        def prepare(operation: str, rows: Array) -> tuple[Table, Array]:
+            exponents = record_exponents(rows, noise)
+            return make_table(operation, rows, exponents, sharding, not public), exponents
+
+        forward, exponents = prepare("scores", rows)
+        backward, column_exponents = prepare("gradients", oriented.T) if gradients else (None, None)
+        published = (
+            exponents,
+            column_exponents,
+            centre,
+            radius,
+            jnp.float32(noise) if noise else None,
+        )
+        if sharding:
+            published = jax.device_put(published, sharding.update(spec=jax.P()))
+        count, dim = values.shape
+        info = DatabaseInfo(*published, count, dim, metric, bool(public), bool(gradients))
+        return cls(info, oriented if public else None, forward, backward)
 
     def respond(self, key: Array, splinters: Any) -> Any:
         """Answer splinters of any scheme that the owner allows."""
-        if not isinstance(splinters, VectorSplinters):
-            raise TypeError(f"A Database cannot answer {type(splinters).__name__}.")
-        if self.records is None:
-            raise ValueError(
-                "A reply to real-valued splinters determines the records. "
-                "Make the Database with public=True if they may be known."
-            )
-        if splinters.vectors.shape[-1] != self.info.dim:
-            raise ValueError(
-                f"`splinters` have dimension {splinters.vectors.shape[-1]}, "
-                f"but the records have {self.info.dim}."
-            )
-        return answer_vectors(self.records, splinters, with_norms=self.info.metric == "l2")
+        self.info.reply_like(splinters)
+        if isinstance(splinters, VectorSplinters):
+            reply = answer_vectors(self.records, splinters, with_norms=self.info.metric == "l2")
+            return jax.tree.map(lambda leaf: leaf.astype(splinters.vectors.dtype), reply)
+        table = self.forward if splinters.operation == "scores" else self.backward
+        noise = None if self.info.noise is None else self.info.noise * QUERY_NORM
+        table = refuse_gradient(table, NO_RECORD_GRADIENT)
+        return answer(require_secret_key(key), table, splinters, noise)

@@ -7,8 +7,10 @@ from jax import Array
 
 from splinterjax.core.arrays import as_floats
 from splinterjax.core.checks import is_concrete
+from splinterjax.schemes.lattice.scheme import split_norms
 
 METRICS = ("dot", "cosine", "l2")
+_CENTRE_SAMPLE = 512
 
 
 @jax.jit
@@ -29,3 +31,28 @@ def orient(vectors: Array | np.ndarray, metric: str, centre: Array | None) -> Ar
         return as_floats(vectors, "vectors") - jnp.broadcast_to(centre, vectors.shape)
     floats = as_floats(vectors, "vectors")
     return _unit_rows(floats) if metric == "cosine" else floats
+
+
+def find_centre(records: Array | np.ndarray) -> Array:
+    """The columns' medians, on a sample. Distances about it lose no digits to an offset."""
+    sample = records[:: max(len(records) // _CENTRE_SAMPLE, 1)]
+    return _finite_median(jax.lax.stop_gradient(as_floats(sample, "records")))
+
+
+@jax.jit
+def _finite_median(sample: Array) -> Array:
+    # A bad record must not spoil the others, or the error could not name it.
+    return jnp.median(jnp.nan_to_num(sample), axis=0)
+
+
+@jax.jit
+def append_norms(records: Array) -> tuple[Array, Array]:
+    """Centred records y as (y, −‖y‖² / 2r), and their typical norm r.
+
+    The product with (x, r) is x·y − ‖y‖² / 2, from which the client has the distance.
+    """
+    largest, rest = split_norms(jax.lax.stop_gradient(records))
+    norms = largest * rest
+    radius = jnp.nanmedian(jnp.where(norms > 0, norms, jnp.nan))
+    radius = jnp.where(radius > 0, radius, 1)
+    return jnp.column_stack([records, -0.5 * norms * (norms / radius)]), radius

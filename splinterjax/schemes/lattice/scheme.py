@@ -1,0 +1,160 @@
+"""Real queries and records as the integers that the ring multiplies, and scores from products."""
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int, UInt32
+
+from splinterjax.core.checks import is_concrete, raise_if
+from splinterjax.core.pytrees import pytree, static
+from splinterjax.schemes.lattice import ring
+from splinterjax.schemes.lattice.client import decrypt, encrypt, is_stray
+from splinterjax.schemes.lattice.messages import (
+    LatticeReply,
+    LatticeSplinters,
+    Layout,
+    require_like,
+)
+from splinterjax.schemes.lattice.table import RECORD_BITS, power_of_two
+from splinterjax.schemes.protocol import Secret
+
+if TYPE_CHECKING:
+    from splinterjax.schemes.database import DatabaseInfo
+
+# A product of two norms stays below q / 2, with a sixty-fourth to spare for rounding and noise.
+QUERY_NORM = 2.0 ** (ring.MODULUS_BITS - 1 - RECORD_BITS) * 63 / 64
+NOISE_HEADROOM = 8
+# The exponent of a zero record. Its power of two is zero, and so are its scores.
+_ZERO_EXPONENT = -(2**14)
+_SMALLEST_EXPONENT = -1000
+
+
+def refuse_gradient(tree: Any, message: str) -> Any:
+    """`tree` itself. Differentiating it raises, where rounding would give a silent zero."""
+    if is_concrete(tree):
+        return tree
+
+    def rule(*_: Any) -> Any:
+        raise TypeError(message)
+
+    identity = jax.custom_jvp(lambda leaf: leaf)
+    identity.defjvp(rule)
+    return jax.tree.map(lambda leaf: leaf if is_concrete(leaf) else identity(leaf), tree)
+
+
+def split_norms(rows: Array, floor: Array | float = 0.0) -> tuple[Array, Array]:
+    """Each row's norm as two factors, neither of which overflows. The first is at least `floor`."""
+    largest = jnp.clip(jnp.max(jnp.abs(rows), axis=1), floor, jnp.finfo(rows.dtype).max / 8)
+    return largest, jnp.linalg.norm(rows / jnp.where(largest > 0, largest, 1)[:, None], axis=1)
+
+
+@jax.jit
+def record_exponents(rows: Float[Array, "count dim"], noise: Array | float) -> Array:
+    """For each row, the least power of two that bounds its norm plus headroom for the noise."""
+    largest, rest = split_norms(lax.stop_gradient(rows), noise)
+    fraction, exponents = jnp.frexp(largest)
+    # The slack gives rows of norm 1 the same exponent however their last bits fall.
+    exponents += jnp.frexp(fraction * (rest + NOISE_HEADROOM * noise / largest) * 0.999)[1]
+    exponents = jnp.maximum(exponents, _SMALLEST_EXPONENT)
+    return jnp.where(largest > 0, exponents, _ZERO_EXPONENT).astype(jnp.int16)
+
+
+@pytree
+class LatticeSecret(Secret):
+    """The ring's secret s, and the norms that were divided out of the queries."""
+
+    coefficients: Int[Array, "*batch n"]
+    seed: UInt32[Array, "*batch 8"]
+    norms: tuple[Array, Array]
+    exponents: Int[Array, "*batch count"]
+    squared_norms: Float[Array, "*batch queries"] | None
+    layout: Layout = static()
+    query_shape: tuple[int, ...] = static()
+
+    def unsplint(self, reply: LatticeReply) -> Array:
+        """The scores."""
+        require_like(reply, self.layout.reply_like(math.prod(self.query_shape)), "reply")
+        scores, stray = _scores(self, reply)
+        raise_if(stray, "`reply` answers other splinters than this secret's.")
+        return scores
+
+
+@jax.jit
+def _scores(secret: LatticeSecret, reply: LatticeReply) -> tuple[Array, Array]:
+    largest, rest = secret.norms
+    stray = is_stray(secret.seed, reply)
+    unit = 2.0 ** (ring.MODULUS_BITS - ring.REPLY_BITS - RECORD_BITS) / QUERY_NORM
+    fraction, exponents = jnp.frexp(largest)
+    factors = jnp.where(stray, jnp.nan, unit * fraction * rest)
+    exponents = exponents[:, None] + secret.exponents[None]
+    scores = decrypt(secret.layout, secret.coefficients, reply) * factors[:, None]
+    for half in (exponents >> 1, exponents - (exponents >> 1)):
+        scores *= power_of_two(half, scores.dtype)
+    if secret.squared_norms is not None:
+        scores = jnp.minimum(2 * scores - secret.squared_norms[:, None], 0)
+    return scores.reshape(*secret.query_shape, secret.layout.count), stray
+
+
+@jax.jit(static_argnames="layout")
+def _splint(
+    key: Array, queries: Array, layout: Layout, exponents: Array, radius: Array | None
+) -> tuple[LatticeSplinters, LatticeSecret, Array]:
+    rows = queries.reshape(-1, queries.shape[-1])
+    squared_norms = None
+    if radius is not None:
+        squared_norms = jnp.sum(rows**2, axis=1)
+        rows = jnp.column_stack([rows, jnp.full(len(rows), radius, rows.dtype)])
+    largest, rest = split_norms(rows)
+    # A zero or non-finite query is sent as zeros, and the secret restores its 0 or NaN.
+    scaled = rows / largest[:, None] * (QUERY_NORM / rest)[:, None]
+    usable = (largest > 0) & jnp.isfinite(rest)
+    integers = jnp.round(jnp.where(usable[:, None], scaled, 0)).astype(jnp.int32)
+    finite = jnp.isfinite(rows).all(axis=1)
+    norms = largest, jnp.where(finite, rest, jnp.nan)
+    splinters, coefficients = encrypt(key, layout, integers, largest)
+    shape = queries.shape[:-1]
+    secret = LatticeSecret(
+        coefficients, splinters.seed, norms, exponents, squared_norms, layout, shape
+    )
+    return splinters, secret, ~finite.reshape(shape or 1)
+
+
+def splint_rows(
+    key: Array, queries: Array, layout: Layout, exponents: Array, radius: Array | None = None
+) -> tuple[LatticeSplinters, LatticeSecret]:
+    """Splint float queries against one table. `radius` is the "l2" metric's extra coordinate."""
+    queries = refuse_gradient(
+        queries,
+        "Lattice splinters round the queries, which has no gradient. Differentiate "
+        "inner_products, once and in reverse mode, on a Database made with gradients=True.",
+    )
+    splinters, secret, bad = _splint(key, queries, layout, exponents, radius)
+    name = "Cotangent" if layout.operation == "gradients" else "Query"
+    raise_if(bad, name + " {index} holds NaN or infinity.")
+    return splinters, secret
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Lattice:
+    """Ring-LWE splinters, the default: the server sees only sizes, and keeps its records.
+
+    Scores are within 3e-5 of ‖x‖‖y‖. There is nothing to choose: the parameters are fixed, and
+    the packing follows from the sizes.
+
+    >>> database = sj.Database.from_records([[1.0, 2.0], [3.0, 4.0]])
+    >>> splinters, secret = sj.splint(sj.secret_key(), [1, 1], database.info, scheme=sj.Lattice())
+    >>> reply = sj.respond(sj.secret_key(), database, splinters)
+    >>> print(sj.unsplint(secret, reply).round(2))
+    [3. 7.]
+    """
+
+    def splint(
+        self, key: Array, queries: Array, info: "DatabaseInfo"
+    ) -> tuple[LatticeSplinters, LatticeSecret]:
+        """Split float queries that are oriented for the metric."""
+        return splint_rows(key, queries, info.layout("scores"), info.exponents, info.radius)

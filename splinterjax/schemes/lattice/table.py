@@ -1,0 +1,153 @@
+"""The server's rows, rounded to integers and transformed once so that answers are products."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Float, Int, Real, UInt32
+
+from splinterjax.core.checks import is_concrete
+from splinterjax.core.pytrees import pytree, static
+from splinterjax.core.tiles import ceil_div, on_cpu
+from splinterjax.keys import bind_key, key_from_words
+from splinterjax.schemes.lattice import ring
+from splinterjax.schemes.lattice.messages import Layout
+from splinterjax.schemes.lattice.packing import Packing
+
+RECORD_BITS = 20
+_CPU_TILE_BYTES = 2**24
+_ACCELERATOR_TILE_BYTES = 2**29
+
+
+@pytree
+class Table:
+    """Rows that answer lattice splinters. Row i counts as its product with 2^(20 − exponent i).
+
+    `spectrum` serves single queries; without it, each answer transforms the rows afresh.
+    Sharded rows are padded, so that every device holds the same number of whole blocks.
+    """
+
+    rows: Real[Array, "rows dim"]
+    exponents: Int[Array, " rows"]
+    spectrum: Float[Array, "frequencies parts blocks"] | None
+    digest: UInt32[Array, " 8"] | None
+    layout: Layout = static()
+    sharding: NamedSharding | None = static()
+
+    def on_each_shard(self, function: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
+        """`function(rows, exponents, spectrum, shared)`, run where the rows lie."""
+        if self.sharding is None:
+            return function
+        by_row = self.sharding.spec
+        in_specs = by_row, by_row, PartitionSpec(None, None, *by_row), PartitionSpec()
+        return jax.shard_map(
+            function,
+            mesh=self.sharding.mesh,
+            in_specs=in_specs,
+            out_specs=out_specs,
+            check_vma=False,
+        )
+
+
+def row_sharding(array: Any) -> NamedSharding | None:
+    """Rows spread over the devices that `array` is split across, or None if it is whole."""
+    if not (isinstance(array, Array) and is_concrete(array)) or array.is_fully_replicated:
+        return None
+    mesh = array.sharding.mesh  # type: ignore[attr-defined]
+    return NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+
+
+def automatic(sharding: NamedSharding) -> NamedSharding:
+    """The same placement, on a mesh where the compiler chooses how results are split."""
+    mesh = sharding.mesh
+    types = (AxisType.Auto,) * len(mesh.axis_names)
+    return NamedSharding(Mesh(mesh.devices, mesh.axis_names, types), sharding.spec)  # type: ignore
+
+
+def power_of_two(exponents: Array, dtype: Any) -> Array:
+    """2^exponents exactly, flushed to zero below the type's range and held at its top."""
+    info = jnp.finfo(dtype)
+    biased = jnp.clip(exponents.astype(f"int{info.bits}") + info.maxexp - 1, 0, 2 * info.maxexp - 2)
+    return lax.bitcast_convert_type(biased << info.nmant, dtype)
+
+
+def _dither(dim: int) -> Array:
+    """A fixed pseudo-random fraction per column, so that equal entries round independently."""
+    bits = jnp.arange(dim, dtype=jnp.uint32)
+    for _ in range(3):
+        bits = (bits ^ bits >> 15) * np.uint32(0x9E3779B1) + 1
+    return (bits >> 8) * 2.0**-24
+
+
+def tile_blocks(packing: Packing, blocks: int) -> int:
+    """How many of `blocks` to transform or answer at a time."""
+    block_bytes = 8 * max(packing.chunks * ring.DEGREE // packing.stride, 8 * ring.DEGREE)
+    budget = _CPU_TILE_BYTES if on_cpu() else _ACCELERATOR_TILE_BYTES
+    return ceil_div(blocks, ceil_div(blocks, max(budget // block_bytes, 1)))
+
+
+def take_blocks(array: Array, packing: Packing, first: Array, blocks: int) -> Array:
+    """The rows of some blocks, with zeros past the last row."""
+    indices = first * packing.block + jnp.arange(blocks * packing.block)
+    return array.at[indices].get(mode="fill", fill_value=0, indices_are_sorted=True)
+
+
+def transform_blocks(rows: Array, exponents: Array, packing: Packing) -> Array:
+    """The spectra of whole blocks: for each frequency, a real (2 × chunks, blocks) matrix."""
+    scales = power_of_two(RECORD_BITS - exponents.astype(jnp.int32), jnp.float64)
+    integers = jnp.floor(rows * scales[:, None] + _dither(packing.dim)[None]).astype(jnp.int32)
+    spectra = ring.to_spectrum(packing.record_polynomials(integers))
+    parts = jnp.stack([spectra.real, spectra.imag]).reshape(2 * packing.chunks, *spectra.shape[1:])
+    return parts.transpose(2, 0, 1)
+
+
+@jax.jit
+def _spectrum_and_digest(table: Table) -> tuple[Array, Array]:
+    packing = table.layout.packing(1)
+    axes = table.sharding and table.sharding.mesh.axis_names
+
+    def of_shard(rows: Array, exponents: Array, *_: None) -> tuple[Array, Array]:
+        blocks = ceil_div(len(rows), packing.block)
+        length = tile_blocks(packing, blocks)
+
+        def transform(rows: Array, exponents: Array) -> Array:
+            def tile(first: Array) -> Array:
+                taken = (take_blocks(each, packing, first, length) for each in (rows, exponents))
+                return transform_blocks(next(taken), next(taken), packing)
+
+            return ring.in_tiles(tile, blocks, length, axis=2)
+
+        # The rows are the server's own, so a fixed key is enough to tell two tables apart.
+        fixed = key_from_words(jnp.zeros(8, jnp.uint32))
+        digest = jax.random.key_data(bind_key(fixed, "table", rows, exponents))
+        return ring.wide(transform, rows, exponents), lax.psum(digest, axes) if axes else digest
+
+    out_specs = PartitionSpec(None, None, axes), PartitionSpec()
+    return table.on_each_shard(of_shard, out_specs)(table.rows, table.exponents, None, None)
+
+
+def make_table(
+    operation: str,
+    rows: Array,
+    exponents: Array,
+    sharding: NamedSharding | None = None,
+    prepare: bool = True,
+) -> Table:
+    """A table of rows whose norms are at most 2^exponents."""
+    layout = Layout(operation, *rows.shape)
+    if sharding is not None:
+        padding = -len(rows) % (sharding.mesh.size * layout.packing(1).block)
+        pad = jax.jit(
+            lambda *arrays: [jnp.pad(a, [(0, padding), (0, 0)][: a.ndim]) for a in arrays],
+            out_shardings=automatic(sharding),
+        )
+        rows, exponents = jax.device_put(pad(rows, exponents), sharding)
+    table = Table(rows, exponents, None, None, layout, sharding)
+    if not prepare:
+        return table
+    spectrum, digest = _spectrum_and_digest(lax.stop_gradient(table))
+    return Table(rows, exponents, spectrum, digest, layout, sharding)
