@@ -2,18 +2,22 @@
 
 from splinterjax.keys import secret_key
 from splinterjax.schemes.database import Database
+from splinterjax.schemes.lattice import Lattice
 from splinterjax.schemes.matrix import Inverter, splint_matrix
 from splinterjax.schemes.protocol import Server, respond, unsplint
 from splinterjax.schemes.splint import splint
 from splinterjax.tasks.inverse import inverse, solve
+from splinterjax.tasks.nearest import nearest
 from splinterjax.tasks.products import inner_products
 
 __all__ = [
     "Database",
     "Inverter",
+    "Lattice",
     "Server",
     "inner_products",
     "inverse",
+    "nearest",
     "respond",
     "secret_key",
     "solve",
