@@ -92,8 +92,8 @@ def rotation_from(normals: Float[Array, " draws"], n: int) -> Rotation:
     for_blocks, for_orders = jnp.split(normals, [rounds * count * size**2])
     used = np.ones((count, size), bool)
     used[: count * size - n, -1] = False
-    gaussians = for_blocks.reshape(size, size, rounds * count) * np.tile(used.T, rounds)[None]
-    blocks = jnp.moveaxis(_haar(gaussians), -1, 0).reshape(rounds, count, size, size)
+    gaussians = for_blocks.reshape(rounds, count, size, size) * used[None, :, None]
+    blocks = _haar(gaussians.reshape(-1, size, size)).reshape(gaussians.shape)
 
     # One float32 draw per item would tie too often to give a uniform permutation.
     shuffles = jnp.lexsort(for_orders.reshape(2, rounds + 1, n)).astype(jnp.int32)
@@ -105,22 +105,26 @@ def rotation_from(normals: Float[Array, " draws"], n: int) -> Rotation:
     return Rotation(orders.at[:-1].set(orders[:-1, np.argsort(slot_of)]), blocks, n)
 
 
-def _haar(gaussians: Float[Array, "size size batch"]) -> Float[Array, "size size batch"]:
+def _haar(gaussians: Float[Array, "batch size size"]) -> Float[Array, "batch size size"]:
     """Uniformly random orthogonal matrices, as products of reflections (Stewart's method).
 
-    A coordinate in which every draw is zero is left alone. A batched LAPACK QR would do the
-    same, but two of those in one program can deadlock jax 0.10.2.
+    A column of zeros leaves its coordinate alone. A batched LAPACK QR would do the same, but two
+    of those in one program can deadlock jax 0.10.2.
     """
-    size = len(gaussians)
-    eye = jnp.eye(size, dtype=gaussians.dtype)[..., None]
-    draws = gaussians * np.triu(np.ones((size, size), bool))[..., None]
-    signs = jnp.where(jnp.sum(draws * eye, axis=1, keepdims=True) < 0, -eye, eye)
-    mirrors = draws + signs * jnp.linalg.norm(draws, axis=1, keepdims=True)
-    squares = jnp.sum(mirrors**2, axis=1, keepdims=True)
-    mirrors = mirrors * jnp.sqrt(2 / jnp.where(squares > 0, squares, 1))
+    size = gaussians.shape[-1]
+    eye = jnp.eye(size, dtype=gaussians.dtype)[None]
+    draws = jnp.triu(gaussians)
+    signs = jnp.where(draws < 0, -eye, eye)
+    mirrors = draws + signs * jnp.linalg.norm(draws, axis=-1, keepdims=True)
+    gram = matmul(mirrors, mirrors.mT)
 
-    def reflect(product: Array, mirror: Array) -> tuple[Array, None]:
-        column = mirror[:, None]
-        return product - column * jnp.sum(column * product, axis=0, keepdims=True), None
+    # The product is I − mirrorsᵀ·T·mirrors, where T inverts gram's upper triangle with its
+    # diagonal halved. Each step doubles the size of T's finished diagonal blocks.
+    def merge(t: Array, level: Array) -> tuple[Array, None]:
+        rows, columns = jnp.indices((1, size, size))[1:] >> level
+        corners = jnp.where((rows % 2 == 0) & (columns == rows + 1), gram, 0)
+        return t - matmul(t, matmul(corners, t)), None
 
-    return lax.scan(reflect, signs, mirrors, reverse=True)[0]
+    levels = jnp.arange((size - 1).bit_length())
+    t, _ = lax.scan(merge, 2 * eye / jnp.where(eye * gram > 0, gram, 1), levels)
+    return matmul(eye - matmul(mirrors.mT, matmul(t, mirrors)), signs)
