@@ -11,7 +11,6 @@ from jaxtyping import Float, Int
 from splinterjax.core.arrays import ArrayLike, as_real
 from splinterjax.core.checks import raise_if, require_choice
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.keys import require_secret_key
 from splinterjax.schemes.lattice import LatticeSplinters, Layout, Traffic
 from splinterjax.schemes.lattice.scheme import QUERY_NORM, record_exponents, refuse_gradient
 from splinterjax.schemes.lattice.server import answer
@@ -167,4 +166,4 @@ class Database:
         table = self.forward if splinters.operation == "scores" else self.backward
         noise = None if self.info.noise is None else self.info.noise * QUERY_NORM
         table = refuse_gradient(table, NO_RECORD_GRADIENT)
-        return answer(require_secret_key(key), table, splinters, noise)
+        return answer(key, table, splinters, noise)

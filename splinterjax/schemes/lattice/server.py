@@ -8,7 +8,7 @@ from jaxtyping import Float, Int, UInt32
 
 from splinterjax.core.arrays import matmul
 from splinterjax.core.tiles import ceil_div
-from splinterjax.keys import bind_key, key_from_words
+from splinterjax.keys import bind_key, key_from_words, require_secret_key
 from splinterjax.keys.secret import KEY_WORDS, Use, stream
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.client import receipt, uniform_polynomials
@@ -137,4 +137,4 @@ def answer(
             "This table's float64 spectrum was narrowed, as happens when it passes through NumPy "
             "with x64 off. Build it again from its records."
         )
-    return _answer(key, table, splinters, noise)
+    return _answer(require_secret_key(key), table, splinters, noise)
