@@ -9,16 +9,22 @@ from splinterjax.schemes.splint import splint
 from splinterjax.tasks.inverse import inverse, solve
 from splinterjax.tasks.nearest import nearest
 from splinterjax.tasks.products import inner_products
+from splinterjax.tasks.retrieval import ItemTable, retrieve
+from splinterjax.tasks.sets import ItemSet, contains
 
 __all__ = [
     "Database",
     "Inverter",
+    "ItemSet",
+    "ItemTable",
     "Lattice",
     "Server",
+    "contains",
     "inner_products",
     "inverse",
     "nearest",
     "respond",
+    "retrieve",
     "secret_key",
     "solve",
     "splint",
