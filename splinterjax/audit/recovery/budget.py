@@ -1,0 +1,106 @@
+"""The audit: try every method that suits a server, against the owner's own records."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from splinterjax.audit.recovery.attempts import attempt
+from splinterjax.audit.recovery.bounds import paper_bound
+from splinterjax.audit.recovery.lattice import LatticeOracle
+from splinterjax.audit.recovery.oracle import Oracle, as_records
+from splinterjax.audit.recovery.plans import plans
+from splinterjax.audit.recovery.report import BudgetReport, Finding
+from splinterjax.core.arrays import ArrayLike
+from splinterjax.core.checks import require_count
+
+_MOST_COLUMNS = 8192
+_MOST_UNLABELLED_ENTRIES = 10**7
+
+
+def audit_budget(
+    records: ArrayLike,
+    *,
+    mode: str = "labelled",
+    noise: float = 0.0,
+    cap: float | None = None,
+    grid: float | None = None,
+    tolerance: float = 0.01,
+    max_queries: int = 1_000_000,
+    seed: int = 0,
+    progress: Callable[[str], object] = lambda name: None,
+) -> BudgetReport:
+    """Find how few queries recover every record to a relative error of `tolerance`.
+
+    Use it to choose a query budget: any budget that it reports is unsafe, and a smaller one may
+    be too. It simulates two servers in memory. One answers plain queries, as `Oracle` describes
+    `mode`, `noise`, `cap` and `grid`. The other is `Database.from_records(records, noise=noise)`.
+    `progress` is called with each method's name as it starts.
+
+    >>> records = np.random.default_rng(0).integers(2, size=(50, 40))
+    >>> audit_budget(records).plain_cheapest.queries
+    1
+    """
+    if not 0 <= tolerance < 1:
+        raise ValueError(
+            f"`tolerance` must be a relative error from 0 to below 1, not {tolerance}."
+        )
+    require_count(max_queries, "max_queries")
+    rng = np.random.default_rng(require_count(seed, "seed", 0))
+    rows = as_records(records)
+    count, dim = rows.shape
+    if dim > _MOST_COLUMNS:
+        raise ValueError(f"The audit takes at most {_MOST_COLUMNS:,} columns, not {dim:,}.")
+    if mode != "labelled" and rows.size > _MOST_UNLABELLED_ENTRIES:
+        raise ValueError(
+            f"Only mode 'labelled' takes over {_MOST_UNLABELLED_ENTRIES:,} entries; "
+            f"these records have {rows.size:,}."
+        )
+    # Labelled replies treat each record alone, so a sample stands for them all.
+    sample = _sample(rng, rows, min(max(2e9 // dim**2, 32), 10_000))
+    plain = Oracle(
+        sample if mode == "labelled" else rows, mode, noise=noise, grid=grid, cap=cap, seed=seed
+    )
+    lattice = LatticeOracle(sample, noise, grid, seed)
+    prior = plain.prior
+    if cap is not None:
+        # Queries at the cap are unit queries under less noise.
+        plain.prior = dataclasses.replace(prior, noise=prior.noise / cap, cap=1)
+
+    def search(oracle: Oracle) -> Iterator[Finding]:
+        for plan in plans(oracle.prior, max_queries):
+            progress(plan.name)
+            server, attempts = copy.copy(oracle), []
+            server.records = _sample(rng, oracle.records, plan.most_records)
+            for effort in [] if plan.obstacle else plan.efforts:
+                server.queries, server.budget = 0, max_queries
+                attempts.append(attempt(server, plan.method, effort, tolerance))
+                if attempts[-1].recovered:
+                    break
+            yield Finding(plan.name, len(server.records), tuple(attempts), plan.obstacle)
+
+    served = count if mode == "labelled" else prior.count
+    return BudgetReport(
+        count=count,
+        dim=dim,
+        mode=mode,
+        grid=plain.step if prior.on_grid else None,
+        tolerance=tolerance,
+        paper_bound=paper_bound(prior.sparsity, served, dim, prior.noise)
+        if prior.on_grid or not noise
+        else math.inf,
+        plain=tuple(search(plain)),
+        lattice=tuple(search(lattice)),
+        reply_bytes=lattice.reply_bytes(count),
+        content_bytes=lattice.content_bytes(count),
+    )
+
+
+def _sample(rng: np.random.Generator, rows: np.ndarray, most: float) -> np.ndarray:
+    if len(rows) <= most:
+        return rows
+    # Zero records would fall to any method, and prove nothing.
+    filled = np.flatnonzero(rows.any(axis=1))
+    return rows[np.sort(rng.permutation(filled)[: int(most)])] if len(filled) else rows[:1]

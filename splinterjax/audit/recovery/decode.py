@@ -1,0 +1,117 @@
+"""Sparse records from linear measurements, in float64 and for many records at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.linalg import cho_factor, cho_solve
+
+from splinterjax.core.pytrees import select
+from splinterjax.core.tiles import on_cpu
+
+
+def each(function: Callable[[Any], Any], batch: Any) -> Any:
+    """Map over a batch. A CPU takes items in turn, so that each loop stops when it is done."""
+    return jax.lax.map(function, batch) if on_cpu() else jax.vmap(function)(batch)
+
+
+def in_float64(kernel: Callable[..., Any], *arguments: Any) -> Any:
+    """Run a jitted kernel in float64, whatever the caller's setting, and return NumPy arrays."""
+    with jax.enable_x64(True):
+        return jax.device_get(kernel(*arguments))
+
+
+def basis_pursuit(rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each column y of `values`, the β of least ‖β‖₁ with `rows` @ β = y.
+
+    >>> basis_pursuit(np.array([[1, 1, 0], [0, 1, 1]]), np.array([[2], [2]])).round(6) + 0
+    array([[0., 2., 0.]])
+    """
+    return in_float64(_basis_pursuit, *_padded(rows, values))
+
+
+def subspace_pursuit(rows: np.ndarray, values: np.ndarray, sparsity: int) -> np.ndarray:
+    """For each column of noisy `values`, a greedy fit with `sparsity` non-zeros."""
+    return in_float64(_subspace_pursuit, *_padded(rows, values), sparsity)
+
+
+def _padded(rows: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    # Rows of zeros change no answer, and let nearby sizes share one compiled program.
+    padding = ((0, -len(rows) % max(32, 2 ** (len(rows).bit_length() - 1))), (0, 0))
+    return np.pad(rows.astype(float), padding), np.pad(values.astype(float), padding).T
+
+
+@jax.jit
+def _basis_pursuit(rows: Array, targets: Array) -> Array:
+    """Mehrotra's interior-point method on x = (β⁺, β⁻), with dual slacks s."""
+    sign = jnp.array([[1.0], [-1.0]])
+
+    def reach(point: Array, move: Array) -> Array:
+        return jnp.minimum(1, 0.99 / jnp.max(-move / point, initial=1e-30))
+
+    def solve(target: Array) -> Array:
+        scale = jnp.max(jnp.abs(target), initial=1e-300)
+
+        def step(state: Any) -> Any:
+            x, s, dual, steps = state
+            normal = (rows * (x / s).sum(0, keepdims=True)) @ rows.T
+            factor = cho_factor(normal + 1e-14 * normal.diagonal().mean() * jnp.eye(len(rows)))
+            slack_gap = 1 - s - sign * (dual @ rows)[None]
+
+            def newton(centring: Array) -> tuple[Array, Array, Array]:
+                partial = (centring - x * slack_gap) / s
+                d_dual = cho_solve(factor, target / scale - rows @ (sign * (x + partial)).sum(0))
+                d_s = slack_gap - sign * (d_dual @ rows)[None]
+                return (centring - x * d_s) / s, d_s, d_dual
+
+            d_x, d_s, _ = newton(-x * s)
+            gap = jnp.mean(x * s)
+            predicted = jnp.mean((x + reach(x, d_x) * d_x) * (s + reach(s, d_s) * d_s))
+            d_x, d_s, d_dual = newton((predicted / gap) ** 3 * gap - x * s - d_x * d_s)
+            moved, length = x + reach(x, d_x) * d_x, reach(s, d_s)
+            finite = jnp.isfinite(moved).all()
+            x, steps = jnp.where(finite, moved, x), jnp.where(finite, steps - 1, 0)
+            return x, s + length * d_s, dual + length * d_dual, steps
+
+        ones = jnp.ones((2, rows.shape[1]))
+        start = (ones, ones, jnp.zeros_like(target), jnp.array(40))
+        x = jax.lax.while_loop(lambda v: (v[3] > 0) & (jnp.vdot(*v[:2]) > 1e-9), step, start)[0]
+        return (x[0] - x[1]) * scale
+
+    return each(solve, targets)
+
+
+def refit_largest(
+    columns: Array, target: Array, weights: Array, merit: Array, keep: int
+) -> tuple[Array, Array]:
+    """Weighted least squares on the `keep` columns of greatest |merit|: the fit and residual."""
+    support = jax.lax.top_k(jnp.abs(merit).astype(jnp.float32), keep)[1]
+    chosen = columns[support]
+    weighted = chosen * weights[None]
+    fit = cho_solve(cho_factor(weighted @ chosen.T + 1e-6 * jnp.eye(keep)), weighted @ target)
+    return jnp.zeros_like(merit).at[support].set(fit), target - fit @ chosen
+
+
+@jax.jit(static_argnums=2)
+def _subspace_pursuit(rows: Array, targets: Array, sparsity: int) -> Array:
+    columns, ones = rows.T, jnp.ones(len(rows))
+
+    def solve(target: Array) -> Array:
+        def step(state: Any) -> Any:
+            estimate, residual, _ = state
+            # Always adding k columns, as is usual, stalls in one trial of eight near the threshold.
+            for added in (2 * sparsity, sparsity, 1):
+                merit = jnp.where(estimate != 0, jnp.inf, columns @ residual)
+                for keep in (min(sparsity + added, len(columns)), sparsity):
+                    merit, left = refit_largest(columns, target, ones, merit, keep)
+                better = left @ left < residual @ residual
+                estimate, residual = select(better, (merit, left), (estimate, residual))
+            return estimate, residual, residual @ residual < (1 - 1e-9) * state[1] @ state[1]
+
+        start = (jnp.zeros(len(columns)), target, jnp.array(True))
+        return jax.lax.while_loop(lambda state: state[2], step, start)[0]
+
+    return each(solve, targets)

@@ -1,0 +1,137 @@
+"""What a query-budget audit found, in words and as a plot."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from splinterjax.audit.recovery.attempts import Attempt
+
+_HUGE = 1e12
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """One method's attempts on `count` records, up to a success; or why it was not tried."""
+
+    method: str
+    count: int
+    attempts: tuple[Attempt, ...]
+    obstacle: str | None
+
+    @property
+    def queries(self) -> int | None:
+        """The queries with which it recovered every record, if it did."""
+        return next((attempt.queries for attempt in self.attempts if attempt.recovered), None)
+
+    @property
+    def finished(self) -> list[Attempt]:
+        """The attempts that ended with an estimate, right or wrong."""
+        return [attempt for attempt in self.attempts if math.isfinite(attempt.error)]
+
+    def __str__(self) -> str:
+        if not self.attempts:
+            return f"not tried: {self.obstacle}"
+        if self.queries:
+            error = self.attempts[-1].error
+            return f"{_queries(self.queries)} gave {self.count:,} records, worst error {error:.1g}"
+        if not self.finished:
+            return f"failed: {self.attempts[-1].failure}"
+        best = min(self.finished, key=lambda attempt: attempt.error)
+        return (
+            f"failed: worst error {best.error:.2g}, median {best.median_error:.2g}, "
+            f"after {_queries(best.queries)}"
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class BudgetReport:
+    """Findings against a server of `plain` queries and against `lattice` splinters. Print it."""
+
+    count: int
+    dim: int
+    mode: str
+    grid: float | None
+    tolerance: float
+    paper_bound: float
+    plain: tuple[Finding, ...]
+    lattice: tuple[Finding, ...]
+    reply_bytes: int
+    content_bytes: int
+
+    @property
+    def plain_cheapest(self) -> Finding | None:
+        """The success with the fewest plain queries, if any."""
+        return _cheapest(self.plain)
+
+    @property
+    def lattice_cheapest(self) -> Finding | None:
+        """The success with the fewest queries by an honest client of lattice splinters, if any."""
+        return _cheapest(self.lattice)
+
+    @property
+    def byte_bound(self) -> int:
+        """How many lattice replies have room for the records, whatever the client sends."""
+        return max(-(-self.content_bytes // self.reply_bytes), 1)
+
+    def _servers(self) -> dict[str, tuple[Finding, ...]]:
+        plain = f"Plain queries, {self.mode} replies"
+        return {plain: self.plain, "Lattice splinters, honest client": self.lattice}
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        grid = f"multiples of {self.grid:.3g}" if self.grid else "on no grid"
+        yield f"Records: {self.count:,} × {self.dim:,}, {grid}."
+        yield f"Recovered means within a relative error of {self.tolerance:g}."
+        for title, findings in self._servers().items():
+            yield f"\n{title}"
+            width = max(len(finding.method) for finding in findings)
+            yield from (f"  {finding.method:{width}}  {finding}" for finding in findings)
+            if best := _cheapest(findings):
+                yield f"  UNSAFE: a budget of {_queries(best.queries)} or more ({best.method})."
+            else:
+                yield "  No method here recovered every record. Another might."
+            if findings is self.plain:
+                bound = f"{self.paper_bound:,.0f}" if self.paper_bound < _HUGE else "over 10¹²"
+                yield f"  The paper's bound would allow {bound}."
+        yield "\nLattice splinters, any client"
+        yield f"  One reply has {self.reply_bytes:,} bytes."
+        content = f"The records, about {self.content_bytes:,} bytes,"
+        yield f"  {content} fit in the replies to {_queries(self.byte_bound)}."
+        yield "\nA smaller budget is not shown to be safe: every query gives something away."
+
+    def plot(self) -> Any:
+        """A Matplotlib figure of error against queries. Save it with its `savefig`."""
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(11, 4.5), layout="constrained")
+        panels = figure.subplots(1, 2, sharey=True)
+        marks = {"the paper's bound": self.paper_bound, "room in the replies": self.byte_bound}
+        for axes, (title, findings), mark in zip(
+            panels, self._servers().items(), marks, strict=True
+        ):
+            for finding in findings:
+                points = [(a.queries, a.error, a.median_error) for a in finding.finished]
+                if points:
+                    queries, worst, median = zip(*points, strict=True)
+                    (line,) = axes.plot(queries, worst, "o-", label=finding.method)
+                    axes.plot(queries, median, ":", color=line.get_color())
+            axes.axhline(self.tolerance, color="grey", linewidth=0.8, label="tolerance")
+            if marks[mark] < _HUGE:
+                axes.axvline(marks[mark], color="black", linestyle="--", label=mark)
+            axes.set(title=title, xlabel="Queries", xscale="log")
+            axes.legend()
+        floor = max(self.tolerance, 1e-6) / 10
+        panels[0].set_yscale("symlog", linthresh=floor)
+        panels[0].set(ylabel="Relative error: worst record, median dotted", ylim=(-floor / 5, 20))
+        return figure
+
+
+def _cheapest(findings: tuple[Finding, ...]) -> Finding | None:
+    return min((f for f in findings if f.queries), key=lambda f: f.queries or 0, default=None)
+
+
+def _queries(count: int | None) -> str:
+    return f"{count:,} {'query' if count == 1 else 'queries'}"
