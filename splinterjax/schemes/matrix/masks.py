@@ -10,7 +10,7 @@ from splinterjax.core.arrays import matmul
 from splinterjax.core.pytrees import pytree
 from splinterjax.keys import bind_key
 from splinterjax.schemes.matrix.inverter import MatrixSplinters
-from splinterjax.schemes.matrix.numerics import over_batch
+from splinterjax.schemes.matrix.numerics import minus_product, over_batch
 from splinterjax.schemes.matrix.rotations import Rotation, normals_needed, rotate, rotation_from
 from splinterjax.schemes.matrix.verification import PROBES, probes_from
 
@@ -58,12 +58,11 @@ def _mask_one(matrix: Array, normals: Array) -> tuple[MatrixSplinters, Masks, Ar
     small = (2 * jnp.eye(k, dtype=matrix.dtype) + noise.reshape(k, k)) / 3
 
     scale = _rms_singular_value(matrix)
-    unit = jnp.where(jnp.isfinite(scale) & (scale > 0), matrix / scale, 0)
-    rotated = rotate(p, unit, q)
+    rotated = rotate(p, jnp.where(jnp.isfinite(scale) & (scale > 0), matrix / scale, 0), q)
     # With U drawn through the matrix, Z₁ = rotated·(I − directions·Z₂·V) is conditioned like M.
     # An independent U makes it far worse for some keys, once 1/cond(M) is below the term's norm.
     u = matmul(rotated, directions)
-    large = rotated - matmul(u, matmul(small, v))
+    large = minus_product(rotated, u, matmul(small, v))
     masks = Masks(p, q, u, v, scale, probes_from(for_probes.reshape(n, PROBES)))
     return MatrixSplinters(large, small), masks, ~jnp.isfinite(scale)
 

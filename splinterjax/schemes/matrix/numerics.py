@@ -1,6 +1,7 @@
 """Linear algebra that the client and the server share."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,11 +9,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from splinterjax.core.arrays import matmul
 from splinterjax.core.tiles import on_cpu
 
 Linear = Callable[[Array], Array]
 
 _MAX_REFINEMENTS = 30
+_MAX_FUSED_RANK = 4
 
 
 def over_batch(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
@@ -28,6 +31,15 @@ def invert(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     return (jax.custom_batching.sequential_vmap(inverse) if on_cpu() else inverse)(matrix)
 
 
+def minus_product(
+    matrix: Float[Array, "n n"], left: Float[Array, "n k"], right: Float[Array, "k n"]
+) -> Float[Array, "n n"]:
+    """`matrix - left @ right`. For small k it is one pass, with no n×n product in memory."""
+    if len(right) > _MAX_FUSED_RANK:
+        return matrix - matmul(left, right)
+    return matrix - sum(jnp.outer(column, row) for column, row in zip(left.T, right, strict=True))
+
+
 def refine(
     times_matrix: Linear, times_inverse: Linear, rhs: Float[Array, "n m"]
 ) -> tuple[Float[Array, "n m"], Float[Array, " m"]]:
@@ -37,11 +49,10 @@ def refine(
     relative size of each column's last correction, which estimates its error.
     """
     limits = jnp.finfo(rhs.dtype)
-
-    def lengths(columns: Array) -> Array:
-        # Dividing by the largest entry keeps the squares in range.
-        peaks = jnp.maximum(jnp.abs(columns).max(axis=0), limits.tiny)
-        return peaks * jnp.linalg.norm(columns / peaks[None], axis=0)
+    lengths = partial(jnp.linalg.norm, axis=0)
+    # Scaling each column keeps its residuals and their squares in range.
+    peaks = jnp.maximum(jnp.abs(rhs).max(axis=0, keepdims=True), limits.tiny)
+    rhs = rhs / peaks
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         solution, residual, previous, active, steps = state
@@ -57,4 +68,4 @@ def refine(
     ones = jnp.ones(rhs.shape[1], rhs.dtype)
     start: tuple[Array, ...] = (jnp.zeros_like(rhs), rhs, ones, ones > 0, jnp.array(0))
     solution, _, moved, _, _ = lax.while_loop(unfinished, step, start)
-    return solution, moved / jnp.maximum(lengths(solution), limits.tiny)
+    return solution * peaks, moved / jnp.maximum(lengths(solution), limits.tiny)

@@ -13,7 +13,7 @@ from splinterjax.core.pytrees import pytree, static
 from splinterjax.core.tiles import ceil_div, tile_length
 
 _BLOCK = 32
-_TILE_COLUMNS = 64
+_MIN_TILE_WIDTH = 64
 
 
 @pytree
@@ -51,22 +51,26 @@ class Rotation:
 
 def rotate(left: Rotation, matrix: Float[Array, "n n"], right: Rotation) -> Float[Array, "n n"]:
     """`left @ matrix @ right`."""
-    return _times_transposed(left, _times_transposed(right.transpose(), matrix))
+    return _along(left, _along(right.transpose(), matrix, axis=1), axis=0)
 
 
-def _times_transposed(rotation: Rotation, matrix: Array) -> Array:
-    """`rotation @ matrix.T`, taking each tile through every round while it is in the cache."""
-    n = rotation.n
-    width = min(n, max(_TILE_COLUMNS, tile_length(n, n * matrix.dtype.itemsize)))
+def _along(rotation: Rotation, matrix: Array, axis: int) -> Array:
+    """Rotate one axis in place, taking each tile through every round while it is in the cache."""
+    n, across = rotation.n, 1 - axis
+    # Tiles are sized for the shared cache, since all cores work on each.
+    width = min(n, max(_MIN_TILE_WIDTH, tile_length(n, ceil_div(n * matrix.dtype.itemsize, 8))))
     if width == n:
-        return rotation @ matrix.T
+        return (rotation @ matrix.swapaxes(0, axis)).swapaxes(0, axis)
 
     def tile(index: Array, result: Array) -> Array:
-        # Slices are clamped, so the last tile overlaps the one before it.
-        rows = lax.dynamic_slice_in_dim(matrix, index * width, width)
-        return lax.dynamic_update_slice_in_dim(result, rotation @ rows.T, index * width, axis=1)
+        start = jnp.minimum(index * width, n - width)
+        before = lax.dynamic_slice_in_dim(result, start, width, across).swapaxes(0, axis)
+        after = rotation @ before
+        if n % width:  # the last tile overlaps columns that are already done
+            after = jnp.where(start + jnp.arange(width)[None] < index * width, before, after)
+        return lax.dynamic_update_slice_in_dim(result, after.swapaxes(0, axis), start, across)
 
-    return lax.fori_loop(0, ceil_div(n, width), tile, jnp.empty_like(matrix))
+    return lax.fori_loop(0, ceil_div(n, width), tile, matrix)
 
 
 def _layout(n: int) -> tuple[int, int, int]:
@@ -76,8 +80,8 @@ def _layout(n: int) -> tuple[int, int, int]:
     if count == 1:
         return 1, count, size
     # Each round multiplies the entries' excess kurtosis, at first about n, by 3 / (size + 2).
-    # Take it below 1 / n, a fifth of what all n² entries together could detect.
-    return max(4, math.ceil(math.log(n**2, (size + 2) / 3))), count, size
+    # Take it below √24 / n, the standard error of its estimate from all n² entries.
+    return max(4, math.ceil(math.log(n**2 / 24**0.5, (size + 2) / 3))), count, size
 
 
 def normals_needed(n: int) -> int:

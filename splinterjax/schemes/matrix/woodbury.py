@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
 from splinterjax.schemes.matrix.inverter import MatrixReply, MatrixSplinters
-from splinterjax.schemes.matrix.numerics import invert, refine
+from splinterjax.schemes.matrix.numerics import invert, minus_product, refine
 
 
 def woodbury(
@@ -17,4 +17,4 @@ def woodbury(
     # The identity is unstable unless Z₁⁻¹U has a small residual.
     solved, _ = refine(partial(matmul, splinters.large), partial(matmul, reply.large), u)
     capacitance = reply.small + matmul(v, solved)
-    return reply.large - matmul(solved, matmul(invert(capacitance), matmul(v, reply.large)))
+    return minus_product(reply.large, solved, matmul(invert(capacitance), matmul(v, reply.large)))
