@@ -23,9 +23,9 @@ def least_squares(client: Client, queries: int) -> np.ndarray:
 
 
 def sparse_recovery(client: Client, queries: int) -> np.ndarray:
-    """Random ±1 queries, decoded by basis pursuit, or under noise by subspace pursuit."""
+    """Random ±1 queries, decoded by basis pursuit, or if noisy or large by subspace pursuit."""
     rows = signs(client, queries)
-    if client.prior.noise:
+    if client.prior.noise or queries * rows.size > 1e7:
         return subspace_pursuit(rows, client.ask(rows), client.prior.sparsity)
     return basis_pursuit(rows, client.ask(rows))
 

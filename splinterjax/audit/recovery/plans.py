@@ -52,10 +52,10 @@ def _labelled(prior: Prior, most_queries: int) -> Iterator[Plan]:
     digits = {-(-dim // count): count for count in range(min(most_digits, dim), 1, -1)}
     yield Plan("packing", packing, [*digits.values()], _first((not digits, "no coarse grid")))
 
-    most_rows = min(4 * dim, 1e7 / sparsity**2) if prior.noise else min(dim, (2e8 / dim) ** 0.5)
-    rows = _ladder(2 * sparsity, most_rows, 1.15)
+    most_rows = min(4 * dim if prior.noise else dim, 1e7 / sparsity**2, 1e7 / dim)
+    rows = _ladder(max(2 * sparsity, row_count(sparsity, dim) / 4), most_rows, 1.15)
     obstacle = _first((3 * sparsity > dim, "the records are dense"), (not rows, _SLOW))
-    yield Plan("sparse recovery", sparse_recovery, rows, obstacle, most_records=32)
+    yield Plan("sparse recovery", sparse_recovery, rows, obstacle, min(max(200 // sparsity, 4), 32))
 
     order = 1 << (dim - 1).bit_length()
     repeats = _ladder(1, most_queries / order, 1.3) if prior.noise else []
