@@ -12,7 +12,7 @@ from splinterjax.core.arrays import ArrayLike, as_real
 from splinterjax.core.checks import raise_if, require_choice
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.schemes.lattice import LatticeSplinters, Layout, Traffic
-from splinterjax.schemes.lattice.scheme import QUERY_NORM, record_exponents, refuse_gradient
+from splinterjax.schemes.lattice.scheme import noise_deviations, record_exponents, refuse_gradient
 from splinterjax.schemes.lattice.server import answer
 from splinterjax.schemes.lattice.table import Table, automatic, make_table, row_sharding
 from splinterjax.schemes.metrics import METRICS, append_norms, find_centre, orient
@@ -163,7 +163,11 @@ class Database:
         if isinstance(splinters, VectorSplinters):
             reply = answer_vectors(self.records, splinters, with_norms=self.info.metric == "l2")
             return jax.tree.map(lambda leaf: leaf.astype(splinters.vectors.dtype), reply)
-        table = self.forward if splinters.operation == "scores" else self.backward
-        noise = None if self.info.noise is None else self.info.noise * QUERY_NORM
-        table = refuse_gradient(table, NO_RECORD_GRADIENT)
-        return answer(key, table, splinters, noise)
+        table, exponents = (
+            (self.forward, self.info.exponents)
+            if splinters.operation == "scores"
+            else (self.backward, self.info.column_exponents)
+        )
+        noise = self.info.noise
+        deviations = None if noise is None else noise_deviations(noise, exponents)
+        return answer(key, refuse_gradient(table, NO_RECORD_GRADIENT), splinters, deviations)

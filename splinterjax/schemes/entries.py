@@ -120,8 +120,7 @@ def splint_indices(
 
 @jax.jit
 def _read_rows(grid: Grid, seed: Array, secret: Array, reply: LatticeReply) -> tuple[Array, Array]:
-    spare = ring.REPLY_BITS - WORD_BITS
-    words = (decrypt(grid.layout, secret, reply) + (1 << (spare - 1))) >> spare
+    words = ring.drop_bits(decrypt(grid.layout, secret, reply), ring.REPLY_BITS - WORD_BITS)
     return words.astype(jnp.int16), is_stray(seed, reply)
 
 

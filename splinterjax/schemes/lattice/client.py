@@ -6,15 +6,9 @@ from jax import Array, lax
 from jaxtyping import Bool, Int, UInt32
 
 from splinterjax.keys import bind_key
-from splinterjax.keys.secret import KEY_WORDS, Use, stream
+from splinterjax.keys.secret import KEY_WORDS
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters, Layout
-
-
-def uniform_polynomials(seed: UInt32[Array, " 8"], group: Array, count: int) -> Array:
-    """One group's `count` uniform ring elements, from a ChaCha20 stream of its own."""
-    bits = stream(seed, Use.BITS, count * ring.PACKED_WORDS, group)
-    return ring.unpack(bits.reshape(count, ring.PACKED_WORDS))
 
 
 def encrypt(
@@ -30,19 +24,23 @@ def encrypt(
     bound = bind_key(key, f"lattice {layout.operation} {packing} {shift}", integers, *also)
     bits = jax.random.bits(bound, (2 * KEY_WORDS + ring.DEGREE,), jnp.uint32)
     # The first seed is sent, and gives a. The second is kept, and gives e.
-    seeds, secret = bits[: 2 * KEY_WORDS].reshape(2, KEY_WORDS), ring.ternary(bits[2 * KEY_WORDS :])
+    seeds = bits[: 2 * KEY_WORDS].reshape(2, KEY_WORDS)
+    secret = ring.ternary(bits[2 * KEY_WORDS :], width=30)
 
-    def encrypt_groups(seeds: Array, secret: Array, groups: Array) -> Array:
-        def encrypt_group(indexed: tuple[Array, Array]) -> Array:
-            index, group = indexed
-            message = packing.query_polynomials(group).astype(jnp.int64) << shift
-            masks, coins = jax.vmap(lambda s: uniform_polynomials(s, index, len(message)))(seeds)
-            noise = ring.binomial_noise(coins)
-            return ring.pack(ring.times_ternary(masks, secret[None]) + noise + message)
+    def encrypt_all(seeds: Array, secret: Array, messages: Array) -> Array:
+        spectrum = ring.to_spectrum(secret[None])
 
-        return lax.map(encrypt_group, (jnp.arange(packing.groups), groups))
+        def tile(start: Array, length: int) -> Array:
+            masks, coins = jax.vmap(ring.uniform, (0, None))(seeds, start + jnp.arange(length))
+            message = lax.dynamic_slice_in_dim(messages, start, length).astype(jnp.int64) << shift
+            message = jnp.pad(message, ((0, 0), (0, ring.DEGREE - message.shape[1])))
+            bodies = ring.times_ternary(masks, spectrum) + ring.binomial_noise(coins) + message
+            return ring.pack(bodies)
 
-    bodies = ring.wide(encrypt_groups, seeds, secret, packing.group_queries(integers))
+        return ring.in_tiles(tile, len(messages), ring.tile_polynomials() // 2)
+
+    bodies = ring.wide(encrypt_all, seeds, secret, packing.query_polynomials(integers))
+    bodies = bodies.reshape(packing.groups, packing.chunks + 1, ring.PACKED_WORDS)
     splinters = LatticeSplinters(
         seeds[0], bodies, layout.operation, layout.count, layout.dim, packing.queries
     )
@@ -54,14 +52,17 @@ def decrypt(layout: Layout, secret: Int[Array, " n"], reply: LatticeReply) -> Ar
     packing = layout.packing(len(reply.bodies))
 
     def products(secret: Array, masks: Array) -> Array:
-        def of_group(masks: Array) -> Array:
-            product = ring.times_ternary(masks.astype(jnp.int64), secret[None], ring.REPLY_BITS)
-            return packing.scores(product.astype(jnp.uint32))[:, : layout.count]
+        spectrum = ring.to_spectrum(secret[None])
 
-        return lax.map(of_group, masks)
+        def tile(start: Array, length: int) -> Array:
+            words = lax.dynamic_slice_in_dim(masks, start, length).astype(jnp.int64)
+            product = ring.times_ternary(words, spectrum, ring.REPLY_BITS)
+            return packing.scores(product).astype(jnp.uint32)
 
-    masked = ring.wide(products, secret, reply.masks).reshape(-1, layout.count)
-    return lax.bitcast_convert_type(reply.bodies - masked[: packing.queries], jnp.int32)
+        return ring.in_tiles(tile, len(masks), ring.tile_polynomials())
+
+    masked = ring.wide(products, secret, reply.masks.reshape(-1, ring.DEGREE))
+    return lax.bitcast_convert_type(reply.bodies - packing.by_query(masked), jnp.int32)
 
 
 def receipt(seed: UInt32[Array, " 8"], masks: UInt32[Array, "groups blocks n"]) -> Array:

@@ -58,16 +58,15 @@ class Packing:
         per_group = (self.chunks + 1) * PACKED_WORDS + self.blocks * DEGREE
         return self.groups * per_group + self.queries * self.count
 
-    def group_queries(self, queries: Shaped[Array, "queries dim"]) -> Array:
-        """Pad with zeros to (groups, stride, chunks + 1, width): the last chunk is all zero."""
+    def query_polynomials(self, queries: Shaped[Array, "queries dim"]) -> Array:
+        """The leading coefficients, (groups × (chunks + 1), width × stride); the rest are zero.
+
+        Each group ends with a zero polynomial.
+        """
         rows, columns = self.groups * self.stride, (self.chunks + 1) * self.width
         padded = jnp.pad(queries, ((0, rows - self.queries), (0, columns - self.dim)))
-        return padded.reshape(self.groups, self.stride, self.chunks + 1, self.width)
-
-    def query_polynomials(self, group: Shaped[Array, "stride chunks width"]) -> Array:
-        """One group's coefficients, of shape (chunks, N)."""
-        used = group[..., ::-1].transpose(1, 2, 0).reshape(group.shape[1], -1)
-        return jnp.pad(used, ((0, 0), (0, DEGREE - used.shape[1])))
+        parts = padded.reshape(self.groups, self.stride, self.chunks + 1, self.width)
+        return parts[..., ::-1].transpose(0, 2, 3, 1).reshape(-1, self.width * self.stride)
 
     def record_polynomials(self, records: Shaped[Array, "rows dim"]) -> Array:
         """Whole blocks of records as coefficients, of shape (chunks, blocks, N / stride)."""
@@ -75,9 +74,15 @@ class Packing:
         by_chunk = padded.reshape(len(records), self.chunks, self.width).swapaxes(0, 1)
         return by_chunk.reshape(self.chunks, -1, self.block * self.width)
 
-    def scores(self, polynomials: Shaped[Array, "blocks n"]) -> Shaped[Array, "stride rows"]:
+    def scores(self, polynomials: Shaped[Array, "... n"]) -> Shaped[Array, "... block stride"]:
         """The coefficients of products that hold scores."""
-        return polynomials.reshape(-1, self.width, self.stride)[:, -1].T
+        shape = *polynomials.shape[:-1], self.block, self.width, self.stride
+        return polynomials.reshape(shape)[..., -1, :]
+
+    def by_query(self, scores: Shaped[Array, "... block stride"]) -> Array:
+        """Every group's and block's `scores` as (queries, count)."""
+        by_group = scores.reshape(self.groups, self.blocks * self.block, self.stride)
+        return by_group[:, : self.count].swapaxes(1, 2).reshape(-1, self.count)[: self.queries]
 
 
 @functools.lru_cache(maxsize=4096)

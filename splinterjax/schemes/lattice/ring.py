@@ -5,6 +5,7 @@ respects q. Products go through a float64 FFT, so everything here runs inside `w
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,16 +15,19 @@ from jax import Array, lax
 from jaxtyping import Complex, Float, Int, UInt32
 
 from splinterjax.core.tiles import ceil_div, on_cpu
+from splinterjax.keys.secret import Use, stream
 
 DEGREE = 2048
 MODULUS_BITS = 48
 REPLY_BITS = 32
 PACKED_WORDS = DEGREE * MODULUS_BITS // 32
 NOISE_COINS = 21
+EXACT_BITS = 40
 
 _LIMB_BITS = 24
-# From twice this size XLA's FFT waits on its own thread pool, and two at once can deadlock.
-_CPU_FFT_VALUES = 2**14
+# These fit a cache. From twice as many XLA's FFT waits on its thread pool, and two can deadlock.
+_CPU_POLYNOMIALS = 16
+_ACCELERATOR_POLYNOMIALS = 2**14
 
 
 def wide(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -38,29 +42,38 @@ def wide(function: Callable[..., Any], *arguments: Any) -> Any:
     return scoped(*arguments)
 
 
-def in_tiles(function: Callable[[Array], Array], count: int, length: int, axis: int) -> Array:
-    """Join `function(start)`, which gives `length` of `count` slices. The last may overlap."""
-    if count == length:
-        return function(jnp.int32(0))
-    tile = jax.eval_shape(function, jnp.int32(0))
-    shape = list(tile.shape)
-    shape[axis] = count
+def in_tiles(function: Callable[[Array, int], Any], count: int, longest: int, axis: int = 0) -> Any:
+    """Join the arrays of `function(start, length)` along an axis. The last tile may overlap."""
+    if count <= longest:
+        return function(jnp.int32(0), count)
+    tiles = ceil_div(count, longest)
+    length = ceil_div(count, tiles)
+    tile = jax.jit(lambda start: function(start, length))
 
-    def step(index: Array, joined: Array) -> Array:
+    def step(index: Array, joined: Any) -> Any:
         start = jnp.minimum(index * length, count - length).astype(jnp.int32)
-        return lax.dynamic_update_slice_in_dim(joined, function(start), start, axis)
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=axis)
+        return jax.tree.map(put, joined, tile(start))
 
-    return lax.fori_loop(0, ceil_div(count, length), step, jnp.empty(shape, tile.dtype))
+    def whole(part: Any) -> Array:
+        return lax.empty((*part.shape[:axis], count, *part.shape[axis + 1 :]), part.dtype)
+
+    return lax.fori_loop(0, tiles, step, jax.tree.map(whole, tile.eval_shape(jnp.int32(0))))
 
 
-def _by_rows(transform: Callable[[Array], Array], array: Array, fft_length: int) -> Array:
+def tile_polynomials() -> int:
+    """How many polynomials to transform at a time."""
+    return _CPU_POLYNOMIALS if on_cpu() else _ACCELERATOR_POLYNOMIALS
+
+
+def _by_rows(transform: Callable[[Array], Array], array: Array, degree: int) -> Array:
     rows = array.reshape(-1, array.shape[-1])
-    tiles = ceil_div(len(rows) * fft_length, _CPU_FFT_VALUES) if on_cpu() else 1
-    length = ceil_div(len(rows), tiles)
     result = in_tiles(
-        lambda start: transform(lax.dynamic_slice_in_dim(rows, start, length)), len(rows), length, 0
+        lambda start, length: transform(lax.dynamic_slice_in_dim(rows, start, length)),
+        len(rows),
+        tile_polynomials() * DEGREE // degree,
     )
-    return result.reshape(*array.shape[:-1], -1)
+    return result.reshape(*array.shape[:-1], result.shape[-1])
 
 
 def _twist(half: int) -> np.ndarray:
@@ -75,7 +88,7 @@ def to_spectrum(coefficients: Array) -> Complex[Array, "... half"]:
         rows = rows.astype(jnp.float64)
         return jnp.fft.fft(lax.complex(rows[:, :half], rows[:, half:]) * _twist(half))
 
-    return _by_rows(transform, coefficients, half)
+    return _by_rows(transform, coefficients, 2 * half)
 
 
 def from_spectrum(spectrum: Complex[Array, "... half"]) -> Int[Array, "... n"]:
@@ -86,7 +99,7 @@ def from_spectrum(spectrum: Complex[Array, "... half"]) -> Int[Array, "... n"]:
         folded = jnp.fft.ifft(rows) * _twist(half).conj()
         return _reduce(jnp.concatenate([folded.real, folded.imag], axis=1))
 
-    return _by_rows(transform, spectrum, half)
+    return _by_rows(transform, spectrum, 2 * half)
 
 
 def _reduce(values: Float[Array, "..."]) -> Array:
@@ -99,16 +112,17 @@ def centred(words: Array, bits: int = MODULUS_BITS) -> Array:
     return (words << (64 - bits)) >> (64 - bits)
 
 
-def times_ternary(words: Array, ternary: Array, bits: int = MODULUS_BITS) -> Array:
-    """The exact ring product modulo 2^bits, for 32 or 48 bits. Leading axes broadcast.
+def times_ternary(words: Array, spectrum: Array, bits: int = MODULUS_BITS) -> Array:
+    """The exact product with a random ternary polynomial's `spectrum`, modulo 2^bits.
 
-    Limbs of at most 32 bits give coefficients below 2^43, which the FFT has to within 2^-6.
+    Words of up to 40 bits give coefficients near 2^44, which the FFT has to within 2^-5.
+    Wider ones are cut in two. Leading axes broadcast.
     """
-    if bits <= REPLY_BITS:
-        return from_spectrum(to_spectrum(centred(words, bits)) * to_spectrum(ternary))
+    if bits <= EXACT_BITS:
+        return from_spectrum(to_spectrum(centred(words, bits)) * spectrum)
     low = centred(words, _LIMB_BITS)
     limbs = jnp.stack([low, centred(words - low) >> _LIMB_BITS])
-    low, high = from_spectrum(to_spectrum(limbs) * to_spectrum(ternary)[None])
+    low, high = from_spectrum(to_spectrum(limbs) * spectrum[None])
     return low + (high << _LIMB_BITS)
 
 
@@ -124,19 +138,28 @@ def unpack(packed: UInt32[Array, "... packed"]) -> Int[Array, "... n"]:
     return high << 16 | jnp.concatenate([pairs & 0xFFFF, pairs >> 16], axis=-1)
 
 
-def top_bits(words: Array) -> UInt32[Array, "..."]:
-    """Coefficients rounded from modulo q to modulo 2^32."""
-    dropped = MODULUS_BITS - REPLY_BITS
-    return ((words + (1 << (dropped - 1))) >> dropped).astype(jnp.uint32)
+def drop_bits(words: Array, bits: int) -> Array:
+    """The nearest integers to words / 2^bits."""
+    return (words + (1 << (bits - 1))) >> bits
 
 
-def ternary(bits: UInt32[Array, "..."]) -> Array:
-    """-1, 0 or 1 with equal chance, from the upper half of each random word."""
-    return (3 * (bits >> 16) >> 16).astype(jnp.int8) - 1
+def random_words(seed: UInt32[Array, " 8"], numbers: Array, count: int) -> UInt32[Array, "n count"]:
+    """The start of each numbered ChaCha20 stream. Every polynomial has a stream of its own."""
+    return jax.vmap(lambda number: stream(seed, Use.BITS, count, number))(numbers)
 
 
-def binomial_noise(uniform: Array) -> Array:
+def uniform(seed: UInt32[Array, " 8"], numbers: Array) -> Int[Array, "polynomials n"]:
+    """Uniform polynomials."""
+    return unpack(random_words(seed, numbers, PACKED_WORDS))
+
+
+def ternary(bits: UInt32[Array, "..."], width: int) -> Array:
+    """-1, 0 or 1, with chances within 2^-width of a third, from each word's lowest bits."""
+    return (3 * (bits & ((1 << width) - 1)) >> width).astype(jnp.int8) - 1
+
+
+def binomial_noise(words: Array) -> Array:
     """The difference of two counts of 21 coins, with deviation 3.24, from uniform coefficients."""
     coins = (1 << NOISE_COINS) - 1
-    heads = lax.population_count(uniform & coins)
-    return heads - lax.population_count(uniform >> NOISE_COINS & coins)
+    heads = lax.population_count(words & coins)
+    return heads - lax.population_count(words >> NOISE_COINS & coins)

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 # A product of two norms stays below q / 2, with a sixty-fourth to spare for rounding and noise.
 QUERY_NORM = 2.0 ** (ring.MODULUS_BITS - 1 - RECORD_BITS) * 63 / 64
 NOISE_HEADROOM = 8
+# The last bit of a reply word, as a fraction of ‖query‖ × 2^exponent.
+_UNIT = 2.0 ** (ring.MODULUS_BITS - ring.REPLY_BITS - RECORD_BITS) / QUERY_NORM
 # The exponent of a zero record. Its power of two is zero, and so are its scores.
 _ZERO_EXPONENT = -(2**14)
 _SMALLEST_EXPONENT = -1000
@@ -63,6 +65,12 @@ def record_exponents(rows: Float[Array, "count dim"], noise: Array | float) -> A
     return jnp.where(largest > 0, exponents, _ZERO_EXPONENT).astype(jnp.int16)
 
 
+@jax.jit
+def noise_deviations(noise: Array, exponents: Int[Array, " count"]) -> Float[Array, " count"]:
+    """`noise` × ‖query‖, in the units of each record's reply words."""
+    return noise * power_of_two(-exponents, noise.dtype) / _UNIT
+
+
 @pytree
 class LatticeSecret(Secret):
     """The ring's secret s, and the norms that were divided out of the queries."""
@@ -87,9 +95,8 @@ class LatticeSecret(Secret):
 def _scores(secret: LatticeSecret, reply: LatticeReply) -> tuple[Array, Array]:
     largest, rest = secret.norms
     stray = is_stray(secret.seed, reply)
-    unit = 2.0 ** (ring.MODULUS_BITS - ring.REPLY_BITS - RECORD_BITS) / QUERY_NORM
     fraction, exponents = jnp.frexp(largest)
-    factors = jnp.where(stray, jnp.nan, unit * fraction * rest)
+    factors = jnp.where(stray, jnp.nan, _UNIT * fraction * rest)
     exponents = exponents[:, None] + secret.exponents[None]
     scores = decrypt(secret.layout, secret.coefficients, reply) * factors[:, None]
     for half in (exponents >> 1, exponents - (exponents >> 1)):

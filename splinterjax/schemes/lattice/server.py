@@ -1,135 +1,155 @@
-"""The server's cryptography: multiplying ciphertexts by a table, and hiding it in the reply."""
+"""The server's cryptography: multiplying ciphertexts by a table, and hiding it in the reply.
+
+Inside this module a batch of answers is a pair: whole masks, and the bodies' score coefficients.
+"""
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
-from jaxtyping import Float, Int, UInt32
+from jaxtyping import Float, UInt32
 
 from splinterjax.core.arrays import matmul
 from splinterjax.core.tiles import ceil_div
-from splinterjax.keys import bind_key, key_from_words, require_secret_key
-from splinterjax.keys.secret import KEY_WORDS, Use, stream
+from splinterjax.keys import bind_key, require_secret_key
 from splinterjax.schemes.lattice import ring
-from splinterjax.schemes.lattice.client import receipt, uniform_polynomials
+from splinterjax.schemes.lattice.client import receipt
 from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters
 from splinterjax.schemes.lattice.packing import Packing
-from splinterjax.schemes.lattice.table import (
-    RECORD_BITS,
-    Table,
-    power_of_two,
-    take_blocks,
-    tile_blocks,
-    transform_blocks,
-)
+from splinterjax.schemes.lattice.table import Table, tile_blocks, transform_blocks
+
+_Answers = tuple[UInt32[Array, "... n"], UInt32[Array, "... block stride"]]
 
 
-def _as_matrices(ciphertexts: Int[Array, "2 chunks n"], stride: int) -> Array:
-    """For each frequency, the real matrix that multiplies by the ciphertexts' spectra.
+def _to_answers(packing: Packing, masks: Array, bodies: Array, bits: int) -> _Answers:
+    """Ciphertexts modulo 2^bits, rounded to the reply's 32."""
+    parts = masks, packing.scores(bodies)
+    masks, bodies = (ring.drop_bits(part, bits - ring.REPLY_BITS) for part in parts)
+    return masks.astype(jnp.uint32), bodies.astype(jnp.uint32)
+
+
+def _as_matrices(packing: Packing, seed: Array, group: Array, bodies: Array) -> Array:
+    """For each frequency, the real matrix that multiplies by one group's ciphertexts.
 
     A polynomial in X^stride acts separately on each of the `stride` interleaved parts.
     """
-    parts = ring.centred(ciphertexts).reshape(*ciphertexts.shape[:2], -1, stride)
-    spectra = ring.to_spectrum(parts.transpose(0, 3, 1, 2))
-    re, im = (part.reshape(2 * stride, *spectra.shape[2:]) for part in (spectra.real, spectra.imag))
-    matrices = jnp.concatenate([jnp.hstack([re, -im]), jnp.hstack([im, re])])
-    return matrices.transpose(2, 0, 1)
+
+    def tile(start: Array, length: int) -> Array:
+        masks = ring.uniform(seed, group * len(bodies) + start + jnp.arange(length))
+        pairs = jnp.stack([masks, ring.unpack(lax.dynamic_slice_in_dim(bodies, start, length))])
+        parts = ring.centred(pairs).reshape(2, length, -1, packing.stride).transpose(0, 3, 1, 2)
+        spectra = ring.to_spectrum(parts).reshape(2 * packing.stride, length, -1).transpose(2, 0, 1)
+        re, im = spectra.real[:, None, :, None], spectra.imag[:, None, :, None]
+        is_re = jnp.arange(2) == 0
+        row, column = is_re.reshape(1, 2, 1, 1, 1), is_re.reshape(1, 1, 1, 2, 1)
+        return jnp.where(row == column, re, jnp.where(row, -im, im))
+
+    matrices = ring.in_tiles(tile, packing.chunks, ring.tile_polynomials() // 2, axis=4)
+    return matrices.reshape(-1, 4 * packing.stride, 2 * packing.chunks)
 
 
-def _multiply(matrices: Array, spectrum: Array, stride: int) -> Int[Array, "2 blocks n"]:
-    """Each block's sum of products with the ciphertexts, modulo q."""
-    re, im = jnp.split(matmul(matrices, spectrum).transpose(1, 2, 0), 2)
-    parts = ring.from_spectrum(lax.complex(re, im))
-    by_part = parts.reshape(2, stride, *parts.shape[1:])
-    return by_part.transpose(0, 2, 3, 1).reshape(2, -1, ring.DEGREE)
+def _multiply(packing: Packing, matrices: Array, spectrum: Array) -> _Answers:
+    """Each block's sum of products with one group's ciphertexts."""
+    products = matmul(matrices, spectrum)
+
+    def tile(start: Array, length: int) -> _Answers:
+        re, im = jnp.split(lax.dynamic_slice_in_dim(products, start, length, axis=2), 2, axis=1)
+        parts = ring.from_spectrum(lax.complex(re, im).transpose(1, 2, 0))
+        by_part = parts.reshape(2, packing.stride, length, -1)
+        masks, bodies = by_part.transpose(0, 2, 3, 1).reshape(2, length, ring.DEGREE)
+        return _to_answers(packing, masks, bodies, ring.MODULUS_BITS)
+
+    return ring.in_tiles(tile, products.shape[2], ring.tile_polynomials() // 2)
 
 
-def _fresh_zeros(zero: Int[Array, "2 n"], bits: UInt32[Array, "blocks n"]) -> Array:
-    """The client's encryption of zero, times a ternary polynomial, plus noise, for each block.
+def _products(table: Table, splinters: LatticeSplinters) -> _Answers:
+    """The table times the splinters, by group and block. These masks would reveal the table."""
+    packing = table.layout.packing(splinters.queries)
+    axes = table.sharding and table.sharding.mesh.axis_names
 
-    The noise is one uniform byte: wider than the client's, and far below the reply's rounding.
+    def of_shard(
+        rows: Array, exponents: Array, spectrum: Array, sent: LatticeSplinters
+    ) -> _Answers:
+        def of_group(numbered: tuple[Array, Array]) -> _Answers:
+            matrices = _as_matrices(packing, sent.seed, *numbered)
+            if spectrum is not None and packing.stride == 1:
+                return _multiply(packing, matrices, spectrum)
+
+            def tile(first: Array, blocks: int) -> _Answers:
+                derived = transform_blocks(rows, exponents, packing, first, blocks)
+                return _multiply(packing, matrices, derived)
+
+            return ring.in_tiles(tile, ceil_div(len(rows), packing.block), tile_blocks(packing))
+
+        answers = lax.map(of_group, (jnp.arange(packing.groups), sent.bodies))
+        return lax.all_gather(answers, axes, axis=1, tiled=True) if axes else answers
+
+    run = table.on_each_shard(of_shard, PartitionSpec())
+    masks, bodies = run(table.rows, table.exponents, table.spectrum, splinters)
+    return masks[:, : packing.blocks], bodies[:, : packing.blocks]
+
+
+def _fresh_zeros(packing: Packing, key: Array, splinters: LatticeSplinters) -> _Answers:
+    """For each group and block, the client's encryption of zero times a new ternary polynomial.
+
+    Modulo 2^40 the product is exact. With a uniform byte of noise, the mask is then a ring-LWE
+    sample with a smaller modulus and wider noise than the client's, so it looks uniform.
     """
-    noise = jnp.stack([bits & 0xFF, bits >> 8 & 0xFF]).astype(jnp.int64) - 128
-    return ring.times_ternary(zero[:, None], ring.ternary(bits)[None]) + noise
 
+    def of_group(numbered: tuple[Array, Array]) -> _Answers:
+        group, body = numbered
+        mask = ring.uniform(splinters.seed, (group * (packing.chunks + 1) + packing.chunks)[None])
+        zero = jnp.stack([mask, ring.unpack(body[None])])
+        narrowed = ring.drop_bits(zero, ring.MODULUS_BITS - ring.EXACT_BITS)
+        spectra = ring.to_spectrum(ring.centred(narrowed, ring.EXACT_BITS))
 
-def _answer_group(
-    packing: Packing,
-    shard: Table,
-    ciphertexts: Array,
-    key: Array,
-    label: Array,
-    noise: Array | None,
-) -> tuple[Array, Array]:
-    """One shard's masks and bodies for one group. `label` numbers the pair."""
-    blocks = ceil_div(len(shard.rows), packing.block)
-    stored = shard.spectrum is not None and packing.stride == 1
-    length = blocks if stored else tile_blocks(packing, blocks)
-    tiles = ceil_div(blocks, length)
-    matrices = _as_matrices(ciphertexts[:, :-1], packing.stride)
+        def tile(start: Array, length: int) -> _Answers:
+            numbers = group * packing.blocks + start + jnp.arange(length)
+            words = ring.random_words(key, numbers, ring.DEGREE // 2)
+            bits = jnp.concatenate([words, words >> 16], axis=1)
+            factors = ring.to_spectrum(ring.ternary(bits, width=8))
+            masks, bodies = ring.from_spectrum(spectra * factors[None])
+            noise = (bits >> 8).astype(jnp.int8)
+            return _to_answers(packing, masks + noise, bodies, ring.EXACT_BITS)
 
-    def answer_tile(tile: Array) -> tuple[Array, Array]:
-        rows, exponents = (
-            take_blocks(each, packing, tile * length, length)
-            for each in (shard.rows, shard.exponents)
-        )
-        spectrum = shard.spectrum if stored else transform_blocks(rows, exponents, packing)
-        assert spectrum is not None
-        bits = stream(key, Use.BITS, KEY_WORDS + length * ring.DEGREE, label * tiles + tile)
-        # Added as integers: inside the FFT, its rounding would let the records show through.
-        zeros = _fresh_zeros(ciphertexts[:, -1], bits[KEY_WORDS:].reshape(length, ring.DEGREE))
-        masks, bodies = _multiply(matrices, spectrum, packing.stride) + zeros
-        scores = packing.scores(bodies)
-        if noise is not None:
-            draws = jax.random.normal(key_from_words(bits[:KEY_WORDS]), scores.shape, jnp.float64)
-            scales = power_of_two(RECORD_BITS - exponents.astype(jnp.int32), jnp.float64)
-            scores += jnp.round(draws * (noise * scales)[None]).astype(jnp.int64)
-        return ring.top_bits(masks), ring.top_bits(scores)
+        return ring.in_tiles(tile, packing.blocks, ring.tile_polynomials() // 2)
 
-    masks, bodies = lax.map(answer_tile, jnp.arange(tiles))
-    bodies = bodies.swapaxes(0, 1).reshape(packing.stride, -1)
-    return masks.reshape(-1, ring.DEGREE)[:blocks], bodies[:, : len(shard.rows)]
+    return lax.map(of_group, (jnp.arange(packing.groups), splinters.bodies[:, -1]))
 
 
 @jax.jit
 def _answer(
-    key: Array, table: Table, splinters: LatticeSplinters, noise: Array | None
+    key: Array, table: Table, splinters: LatticeSplinters, deviations: Array | None
 ) -> LatticeReply:
     packing = table.layout.packing(splinters.queries)
-    axes = table.sharding and table.sharding.mesh.axis_names
-    request = jax.tree.leaves((splinters, table.digest, noise))
-    bound = jax.random.key_data(bind_key(key, f"answer {table.layout} {packing}", *request))
+    request = jax.tree.leaves((splinters, table.digest, deviations))
+    key = bind_key(key, f"answer {table.layout} {packing}", *request)
 
-    def of_shard(rows: Array, exponents: Array, spectrum: Array, shared: tuple) -> tuple:
-        key, seed, bodies, noise = shared
-        shard = Table(rows, exponents, spectrum, None, table.layout, None)
-        first_label = packing.groups * lax.axis_index(axes) if axes else 0
+    def compute(
+        key: Array, table: Table, splinters: LatticeSplinters, deviations: Array | None
+    ) -> tuple[Array, Array]:
+        # Added as integers: inside the FFT, its rounding would let the records show through.
+        zeros = _fresh_zeros(packing, jax.random.key_data(key), splinters)
+        masks, bodies = jax.tree.map(jnp.add, _products(table, splinters), zeros)
+        bodies = packing.by_query(bodies)
+        if deviations is not None:
+            draws = jax.random.normal(jax.random.fold_in(key, 0), bodies.shape, jnp.float64)
+            bodies += jnp.round(draws * deviations[None]).astype(jnp.int64).astype(jnp.uint32)
+        return masks, bodies
 
-        def of_group(indexed: tuple[Array, Array]) -> tuple[Array, Array]:
-            group, bodies = indexed
-            masks = uniform_polynomials(seed, group, len(bodies))
-            ciphertexts = jnp.stack([masks, ring.unpack(bodies)])
-            return _answer_group(packing, shard, ciphertexts, key, first_label + group, noise)
-
-        masks, scores = lax.map(of_group, (jnp.arange(packing.groups), bodies))
-        answers = masks, scores.reshape(-1, len(rows))
-        return lax.all_gather(answers, axes, axis=1, tiled=True) if axes else answers
-
-    masks, bodies = ring.wide(
-        table.on_each_shard(of_shard, PartitionSpec()),
-        *(table.rows, table.exponents, table.spectrum),
-        (bound, splinters.seed, splinters.bodies, noise),
-    )
-    masks, bodies = masks[:, : packing.blocks], bodies[: packing.queries, : packing.count]
+    masks, bodies = ring.wide(compute, key, table, splinters, deviations)
     return LatticeReply(masks, bodies, receipt(splinters.seed, masks))
 
 
 def answer(
-    key: Array, table: Table, splinters: LatticeSplinters, noise: Float[Array, ""] | None = None
+    key: Array,
+    table: Table,
+    splinters: LatticeSplinters,
+    deviations: Float[Array, " count"] | None = None,
 ) -> LatticeReply:
     """The reply to `splinters`, whose randomness is bound to `key`, the request and the table.
 
-    `noise` is the deviation of Gaussian noise on each product of an integer query with a row.
+    `deviations` adds Gaussian noise to each row's scores, in units of the reply's last bit.
     """
     table.layout.check(splinters)
     if table.spectrum is not None and table.spectrum.dtype != jnp.float64:
@@ -137,4 +157,4 @@ def answer(
             "This table's float64 spectrum was narrowed, as happens when it passes through NumPy "
             "with x64 off. Build it again from its records."
         )
-    return _answer(require_secret_key(key), table, splinters, noise)
+    return _answer(require_secret_key(key), table, splinters, deviations)

@@ -1,6 +1,7 @@
 """The server's rows, rounded to integers and transformed once so that answers are products."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ from splinterjax.schemes.lattice.messages import Layout
 from splinterjax.schemes.lattice.packing import Packing
 
 RECORD_BITS = 20
-_CPU_TILE_BYTES = 2**24
+_CPU_TILE_BYTES = 2**23
 _ACCELERATOR_TILE_BYTES = 2**29
 
 
@@ -83,26 +84,32 @@ def _dither(dim: int) -> Array:
     return (bits >> 8) * 2.0**-24
 
 
-def tile_blocks(packing: Packing, blocks: int) -> int:
-    """How many of `blocks` to transform or answer at a time."""
-    block_bytes = 8 * max(packing.chunks * ring.DEGREE // packing.stride, 8 * ring.DEGREE)
-    budget = _CPU_TILE_BYTES if on_cpu() else _ACCELERATOR_TILE_BYTES
-    return ceil_div(blocks, ceil_div(blocks, max(budget // block_bytes, 1)))
+def tile_blocks(packing: Packing) -> int:
+    """How many blocks to transform at a time."""
+    block_bytes = 8 * ring.DEGREE * max(packing.chunks // packing.stride, 4)
+    return max((_CPU_TILE_BYTES if on_cpu() else _ACCELERATOR_TILE_BYTES) // block_bytes, 1)
 
 
-def take_blocks(array: Array, packing: Packing, first: Array, blocks: int) -> Array:
-    """The rows of some blocks, with zeros past the last row."""
+def transform_blocks(
+    rows: Array, exponents: Array, packing: Packing, first: Array, blocks: int
+) -> Float[Array, "frequencies parts blocks"]:
+    """The spectra of some blocks: for each frequency, every chunk's real and imaginary part."""
     indices = first * packing.block + jnp.arange(blocks * packing.block)
-    return array.at[indices].get(mode="fill", fill_value=0, indices_are_sorted=True)
-
-
-def transform_blocks(rows: Array, exponents: Array, packing: Packing) -> Array:
-    """The spectra of whole blocks: for each frequency, a real (2 × chunks, blocks) matrix."""
+    rows, exponents = (
+        each.at[indices].get(mode="fill", fill_value=0) for each in (rows, exponents)
+    )
     scales = power_of_two(RECORD_BITS - exponents.astype(jnp.int32), jnp.float64)
     integers = jnp.floor(rows * scales[:, None] + _dither(packing.dim)[None]).astype(jnp.int32)
-    spectra = ring.to_spectrum(packing.record_polynomials(integers))
-    parts = jnp.stack([spectra.real, spectra.imag]).reshape(2 * packing.chunks, *spectra.shape[1:])
-    return parts.transpose(2, 0, 1)
+    polynomials = packing.record_polynomials(integers)
+
+    def tile(start: Array, length: int) -> Array:
+        spectra = ring.to_spectrum(lax.dynamic_slice_in_dim(polynomials, start, length))
+        by_frequency = spectra.transpose(2, 0, 1)
+        return jnp.stack([by_frequency.real, by_frequency.imag], axis=1)
+
+    longest = max(ring.tile_polynomials() * packing.stride // blocks, 1)
+    parts = ring.in_tiles(tile, packing.chunks, longest, axis=2)
+    return parts.reshape(len(parts), -1, blocks)
 
 
 @jax.jit
@@ -110,17 +117,11 @@ def _spectrum_and_digest(table: Table) -> tuple[Array, Array]:
     packing = table.layout.packing(1)
     axes = table.sharding and table.sharding.mesh.axis_names
 
+    def transform(rows: Array, exponents: Array) -> Array:
+        tile = partial(transform_blocks, rows, exponents, packing)
+        return ring.in_tiles(tile, ceil_div(len(rows), packing.block), tile_blocks(packing), axis=2)
+
     def of_shard(rows: Array, exponents: Array, *_: None) -> tuple[Array, Array]:
-        blocks = ceil_div(len(rows), packing.block)
-        length = tile_blocks(packing, blocks)
-
-        def transform(rows: Array, exponents: Array) -> Array:
-            def tile(first: Array) -> Array:
-                taken = (take_blocks(each, packing, first, length) for each in (rows, exponents))
-                return transform_blocks(next(taken), next(taken), packing)
-
-            return ring.in_tiles(tile, blocks, length, axis=2)
-
         # The rows are the server's own, so a fixed key is enough to tell two tables apart.
         fixed = key_from_words(jnp.zeros(8, jnp.uint32))
         digest = jax.random.key_data(bind_key(fixed, "table", rows, exponents))
