@@ -20,7 +20,7 @@ def encrypt(
     """
     packing = layout.packing(len(integers))
     # One evaluation for both uses: fused copies of the caller's rounding could differ.
-    integers = lax.optimization_barrier(integers)
+    integers = ring.materialise(integers)
     bound = bind_key(key, f"lattice {layout.operation} {packing} {shift}", integers, *also)
     bits = jax.random.bits(bound, (2 * KEY_WORDS + ring.DEGREE,), jnp.uint32)
     # The first seed is sent, and gives a. The second is kept, and gives e.

@@ -42,6 +42,11 @@ def wide(function: Callable[..., Any], *arguments: Any) -> Any:
     return scoped(*arguments)
 
 
+def materialise(array: Array) -> Array:
+    """`array`, computed once and stored. A barrier alone does not stop jax 0.10 from fusing."""
+    return lax.optimization_barrier(lax.fori_loop(0, 2, lambda _, value: -value, array))
+
+
 def in_tiles(function: Callable[[Array, int], Any], count: int, longest: int, axis: int = 0) -> Any:
     """Join the arrays of `function(start, length)` along an axis. The last tile may overlap."""
     if count <= longest:
@@ -126,16 +131,21 @@ def times_ternary(words: Array, spectrum: Array, bits: int = MODULUS_BITS) -> Ar
     return low + (high << _LIMB_BITS)
 
 
-def pack(words: Int[Array, "... n"]) -> UInt32[Array, "... packed"]:
+def pack(words: Int[Array, "rows n"]) -> UInt32[Array, "rows packed"]:
     """48 bits for each coefficient: all the upper 32, and then the lower 16 in pairs."""
-    first, second = jnp.split(words & 0xFFFF, 2, axis=-1)
-    return jnp.concatenate([words >> 16, first | second << 16], axis=-1).astype(jnp.uint32)
+    first, second = jnp.split(words.astype(jnp.uint32) & 0xFFFF, 2, axis=1)
+    return jnp.hstack([(words >> 16).astype(jnp.uint32), first | second << 16])
 
 
-def unpack(packed: UInt32[Array, "... packed"]) -> Int[Array, "... n"]:
+def halves(pairs: UInt32[Array, "rows half"]) -> UInt32[Array, "rows n"]:
+    """Every word's lower 16 bits, and then every word's upper 16."""
+    shifts = np.array([[[0], [16]]], np.uint32)
+    return (pairs[:, None] >> shifts & 0xFFFF).reshape(len(pairs), -1)
+
+
+def unpack(packed: UInt32[Array, "rows packed"]) -> Int[Array, "rows n"]:
     """The inverse of `pack`. Random bits give a uniform polynomial."""
-    high, pairs = jnp.split(packed.astype(jnp.int64), [DEGREE], axis=-1)
-    return high << 16 | jnp.concatenate([pairs & 0xFFFF, pairs >> 16], axis=-1)
+    return packed[:, :DEGREE].astype(jnp.int64) << 16 | halves(packed[:, DEGREE:])
 
 
 def drop_bits(words: Array, bits: int) -> Array:

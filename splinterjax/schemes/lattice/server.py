@@ -53,7 +53,9 @@ def _multiply(packing: Packing, matrices: Array, spectrum: Array) -> _Answers:
     products = matmul(matrices, spectrum)
 
     def tile(start: Array, length: int) -> _Answers:
-        re, im = jnp.split(lax.dynamic_slice_in_dim(products, start, length, axis=2), 2, axis=1)
+        # Copied out first: fused into the transpose, these strided reads would miss the cache.
+        taken = ring.materialise(lax.dynamic_slice_in_dim(products, start, length, axis=2))
+        re, im = jnp.split(taken, 2, axis=1)
         parts = ring.from_spectrum(lax.complex(re, im).transpose(1, 2, 0))
         by_part = parts.reshape(2, packing.stride, length, -1)
         masks, bodies = by_part.transpose(0, 2, 3, 1).reshape(2, length, ring.DEGREE)
@@ -105,8 +107,7 @@ def _fresh_zeros(packing: Packing, key: Array, splinters: LatticeSplinters) -> _
 
         def tile(start: Array, length: int) -> _Answers:
             numbers = group * packing.blocks + start + jnp.arange(length)
-            words = ring.random_words(key, numbers, ring.DEGREE // 2)
-            bits = jnp.concatenate([words, words >> 16], axis=1)
+            bits = ring.halves(ring.random_words(key, numbers, ring.DEGREE // 2))
             factors = ring.to_spectrum(ring.ternary(bits, width=8))
             masks, bodies = ring.from_spectrum(spectra * factors[None])
             noise = (bits >> 8).astype(jnp.int8)

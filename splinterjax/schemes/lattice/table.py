@@ -100,7 +100,7 @@ def transform_blocks(
     )
     scales = power_of_two(RECORD_BITS - exponents.astype(jnp.int32), jnp.float64)
     integers = jnp.floor(rows * scales[:, None] + _dither(packing.dim)[None]).astype(jnp.int32)
-    polynomials = packing.record_polynomials(integers)
+    polynomials = packing.record_polynomials(ring.materialise(integers))
 
     def tile(start: Array, length: int) -> Array:
         spectra = ring.to_spectrum(lax.dynamic_slice_in_dim(polynomials, start, length))
