@@ -4,6 +4,8 @@ import sys
 
 import typer
 
+from splinterjax.cli import query, serve, token
+
 app = typer.Typer(
     help="Private computation by splintering.",
     no_args_is_help=True,
@@ -11,6 +13,9 @@ app = typer.Typer(
     # A traceback with locals would print secrets.
     pretty_exceptions_enable=False,
 )
+app.command()(serve.serve)
+app.command()(query.query)
+app.add_typer(token.app, name="token")
 
 
 def main() -> None:

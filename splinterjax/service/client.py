@@ -1,0 +1,127 @@
+"""A server on another machine, standing in for the local objects in every task."""
+
+import json
+import math
+import os
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from splinterjax.core.checks import is_concrete
+from splinterjax.schemes.lattice.messages import require_like
+from splinterjax.schemes.lattice.scheme import refuse_gradient
+from splinterjax.schemes.vectors import VectorReply
+from splinterjax.service.catalogue import Catalogue, Limits, size_of
+from splinterjax.service.wire import FRAME_BYTES, decode, encode
+
+TIMEOUT = 120.0
+
+# Under jit, scan or cond its result is a tracer, even where every other value is concrete.
+_probe = jax.jit(lambda: False)
+
+
+@jax.tree_util.register_static
+class RemoteServer:
+    """What `connect` returns. It can be closed over by `jit`, or passed as an argument."""
+
+    def __init__(self, transport: Any, max_reply: int) -> None:
+        self._transport, self._max_reply = transport, max_reply
+        body = transport.exchange("/v1/info", max_reply + FRAME_BYTES)
+        try:
+            self._catalogue: Catalogue = decode(body, [Catalogue])
+            self._catalogue.check()
+            for info in (self._catalogue.items, self._catalogue.item_set):
+                if info is not None:
+                    self._require_fit(info.grid.traffic(1).down)
+        except ValueError as error:
+            raise ValueError(f"{transport.url} describes itself wrongly. {error}") from None
+
+    def __repr__(self) -> str:
+        return f"RemoteServer({self._transport.url!r})"
+
+    @property
+    def info(self) -> tuple[Any, ...]:
+        """The public description of each thing that it holds."""
+        held = self._catalogue
+        infos = held.database, held.items, held.item_set, held.inverter
+        return tuple(info for info in infos if info is not None)
+
+    @property
+    def limits(self) -> Limits:
+        """The most that one request may ask."""
+        return self._catalogue.limits
+
+    def remaining(self) -> int | None:
+        """How many slots this token has left, or None if the server keeps no budget."""
+        body = self._transport.exchange("/v1/budget", 256)
+        try:
+            remaining = json.loads(body)["remaining"]
+            return None if remaining is None else int(remaining)
+        except (ValueError, TypeError, KeyError, OverflowError):
+            raise ValueError(f"{self._transport.url} sent no valid budget.") from None
+
+    def respond(self, key: Array, splinters: Any) -> Any:
+        """Have the server answer, under its own key. A traced call is sent when it is run."""
+        expected = self._catalogue.plan(splinters).reply
+        self._require_fit(size_of(expected))
+        if is_concrete(splinters, _probe()):
+            return self._ask(splinters, expected)
+        splinters = refuse_gradient(
+            splinters, "A remote server gives no gradient for the splinters that it is sent."
+        )
+        # The call is pure: sent again, as by checkpoint, it gets the same bytes at no cost.
+        return jax.pure_callback(
+            lambda sent: self._ask(sent, expected), expected, splinters, vmap_method="sequential"
+        )
+
+    def _require_fit(self, reply_bytes: int) -> None:
+        if reply_bytes > self._max_reply:
+            raise ValueError(
+                f"A reply would have {reply_bytes:,} bytes, over `max_reply`, {self._max_reply:,}."
+            )
+
+    def _ask(self, splinters: Any, expected: Any) -> Any:
+        most, edition = size_of(expected) + FRAME_BYTES, self._catalogue.edition
+        body = self._transport.exchange("/v1/respond", most, encode(splinters), edition)
+        try:
+            return read_reply(body, expected)
+        except ValueError as error:
+            raise ValueError(f"{self._transport.url} sent a wrong reply. {error}") from None
+
+
+def read_reply(body: bytes, expected: Any) -> Any:
+    """The reply in `body`, or `ValueError` unless it has the `expected` shapes and types."""
+    reply = decode(body, [type(expected)])
+    require_like(reply, expected, "reply")
+    # A singular matrix rightly has no finite inverse, and the matrix scheme checks its own replies.
+    floats = jax.tree.leaves(reply) if isinstance(reply, VectorReply) else []
+    if not all(np.isfinite(leaf).all() for leaf in floats):
+        raise ValueError("It holds NaN or infinity.")
+    return reply
+
+
+def connect(
+    url: str,
+    token: str,
+    *,
+    timeout: float = TIMEOUT,
+    ca_file: str | os.PathLike[str] | None = None,
+    max_reply: int = 2**30,
+) -> RemoteServer:
+    """Reach a `splinterjax serve` process, to use in place of a local server in any task.
+
+    Beyond loopback the URL must be https, and `ca_file` names a private authority's certificate.
+    `timeout` bounds each request in seconds, and `max_reply` each reply in bytes. A refused token
+    or a spent budget raises `PermissionError`, a network fault `ConnectionError` or `TimeoutError`,
+    and a bad request or reply `ValueError`. Under `jit`, JAX's runtime error carries the message.
+
+    >>> server = sj.connect("http://127.0.0.1:8000", token=token)  # doctest: +SKIP
+    >>> indices, scores = sj.nearest(sj.secret_key(), queries, server, k=5)  # doctest: +SKIP
+    """
+    from splinterjax.service.transport import Transport
+
+    if not 0 < timeout < math.inf:
+        raise ValueError(f"`timeout` must be a positive number of seconds, not {timeout}.")
+    return RemoteServer(Transport(url, token, timeout, ca_file), max_reply)
