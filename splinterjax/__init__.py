@@ -6,6 +6,7 @@ from splinterjax.schemes.lattice import Lattice
 from splinterjax.schemes.matrix import Inverter, splint_matrix
 from splinterjax.schemes.protocol import Server, respond, unsplint
 from splinterjax.schemes.splint import splint
+from splinterjax.service import connect
 from splinterjax.tasks.inverse import inverse, solve
 from splinterjax.tasks.nearest import nearest
 from splinterjax.tasks.products import inner_products
@@ -19,6 +20,7 @@ __all__ = [
     "ItemTable",
     "Lattice",
     "Server",
+    "connect",
     "contains",
     "inner_products",
     "inverse",
