@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import UInt32
 
-from splinterjax.core.tiles import ceil_div, tile_length
+from splinterjax.core.tiles import ceil_div, map_tiles, tile_length
 from splinterjax.keys.chacha import blocks
 from splinterjax.keys.secret import KEY_WORDS, Use, key_from_words, require_secret_key, stream
 
@@ -43,9 +43,10 @@ def _compress(pads: UInt32[Array, "passes width"], words: Array) -> UInt32[Array
         return jnp.sum(low * high, axis=1, dtype=jnp.uint32)
 
     count = ceil_div(words.size, width)
-    padded = jnp.pad(words, (0, count * width - words.size)).reshape(count, width)
     length = tile_length(count, item_bytes=4 * pads.size)
-    return lax.map(block_digest, padded, batch_size=length).reshape(-1)
+    # Padding to whole tiles here copies the words once rather than twice.
+    padded = jnp.pad(words, (0, -words.size % (length * width))).reshape(-1, width)
+    return map_tiles(jax.vmap(block_digest), padded, length)[:count].reshape(-1)
 
 
 def _level_widths(count: int) -> list[int]:

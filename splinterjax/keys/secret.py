@@ -38,7 +38,9 @@ def _random_bits(words: Array, bit_width: int, shape: tuple[int, ...]) -> Array:
     size = math.prod(shape)
     if bit_width == 64:
         pairs = stream(words, Use.BITS, 2 * size).reshape(*shape, 2)
-        return lax.bitcast_convert_type(pairs, jnp.uint64)
+        # This is traced when the caller is lowered, which may be outside its float64 scope.
+        with jax.enable_x64(True):
+            return lax.bitcast_convert_type(pairs, jnp.uint64)
     bits = stream(words, Use.BITS, math.ceil(size * bit_width / 32))
     return lax.bitcast_convert_type(bits, f"uint{bit_width}").reshape(-1)[:size].reshape(shape)
 

@@ -69,3 +69,14 @@ def test_ordinary_keys_sample_but_do_not_hide(make):
     assert require_key(make(0)) == jax.random.key(0)
     with pytest.raises(TypeError, match="secret_key"):
         require_secret_key(make(0))
+
+
+def test_float64_draws_work_in_a_scope_inside_jit(key):
+    @jax.jit
+    def draw(key):
+        with jax.enable_x64(True):
+            return jax.random.uniform(key, (3,), jnp.float64).astype(jnp.float32)
+
+    with jax.enable_x64(True):
+        expected = np.asarray(jax.random.uniform(key, (3,), jnp.float64))
+    np.testing.assert_allclose(draw(key), expected, rtol=1e-6)

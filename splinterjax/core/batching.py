@@ -1,0 +1,97 @@
+"""Rules for `jax.vmap` that keep a large batch in cache, in bounded memory and on its devices."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
+
+from splinterjax.core.shards import on_shards
+from splinterjax.core.tiles import batch_size, map_tiles, tile_length
+
+Leaves = list[Array]
+BatchRule = Callable[[Callable[[Leaves], Any], Leaves], Any]
+
+
+def _merge(chosen: list[bool], first: Leaves, second: Leaves) -> Leaves:
+    sources = iter(second), iter(first)
+    return [next(sources[pick]) for pick in chosen]
+
+
+def _pick(chosen: list[bool], leaves: Leaves, wanted: bool = True) -> Leaves:
+    return [leaf for leaf, pick in zip(leaves, chosen, strict=True) if pick == wanted]
+
+
+def with_batch_rule(rule: BatchRule, function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, which under `vmap` becomes `rule(one_item, items)` on each device.
+
+    `items` are the leaves that vary over the batch, those of closures included.
+    """
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    constants = len(traced.consts)
+
+    def evaluate(leaves: Leaves) -> Any:
+        outputs = jax.core.eval_jaxpr(traced.jaxpr, leaves[:constants], *leaves[constants:])
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+    ruled = custom_vmap(evaluate)
+
+    @ruled.def_vmap
+    def batched(size: int, varying: list[list[bool]], leaves: Leaves) -> tuple[Any, Any]:
+        (chosen,) = varying
+
+        def local(items: Leaves, shared: Leaves) -> Any:
+            return rule(lambda item: evaluate(_merge(chosen, item, shared)), items)
+
+        result = on_shards(local, _pick(chosen, leaves), _pick(chosen, leaves, False))
+        return result, jax.tree.map(lambda _: True, result)
+
+    return ruled([*traced.consts, *jax.tree.leaves(args)])
+
+
+def tiled_under_vmap(function: Callable[..., Any], item_bytes: int) -> Callable[..., Any]:
+    """`function`, made to take a `vmap` batch one tile at a time. Derivatives are not tiled."""
+
+    def rule(one_item: Callable[[Leaves], Any], items: Leaves) -> Any:
+        length = tile_length(batch_size(items), item_bytes, multiple=1)
+        return map_tiles(jax.vmap(one_item), items, length)
+
+    tiled = jax.custom_jvp(lambda *args: with_batch_rule(rule, function, *args))
+    tiled.defjvp(partial(jax.jvp, function))
+    return tiled
+
+
+def tiled_scalar(function: Callable[..., Array], item_bytes: int, *args: Any) -> Array:
+    """A scalar `function(*args)` whose gradient, too, is finished within each tile of a batch."""
+    inputs, structure = jax.tree.flatten(args)
+
+    def flat(leaves: Leaves) -> Array:
+        return function(*jax.tree.unflatten(structure, leaves))
+
+    def derivative(primals: tuple[Leaves], tangents: tuple[Leaves]) -> tuple[Array, Array]:
+        moving = [not isinstance(tangent, SymbolicZero) for tangent in tangents[0]]
+        both = jax.value_and_grad(lambda free, fixed: flat(_merge(moving, free, fixed)))
+        value, slopes = tiled_under_vmap(both, item_bytes)(
+            _pick(moving, primals[0]), _pick(moving, primals[0], False)
+        )
+        changes = zip(slopes, _pick(moving, tangents[0]), strict=True)
+        return value, sum((jnp.sum(a * b) for a, b in changes), jnp.zeros_like(value))
+
+    tiled = jax.custom_jvp(lambda leaves: tiled_under_vmap(flat, item_bytes)(leaves))
+    tiled.defjvp(derivative, symbolic_zeros=True)
+    return tiled(inputs)
+
+
+@custom_vmap
+def any_in_batch(flag: Array) -> Array:
+    """`flag`, or whether any member of a `vmap` batch has it. A `cond` on this stays a branch."""
+    return flag
+
+
+@any_in_batch.def_vmap
+def _any_in_batch(size: int, varying: list[bool], flags: Array) -> tuple[Array, bool]:
+    return any_in_batch(flags.any()), False
