@@ -1,0 +1,56 @@
+"""EM against gmmx and scikit-learn, from one start and for a fixed number of steps."""
+
+import warnings
+
+import gmmx
+import jax
+import numpy as np
+from sklearn.mixture import GaussianMixture
+
+import splinterjax as sj
+from benchmarks.harness import race
+
+# Dimension, rows, components, and the target ratio.
+SIZES = [(4, 200_000, 8, 6), (14, 100_000, 8, 6), (64, 20_000, 8, 2)]
+STEPS = 10
+
+
+def compare(dim, count, components, target):
+    key = jax.random.key(0)
+    data = sj.random_mixture(key, dim, components).sample(key, count)
+    start = sj.fit_mixture(key, data, components, max_steps=1).mixture
+    model = gmmx.GaussianMixtureModelJax.from_squeezed(
+        means=start.means, covariances=start.covariances, weights=start.weights
+    )
+    fitter = gmmx.EMFitter(max_iter=STEPS, tol=0)
+    weights = np.asarray(start.weights, np.float64)
+    scikit = GaussianMixture(
+        components,
+        max_iter=STEPS,
+        tol=0,
+        init_params="random_from_data",
+        weights_init=weights / weights.sum(),
+        means_init=np.asarray(start.means),
+        precisions_init=np.linalg.inv(np.asarray(start.covariances, np.float64)),
+    )
+
+    def ours():
+        return sj.fit_mixture(key, data, components, init=start, max_steps=STEPS, tol=0)[1]
+
+    peers = {
+        "gmmx": lambda: fitter.fit(data, model).log_likelihood,
+        "scikit-learn": lambda: scikit.fit(np.asarray(data)).lower_bound_,
+    }
+    with warnings.catch_warnings(action="ignore"):
+        return race(
+            f"{STEPS} EM steps, {count:,} rows, {components} components, p = {dim}",
+            ours,
+            peers,
+            agree=lambda a, b: np.testing.assert_allclose(a, b, atol=0.02),
+            target=target,
+        )
+
+
+def rows(options):
+    for size in SIZES[:1] if options.quick else SIZES:
+        yield compare(*size)

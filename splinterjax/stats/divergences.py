@@ -1,0 +1,136 @@
+"""Bounds on, and estimates of, the Kullback-Leibler divergence between two mixtures."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from splinterjax.core.arrays import matmul
+from splinterjax.core.batching import tiled_scalar
+from splinterjax.core.checks import require_choice, require_count
+from splinterjax.stats.linalg import inner
+from splinterjax.stats.mixture import Mixture, join, log_weighted_sum, require_mixture
+from splinterjax.stats.pairs import Table, kl_table, overlap_table, traces
+
+_LOG_ZERO = -1e30
+
+
+def _gap(f: Mixture, g: Mixture, within: Table, across: Table) -> Array:
+    """Σ_a u_a [log Σ_α u_α exp(within_aα) − log Σ_b v_b exp(across_ab)].
+
+    Both tables have f's components as rows, and f's and then g's as columns.
+    """
+    own = log_weighted_sum(within[:, : f.components], f.weights[None], axis=1)
+    other = log_weighted_sum(across[:, f.components :], g.weights[None], axis=1)
+    return jnp.sum(f.weights * (own - other))
+
+
+def _average_gap(f: Mixture, g: Mixture, closeness: Table, overlap: Table) -> Array:
+    tables = jnp.stack([closeness, overlap])
+    return jax.vmap(partial(_gap, f, g))(tables, tables).mean()
+
+
+def _lower(f: Mixture, g: Mixture) -> Array:
+    kl, entropies = kl_table(join(f, g), f.components)
+    return _gap(f, g, -kl, overlap_table(join(f, g), f.components) + entropies[:, None])
+
+
+def _upper(f: Mixture, g: Mixture) -> Array:
+    kl, entropies = kl_table(join(f, g), f.components)
+    return _gap(f, g, overlap_table(f, f.components) + entropies[:, None], -kl)
+
+
+def _average(f: Mixture, g: Mixture) -> Array:
+    both = join(f, g)
+    return _average_gap(f, g, -kl_table(both, f.components)[0], overlap_table(both, f.components))
+
+
+def _symmetric(f: Mixture, g: Mixture) -> Array:
+    both, split = join(f, g), f.components
+    tables = -kl_table(both, both.components)[0], overlap_table(both, both.components)
+    forward = _average_gap(f, g, *(table[:split] for table in tables))
+    return forward + _average_gap(g, f, *(jnp.roll(t[split:], -split, axis=1) for t in tables))
+
+
+def _surrogate(f: Mixture, g: Mixture, kind: str) -> Array:
+    both = join(f, g)
+    matrices = both.covariances
+    if kind == "dcor":
+        # Dividing by the trace first keeps the squares in range.
+        matrices = matrices / jnp.trace(matrices, axis1=1, axis2=2)[:, None, None]
+        matrices = matrices * lax.rsqrt(inner(matrices, matrices))[:, None, None]
+    closeness = traces(matrices[: f.components], matrices)
+    return _average_gap(f, g, closeness, overlap_table(both, f.components))
+
+
+def _coupled(f: Mixture, g: Mixture, rounds: int) -> Array:
+    kl = kl_table(join(f, g), f.components)[0][:, f.components :]
+    log_u, log_v = (
+        jnp.where(w == 0, _LOG_ZERO, jnp.log(jnp.where(w == 0, 1, w)))
+        for w in (f.weights, g.weights)
+    )
+
+    def improve(log_psi: Array, _: None) -> tuple[Array, None]:
+        log_phi = log_u[:, None] + jax.nn.log_softmax(log_psi - kl, axis=1)
+        return log_v[None] + jax.nn.log_softmax(log_phi, axis=0), None
+
+    log_psi, _ = lax.scan(improve, log_u[:, None] + log_v[None], length=rounds)
+    return matmul(f.weights, log_u - jax.nn.logsumexp(log_psi - kl, axis=1))
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _compiled(formula: Callable[..., Array], options: tuple, f: Mixture, g: Mixture) -> Array:
+    pair_bytes = f.components * (f.covariances.nbytes // 2 + g.covariances.nbytes)
+    return tiled_scalar(lambda f, g: formula(f, g, *options), pair_bytes, f, g)
+
+
+def _evaluate(formula: Callable[..., Array], f: Mixture, g: Mixture, *options: object) -> Array:
+    return _compiled(formula, options, f, require_mixture(g, "g", require_mixture(f, "f").dim))
+
+
+def kl_lower(f: Mixture, g: Mixture) -> Array:
+    """Durrieu's lower bound on KL(f‖g). It is −(p/2)·ln(e/2) for two equal Gaussians."""
+    return _evaluate(_lower, f, g)
+
+
+def kl_upper(f: Mixture, g: Mixture) -> Array:
+    """Durrieu's upper bound on KL(f‖g). It is (p/2)·ln(e/2) for two equal Gaussians."""
+    return _evaluate(_upper, f, g)
+
+
+def kl_average(f: Mixture, g: Mixture) -> Array:
+    """D_avg, the mean of `kl_lower` and `kl_upper`: an estimate, which can be negative.
+
+    Do not train on it. For one Gaussian, its minimiser has the covariance divided by √2.
+    """
+    return _evaluate(_average, f, g)
+
+
+def kl_symmetric(f: Mixture, g: Mixture) -> Array:
+    """D_avg(f‖g) + D_avg(g‖f), which is stationary at g = f. Decoys train on it by default.
+
+    >>> f = sj.random_mixture(jax.random.key(0), dim=3, components=4)
+    >>> bool(abs(sj.kl_symmetric(f, f)) < 1e-5)
+    True
+    """
+    return _evaluate(_symmetric, f, g)
+
+
+def kl_coupled(f: Mixture, g: Mixture, *, rounds: int = 24) -> Array:
+    """Hershey and Olsen's upper bound on KL(f‖g), from a coupling of the components.
+
+    It holds after any number of `rounds`, and tends to 0 as g becomes f.
+    """
+    return _evaluate(_coupled, f, g, require_count(rounds, "rounds"))
+
+
+def kl_surrogate(f: Mixture, g: Mixture, kind: str = "dcor") -> Array:
+    """The paper's stand-in for D_avg, with −KL(f_a‖g_b) replaced by tr(Σ_a Σ_b).
+
+    "dcov" takes that trace as it is, and is unbounded below. "dcor" divides it by both Frobenius
+    norms. Neither is least at g = f, so train on them only together with the EM loss.
+    """
+    require_choice(kind, "kind", ("dcor", "dcov"))
+    return _evaluate(_surrogate, f, g, kind)

@@ -1,0 +1,218 @@
+"""Gaussian mixtures with full covariances."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from splinterjax.core.arrays import ArrayLike, as_floats, matmul
+from splinterjax.core.checks import raise_if, require_count
+from splinterjax.core.pytrees import pytree
+from splinterjax.core.tiles import map_tiles, tile_length
+from splinterjax.keys import require_key
+from splinterjax.stats.linalg import factor_and_whitener
+
+LOG_2PI = math.log(2 * math.pi)
+_MAX_ASYMMETRY = 0.01  # as a correlation
+
+
+@pytree
+class Mixture:
+    """A Gaussian mixture. Build one with `from_moments`, and a batch with `jax.vmap`.
+
+    >>> f = sj.Mixture.from_moments([0.5, 0.5], [[0.0], [2.0]], [[[1.0]], [[1.0]]])
+    >>> print(f"{f.log_prob([1.0]):.4f}")
+    -1.4189
+    >>> f.sample(jax.random.key(0), 5).shape
+    (5, 1)
+    """
+
+    weights: Float[Array, " components"]
+    means: Float[Array, "components dim"]
+    covariances: Float[Array, "components dim dim"]
+
+    @classmethod
+    def from_moments(
+        cls, weights: ArrayLike, means: ArrayLike, covariances: ArrayLike
+    ) -> "Mixture":
+        """Check the moments, and scale the weights to sum to 1. Under `jit`, bad ones give NaN."""
+        given = {"weights": weights, "means": means, "covariances": covariances}
+        moments = [as_floats(values, name) for name, values in given.items()]
+        shapes = [moment.shape for moment in moments]
+        k, dim = shapes[1] if len(shapes[1]) == 2 else (0, 0)
+        if not k * dim or shapes != [(k,), (k, dim), (k, dim, dim)]:
+            raise ValueError(
+                "`weights`, `means` and `covariances` must have shapes (k,), (k, dim) and "
+                f"(k, dim, dim), not {', '.join(map(str, shapes))}. Use jax.vmap for a batch."
+            )
+        mixture, faults = _checked(*moments)
+        for message, bad in faults.items():
+            raise_if(bad, message)
+        return mixture
+
+    @property
+    def components(self) -> int:
+        """The number of components."""
+        return self.means.shape[-2]
+
+    @property
+    def dim(self) -> int:
+        """The dimension of a draw."""
+        return self.means.shape[-1]
+
+    def log_prob(self, x: ArrayLike) -> Float[Array, "*batch"]:
+        """The log density at points of shape (..., dim)."""
+        points = as_floats(x, "x")
+        if points.shape[-1:] != (require_mixture(self, "self").dim,):
+            raise ValueError(f"`x` must have shape (..., {self.dim}), not {points.shape}.")
+        return _log_prob(self, points)
+
+    def sample(self, key: Array, n: int) -> Float[Array, "n dim"]:
+        """`n` independent draws."""
+        return _sample(require_mixture(self, "self"), require_key(key), require_count(n, "n", 0))
+
+
+def require_mixture(mixture: Any, name: str, dim: int | None = None) -> Mixture:
+    """One mixture, not a batch, and of dimension `dim` if that is given."""
+    if not isinstance(mixture, Mixture):
+        raise TypeError(f"`{name}` must be a Mixture, not {type(mixture).__name__}.")
+    if mixture.weights.ndim != 1:
+        raise ValueError(f"`{name}` is a batch of mixtures; use jax.vmap to map over it.")
+    if dim not in (None, mixture.dim):
+        raise ValueError(f"`{name}` must have dimension {dim}, not {mixture.dim}.")
+    return mixture
+
+
+def join(*mixtures: Mixture) -> Mixture:
+    """The components of all the mixtures, in order, with their weights as they are."""
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *mixtures)
+
+
+@jax.jit
+def _checked(weights: Array, means: Array, covariances: Array) -> tuple[Mixture, dict[str, Array]]:
+    dtype = jnp.result_type(means, covariances)
+    weights, means, given = (moment.astype(dtype) for moment in (weights, means, covariances))
+    covariances = (given + given.mT) / 2
+    deviations = jnp.sqrt(jnp.abs(jnp.diagonal(given, axis1=1, axis2=2)))
+    allowed = _MAX_ASYMMETRY * deviations[:, :, None] * deviations[:, None]
+    pivots = jnp.diagonal(factor_and_whitener(lax.stop_gradient(covariances))[0], axis1=1, axis2=2)
+    definite = pivots > math.sqrt(2 * jnp.finfo(dtype).eps) * deviations
+    lopsided = (jnp.abs(given - given.mT) > allowed).any(axis=(1, 2))
+    faults = {
+        "The weight of component {index} is negative or not finite.": ~(
+            (weights >= 0) & jnp.isfinite(weights)
+        ),
+        "All the weights are zero.": (weights == 0).all(),
+        "The mean of component {index} is not finite.": ~jnp.isfinite(means).all(axis=1),
+        "The covariance of component {index} is not symmetric positive definite.": (
+            lopsided | ~definite.all(axis=1)
+        ),
+    }
+    poison = jnp.where(jnp.stack([bad.any() for bad in faults.values()]).any(), jnp.nan, 1.0)
+    return Mixture(poison * weights / weights.sum(), poison * means, poison * covariances), faults
+
+
+def log_weighted_sum(log_terms: Array, weights: Array, axis: int) -> Array:
+    """log Σ weights·exp(log_terms), with the right finite gradient at a weight of zero."""
+    shift = lax.stop_gradient(jnp.max(log_terms + jnp.log(weights), axis, keepdims=True))
+    shift = jnp.where(jnp.isfinite(shift), shift, 0)
+    # Only a term of negligible weight can reach the cap, which keeps 0 × exp finite.
+    cap = 0.9 * math.log(jnp.finfo(log_terms.dtype).max)
+    scaled = jnp.exp(jnp.where(log_terms - shift > cap, cap, log_terms - shift))
+    return jnp.log(jnp.sum(weights * scaled, axis)) + shift.squeeze(axis)
+
+
+def component_log_probs(
+    whiteners: Float[Array, "k dim width"], offsets: Float[Array, "k width n"]
+) -> Float[Array, "k n"]:
+    """Each component's log density, from the points' offsets from its mean."""
+    log_scales = jnp.sum(jnp.log(jnp.diagonal(whiteners, axis1=1, axis2=2)), axis=1)
+    squares = jnp.sum(matmul(whiteners, offsets) ** 2, axis=1)
+    return log_scales[:, None] - (whiteners.shape[1] * LOG_2PI + squares) / 2
+
+
+def row_tile_length(mixture: Mixture, count: int) -> int:
+    """How many points to set against all the components at a time."""
+    return tile_length(count, mixture.means.size * mixture.means.itemsize // 2, multiple=128)
+
+
+@jax.jit
+def _log_prob(mixture: Mixture, points: Array) -> Array:
+    _, whiteners = factor_and_whitener(mixture.covariances)
+
+    @jax.checkpoint
+    def tile(rows: Array) -> Array:
+        terms = component_log_probs(whiteners, rows.T[None] - mixture.means[:, :, None])
+        return log_weighted_sum(terms, mixture.weights[:, None], axis=0)
+
+    rows = points.reshape(-1, mixture.dim)
+    return map_tiles(tile, rows, row_tile_length(mixture, len(rows))).reshape(points.shape[:-1])
+
+
+def draw_noise(key: Array, n: int, like: Mixture) -> tuple[Array, Array]:
+    """What `n` draws need, from one call of the generator: uniforms, and rows of normals."""
+    dtype = like.means.dtype
+    uniform = jax.random.uniform(key, (n, like.dim + 1), dtype, -1 + jnp.finfo(dtype).epsneg, 1)
+    return (uniform[:, 0] + 1) / 2, math.sqrt(2) * lax.erf_inv(uniform[:, 1:])
+
+
+def choose_components(weights: Array, uniform: Array) -> Array:
+    """Invert the weights' distribution function."""
+    ends = jnp.cumsum(weights)
+    method = "compare_all" if len(weights) <= 64 else "scan"
+    return jnp.searchsorted(ends, uniform * ends[-1], side="right", method=method).clip(
+        max=len(weights) - 1
+    )
+
+
+def colour(means: Array, factors: Array, chosen: Array, normals: Array) -> Float[Array, "n dim"]:
+    """Turn rows of standard normals into draws from the `chosen` components."""
+    k, dim = means.shape
+    # A product with every factor beats gathering one per row, until the factors are many.
+    few = k <= 24
+
+    @jax.checkpoint
+    def tile(items: tuple[Array, Array]) -> Array:
+        index, rows = items
+        if few:
+            every = matmul(rows, factors.reshape(k * dim, dim).T).reshape(-1, dim)
+            return means[index] + every[k * jnp.arange(len(rows)) + index]
+        return means[index] + jnp.sum(factors[index] * rows[:, None], axis=-1)
+
+    item_bytes = dim * (k if few else dim) * means.itemsize
+    return map_tiles(tile, (chosen, normals), tile_length(len(chosen), item_bytes))
+
+
+@partial(jax.jit, static_argnums=2)
+def _sample(mixture: Mixture, key: Array, n: int) -> Array:
+    uniform, normals = draw_noise(key, n, mixture)
+    factors, _ = factor_and_whitener(mixture.covariances)
+    return colour(mixture.means, factors, choose_components(mixture.weights, uniform), normals)
+
+
+def random_mixture(key: Array, dim: int, components: int) -> Mixture:
+    """Overlapping components near the standard normal, with weights from large to tiny.
+
+    It says nothing of any data and is spread in every direction, so it is the usual target for
+    statistical splinters.
+
+    >>> sj.random_mixture(jax.random.key(0), dim=3, components=8).covariances.shape
+    (8, 3, 3)
+    """
+    sizes = require_count(dim, "dim"), require_count(components, "components")
+    return _random_mixture(require_key(key), *sizes)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _random_mixture(key: Array, dim: int, components: int) -> Mixture:
+    normals = jax.random.normal(key, (components, dim + 2, dim))
+    weights = jax.nn.softmax(jnp.linspace(0, -6, components) + normals[:, 0, 0] / 2)
+    # These scales keep the divergence between components near 1 in any dimension.
+    identity = jnp.eye(dim)[None]
+    factors = identity + 1.5 * normals[:, 2:] / dim
+    covariances = (identity + matmul(factors, factors.mT)) / 2
+    return Mixture(weights, normals[:, 1] / math.sqrt(dim), (covariances + covariances.mT) / 2)

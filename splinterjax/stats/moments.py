@@ -1,0 +1,125 @@
+"""EM's two steps: the weighted moments of rows under a mixture, and the mixture that they give."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from splinterjax.core.arrays import einsum
+from splinterjax.core.pytrees import pytree
+from splinterjax.core.shards import on_shards
+from splinterjax.core.tiles import ceil_div
+from splinterjax.stats.linalg import factor_and_whitener, inner, inverse_and_logdet
+from splinterjax.stats.mixture import Mixture, component_log_probs, row_tile_length
+
+_RELATIVE_FLOOR = 1e-4
+
+
+@pytree
+class Moments:
+    """Sums over rows, which add across tiles, devices and blocks of a file.
+
+    `scatter` is Σ r·[d, 1][d, 1]ᵀ, for responsibility r and offset d from the component's mean.
+    Moments about one common centre are cheaper, but cancel for a tight, distant component.
+    """
+
+    scatter: Float[Array, "k dim+1 dim+1"]
+    log_likelihood: Float[Array, ""]
+    weight: Float[Array, ""]
+
+    def __add__(self, other: "Moments") -> "Moments":
+        return jax.tree.map(jnp.add, self, other)
+
+    @property
+    def mean_log_likelihood(self) -> Array:
+        """Per row, or per unit of sample weight."""
+        return self.log_likelihood / self.weight
+
+
+def offsets_from(means: Array, rows: Array) -> Float[Array, "k dim+1 n"]:
+    """Each row less each mean, with a 1 appended."""
+    columns = jnp.concatenate([rows.T, jnp.ones((1, len(rows)), rows.dtype)])
+    return columns[None] - jnp.pad(means, ((0, 0), (0, 1)))[:, :, None]
+
+
+def scatter(offsets: Array, shares: Float[Array, "k n"]) -> Float[Array, "k dim+1 dim+1"]:
+    """See `Moments`."""
+    return einsum("kin,kjn->kij", shares[:, None] * offsets, offsets)
+
+
+def _local_moments(items: tuple[Array, Array | None], shared: tuple[Mixture, Array]) -> Moments:
+    (rows, weights), (mixture, whiteners) = items, shared
+    count, length = len(rows), min(row_tile_length(mixture, len(rows)), len(rows))
+
+    def add_tile(index: Array, carry: tuple[Moments, Moments]) -> tuple[Moments, Moments]:
+        # The last tile steps back to fit, and gives no weight to the rows that it repeats.
+        start = jnp.minimum(index * length, count - length)
+        weight = (jnp.arange(length) >= index * length - start).astype(rows.dtype)
+        if weights is not None:
+            weight = weight * lax.dynamic_slice_in_dim(weights, start, length)
+        offsets = offsets_from(mixture.means, lax.dynamic_slice_in_dim(rows, start, length))
+        terms = component_log_probs(whiteners, offsets) + jnp.log(mixture.weights)[:, None]
+        peak = terms.max(axis=0, keepdims=True)
+        scaled = jnp.exp(terms - peak)
+        density = scaled.sum(axis=0, keepdims=True)
+        log_likelihood = jnp.sum(weight[None] * (peak + jnp.log(density)))
+        new = Moments(
+            scatter(offsets, scaled * (weight[None] / density)), log_likelihood, weight.sum()
+        )
+        # Kahan's summation: thousands of tiles would otherwise cost float32 several digits.
+        total, lost = carry
+        new = new + lost
+        return total + new, jax.tree.map(lambda a, b: b - ((a + b) - a), total, new)
+
+    zero, width = jnp.zeros((), rows.dtype), mixture.dim + 1
+    empty = Moments(jnp.zeros((mixture.components, width, width), rows.dtype), zero, zero)
+    total, _ = lax.fori_loop(0, ceil_div(count, length), add_tile, (empty, empty))
+    return jax.tree.map(lambda leaf: leaf[None], total)
+
+
+@jax.jit
+def moments(mixture: Mixture, rows: Float[Array, "n dim"], weights: Array | None) -> Moments:
+    """The E-step, in one pass and bounded memory. Sharded rows stay on their devices."""
+    whiteners = jnp.pad(factor_and_whitener(mixture.covariances)[1], ((0, 0), (0, 0), (0, 1)))
+    parts = on_shards(_local_moments, (rows, weights), (mixture, whiteners))
+    return jax.tree.map(lambda leaf: leaf.sum(axis=0), parts)
+
+
+def _about_own_means(sums: Array) -> tuple[Array, Array, Array]:
+    """Each component's total responsibility, the step to its new mean, and its covariance."""
+    totals = sums[:, -1, -1]
+    scaled = sums / jnp.where(totals > 0, totals, 1)[:, None, None]
+    steps, second = scaled[:, :-1, -1], scaled[:, :-1, :-1]
+    return totals, steps, (second + second.mT) / 2 - steps[:, :, None] * steps[:, None]
+
+
+@jax.jit
+def maximise(means: Array, sums: Array, gaps: Float[Array, " dim"]) -> Mixture:
+    """The M-step, from `Moments.scatter` about `means`.
+
+    Each variance gets a floor from itself, from the column's `gaps` between values, and from
+    the rounding of the mean and of its step. So the fit follows the data's units.
+    """
+    totals, steps, covariances = _about_own_means(sums)
+    means, eps = means + steps, jnp.finfo(means.dtype).eps
+    variances = jnp.abs(jnp.diagonal(covariances, axis1=1, axis2=2))
+    floor = jnp.maximum(_RELATIVE_FLOOR * gaps[None] ** 2, (16 * eps * means) ** 2)
+    floor = floor + _RELATIVE_FLOOR * variances + 16 * len(gaps) * eps * steps**2
+    identity = jnp.eye(len(gaps), dtype=means.dtype)
+    return Mixture(totals / totals.sum(), means, covariances + floor[:, None] * identity[None])
+
+
+def em_loss(mixture: Mixture, rows: Float[Array, "n dim"]) -> Array:
+    """Minus the mean log-likelihood, with the gradient of EM's bound, which is its own.
+
+    That gradient comes from the E-step's sums, so it needs no second pass over the rows.
+    """
+    fixed = lax.stop_gradient(mixture)
+    sums = moments(fixed, lax.stop_gradient(rows), None)
+    totals, steps, spreads = _about_own_means(sums.scatter)
+    offsets = (fixed.means - mixture.means) + steps
+    precisions, logdets = inverse_and_logdet(mixture.covariances)
+    squares = inner(precisions, spreads + offsets[:, :, None] * offsets[:, None])
+    log_weights = jnp.log(jnp.where(totals > 0, mixture.weights, 1))
+    bound = jnp.sum(totals * (log_weights - (logdets + squares) / 2)) / sums.weight
+    return -sums.mean_log_likelihood - (bound - lax.stop_gradient(bound))

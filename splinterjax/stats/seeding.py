@@ -1,0 +1,108 @@
+"""What EM reads from a sample of the rows: a k-means++ start, and each column's resolution."""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from splinterjax.core.arrays import matmul
+from splinterjax.stats.mixture import Mixture, choose_components
+from splinterjax.stats.moments import maximise, offsets_from, scatter
+
+START_ROWS = 2**14
+GAP_ROWS = 2**10
+_LLOYD_STEPS = 12
+
+
+def sample_rows(count: int, weights: Array | None, size: int) -> tuple[Array | np.ndarray, Array]:
+    """The indices of at most `size` rows that stand for all `count`, and their weights."""
+    if count <= size:
+        return np.arange(count), jnp.ones(count) if weights is None else weights
+    # Multiples of the golden ratio are evenly spread, and fall in step with no period of the data.
+    spots = np.sort(np.arange(1, size + 1) * (math.sqrt(5) - 1) / 2 % 1)
+    if weights is None:
+        return (spots * count).astype(int), jnp.ones(size)
+    indices = choose_components(weights, jnp.asarray(spots, weights.dtype))
+    return indices, (weights[indices] > 0).astype(weights.dtype)
+
+
+def _sorted(values: Array) -> Array:
+    """Each row in order. XLA sorts integers several times faster than floats."""
+
+    def flip(bits: Array) -> Array:
+        return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
+
+    bits = lax.bitcast_convert_type(values, f"int{8 * values.itemsize}")
+    return lax.bitcast_convert_type(flip(lax.sort(flip(bits), is_stable=False)), values.dtype)
+
+
+def _positive_median(values: Array) -> Array:
+    """The median of each row's positive, finite entries; infinite if it has none."""
+    usable = (values > 0) & jnp.isfinite(values)
+    ordered = _sorted(jnp.where(usable, values, jnp.inf))
+    middle = (usable.sum(axis=-1, keepdims=True) - 1).clip(0) // 2
+    return jnp.take_along_axis(ordered, middle, axis=-1)[..., 0]
+
+
+@jax.jit
+def column_gaps(rows: Array, weights: Array, centre: Array) -> Float[Array, " dim"]:
+    """The median gap between each column's distinct values, among rows of positive weight.
+
+    A constant column takes its magnitude, and a column of zeros the other columns' median.
+    """
+    ordered = _sorted(jnp.where(weights[None] > 0, rows.T, jnp.inf))
+    gaps = _positive_median(jnp.diff(ordered, prepend=ordered[:, :1]))
+    gaps = jnp.where(jnp.isfinite(gaps), gaps, jnp.abs(ordered[:, 0] + centre))
+    typical = _positive_median(gaps)
+    return jnp.where(gaps > 0, gaps, jnp.where(jnp.isfinite(typical), typical, 1))
+
+
+def _squared_distances(centres: Array, columns: Array) -> Float[Array, "centres n"]:
+    return lax.map(lambda centre: jnp.sum((columns - centre[:, None]) ** 2, axis=0), centres)
+
+
+def _plus_plus(key: Array, rows: Array, weights: Array, components: int) -> Array:
+    """Greedy k-means++: each centre is the best of a few rows drawn by squared distance."""
+    spots = jax.random.uniform(key, (components, 2 + int(math.log(components))), rows.dtype)
+
+    def add_centre(nearest: Array, trial_spots: Array) -> tuple[Array, Array]:
+        chances = weights * nearest
+        candidates = rows[
+            choose_components(jnp.where(chances.any(), chances, weights), trial_spots)
+        ]
+        after = jnp.minimum(nearest[None], _squared_distances(candidates, rows.T))
+        best = jnp.argmin(matmul(after, weights))
+        return after[best], candidates[best]
+
+    first = rows[choose_components(weights, spots[0, :1])]
+    _, others = lax.scan(add_centre, _squared_distances(first, rows.T)[0], spots[1:])
+    return jnp.concatenate([first, others])
+
+
+@partial(jax.jit, static_argnums=4)
+def kmeans_start(key: Array, rows: Array, weights: Array, gaps: Array, components: int) -> Mixture:
+    """The moments of the clusters that Lloyd's steps find from k-means++ centres."""
+    weights = weights.astype(rows.dtype)
+
+    def lloyd(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        centres = carry[0]
+        nearest = jnp.argmin(_squared_distances(centres, rows.T), axis=0)
+        shares = (nearest[None] == jnp.arange(components)[:, None]) * weights[None]
+        totals = shares.sum(axis=1, keepdims=True)
+        means = matmul(shares, rows) / jnp.where(totals > 0, totals, 1)
+        return (jnp.where(totals > 0, means, centres), shares), None
+
+    start = (
+        _plus_plus(key, rows, weights, components),
+        jnp.zeros((components, len(rows)), rows.dtype),
+    )
+    (centres, shares), _ = lax.scan(lloyd, start, length=_LLOYD_STEPS)
+
+    def one_cluster(cluster: tuple[Array, Array]) -> Array:
+        return scatter(offsets_from(cluster[0][None], rows), cluster[1][None])[0]
+
+    return maximise(centres, lax.map(one_cluster, (centres, shares)), gaps)
