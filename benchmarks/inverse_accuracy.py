@@ -77,7 +77,7 @@ def shares_of_allowance(keys, original, dtype, rng):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", type=int, nargs="+", default=[7, 128, 421])
+    parser.add_argument("--sizes", type=int, nargs="+", default=[7, 64, 257])
     sizes = parser.parse_args().sizes
     jax.config.update("jax_enable_x64", True)
     keys, rng = jax.random.split(sj.secret_key(bytes(32)), 100), np.random.default_rng(0)

@@ -93,7 +93,7 @@ def _raise_if_refused(refused: Array, result: Array) -> None:
         refused,
         f"{_subject(refused)} is singular to {result.dtype} precision, or the server's reply is "
         "wrong: the result failed its check. If the server is sound, bring the rows and columns "
-        f"to a common scale or regularise the matrix{wider}.",
+        f"to a common scale near 1 or regularise the matrix{wider}.",
     )
 
 
@@ -102,7 +102,7 @@ def _inverses(secret: MatrixSecret, reply: MatrixReply) -> tuple[Array, Array]:
     def restore(secret: MatrixSecret, reply: MatrixReply) -> tuple[Array, Array]:
         masks = secret.masks
         rotated = woodbury(secret.splinters, reply, masks.u, masks.v)
-        inverse = rotate(masks.q, rotated, masks.p) / masks.scale
+        inverse = rotate(masks.q, rotated / masks.scale, masks.p)
         matrix = Operator.of(secret.matrix, 1 / masks.scale)
         passed, _ = verify(matrix, Operator.of(inverse, masks.scale), masks.probes)
         return jnp.where(passed, inverse, jnp.nan), ~passed
