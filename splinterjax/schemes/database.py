@@ -5,16 +5,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
 from splinterjax.core.arrays import ArrayLike, as_real
 from splinterjax.core.checks import raise_if, require_choice
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.schemes.lattice import LatticeSplinters, Layout, Traffic
-from splinterjax.schemes.lattice.scheme import noise_deviations, record_exponents, refuse_gradient
+from splinterjax.schemes.lattice.meshes import automatic, move_to, splitting_mesh
+from splinterjax.schemes.lattice.scheme import (
+    BAD_EXPONENT,
+    noise_deviations,
+    record_exponents,
+    refuse_gradient,
+)
 from splinterjax.schemes.lattice.server import answer
-from splinterjax.schemes.lattice.table import Table, automatic, make_table, row_sharding
+from splinterjax.schemes.lattice.table import Table, make_table
 from splinterjax.schemes.metrics import METRICS, append_norms, find_centre, orient
 from splinterjax.schemes.vectors import VectorReply, VectorSplinters, answer_vectors
 
@@ -29,13 +37,15 @@ class DatabaseInfo:
     """What a client must know in order to splint a query.
 
     `exponents` bound each record's norm by a power of two, and `column_exponents` each column's
-    where gradients are allowed. For "l2", norms are about `centre`; `radius` is their median.
+    where gradients are allowed. For "l2", norms are about `centre`; `radius` is their median, and
+    `offsets` are the leading bits of gross outliers' squared norms.
     """
 
     exponents: Int[Array, " count"]
     column_exponents: Int[Array, " dim"] | None
     centre: Float[Array, " dim"] | None
     radius: Float[Array, ""] | None
+    offsets: Float[Array, " count"] | None
     noise: Float[Array, ""] | None
     count: int = static()
     dim: int = static()
@@ -85,9 +95,29 @@ class DatabaseInfo:
         return VectorReply(products, norms if self.metric == "l2" else None)
 
 
-@jax.jit
-def _is_bad(rows: Array) -> Array:
-    return ~jnp.isfinite(rows).all(axis=1)
+def _prepare(
+    records: Array | np.ndarray,
+    mesh: Mesh | None,
+    metric: str,
+    public: bool,
+    gradients: bool,
+    noise: float,
+) -> tuple[DatabaseInfo, Array | None, Table, Table | None]:
+    centre = find_centre(records) if metric == "l2" else None
+    oriented = orient(records, metric, centre)
+    rows, radius, offsets = append_norms(oriented) if metric == "l2" else (oriented, None, None)
+    exponents = record_exponents(rows, noise)
+    raise_if(exponents == BAD_EXPONENT, "Record {index} holds NaN or infinity, or overflows.")
+    forward = make_table("scores", rows, exponents, mesh, prepare=not public)
+    backward = column_exponents = None
+    if gradients:
+        columns = oriented.T
+        column_exponents = record_exponents(columns, noise)
+        backward = make_table("gradients", columns, column_exponents, mesh, prepare=not public)
+    deviation = jnp.asarray(noise, rows.dtype) if noise else None
+    published = exponents, column_exponents, centre, radius, offsets, deviation
+    info = DatabaseInfo(*published, len(records), records.shape[1], metric, public, gradients)
+    return info, oriented if public else None, forward, backward
 
 
 @pytree
@@ -131,31 +161,14 @@ class Database:
         values = as_real(records, "records")
         if values.ndim != 2 or 0 in values.shape:
             raise ValueError(f"`records` must have shape (records, dim), not {values.shape}.")
-        if sharding := row_sharding(values):
-            values = jax.device_put(values, automatic(values.sharding))  # type: ignore
-        centre = find_centre(values) if metric == "l2" else None
-        oriented = orient(values, metric, centre)
-        rows, radius = append_norms(oriented) if metric == "l2" else (oriented, None)
-        raise_if(_is_bad(rows), "Record {index} holds NaN or infinity, or overflows.")
-
-        def prepare(operation: str, rows: Array) -> tuple[Table, Array]:
-            exponents = record_exponents(rows, noise)
-            return make_table(operation, rows, exponents, sharding, not public), exponents
-
-        forward, exponents = prepare("scores", rows)
-        backward, column_exponents = prepare("gradients", oriented.T) if gradients else (None, None)
-        published = (
-            exponents,
-            column_exponents,
-            centre,
-            radius,
-            jnp.float32(noise) if noise else None,
-        )
-        if sharding:
-            published = jax.device_put(published, sharding.update(spec=jax.P()))
-        count, dim = values.shape
-        info = DatabaseInfo(*published, count, dim, metric, bool(public), bool(gradients))
-        return cls(info, oriented if public else None, forward, backward)
+        options = metric, bool(public), bool(gradients), float(noise)
+        mesh = splitting_mesh(values)
+        if mesh is None:
+            return cls(*_prepare(values, None, *options))
+        with jax.set_mesh(inner := automatic(mesh)):
+            info, *held = _prepare(move_to(inner, values), inner, *options)
+        # Clients have no part in the mesh.
+        return cls(jax.tree.map(jnp.asarray, jax.device_get(info)), *move_to(mesh, held))
 
     def respond(self, key: Array, splinters: Any) -> Any:
         """Answer splinters of any scheme that the owner allows."""

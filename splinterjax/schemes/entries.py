@@ -17,6 +17,7 @@ from splinterjax.core.pytrees import pytree, static
 from splinterjax.core.tiles import ceil_div
 from splinterjax.schemes.lattice import LatticeReply, LatticeSplinters, Layout, Traffic, ring
 from splinterjax.schemes.lattice.client import decrypt, encrypt, is_stray
+from splinterjax.schemes.lattice.meshes import jit_on_any_mesh
 from splinterjax.schemes.lattice.messages import require_like
 from splinterjax.schemes.lattice.table import RECORD_BITS, Table, make_table
 from splinterjax.schemes.protocol import Server, ask
@@ -109,8 +110,8 @@ def build(operation: str, entries: Sequence[bytes]) -> tuple[Grid, Table]:
     return grid, make_table(operation, jnp.asarray(rows.view("<i2")).T, unscaled)
 
 
-@jax.jit
-def splint_indices(
+@jit_on_any_mesh
+def _splint_rows(
     key: Array, grid: Grid, rows: Array, *also: Array
 ) -> tuple[LatticeSplinters, Array]:
     """Splinters that select `rows`, and their ternary secret."""
@@ -118,7 +119,7 @@ def splint_indices(
     return encrypt(key, grid.layout, one_hot, *also, shift=ring.MODULUS_BITS - WORD_BITS)
 
 
-@jax.jit
+@jit_on_any_mesh
 def _read_rows(grid: Grid, seed: Array, secret: Array, reply: LatticeReply) -> tuple[Array, Array]:
     words = ring.drop_bits(decrypt(grid.layout, secret, reply), ring.REPLY_BITS - WORD_BITS)
     return words.astype(jnp.int16), is_stray(seed, reply)
@@ -131,7 +132,7 @@ def fetch(key: Array, grid: Grid, indices: Int[np.ndarray, " n"], server: Server
         wanted = indices[part.start : part.stop].astype(np.uint32)
         # Bound to more than the rows, so that a reused key does not show neighbours as equal.
         also = wanted, np.uint32(part.start)
-        splinters, secret = splint_indices(key, grid, wanted // grid.per_row, *also)
+        splinters, secret = _splint_rows(key, grid, wanted // grid.per_row, *also)
         reply = ask(key, server, splinters)
         require_like(reply, grid.layout.reply_like(len(part)), "reply")
         rows, stray = _read_rows(grid, splinters.seed, secret, reply)

@@ -11,6 +11,7 @@ from splinterjax.schemes.lattice.scheme import split_norms
 
 METRICS = ("dot", "cosine", "l2")
 _CENTRE_SAMPLE = 512
+_FAR = 64
 
 
 @jax.jit
@@ -46,13 +47,16 @@ def _finite_median(sample: Array) -> Array:
 
 
 @jax.jit
-def append_norms(records: Array) -> tuple[Array, Array]:
-    """Centred records y as (y, −‖y‖² / 2r), and their typical norm r.
+def append_norms(records: Array) -> tuple[Array, Array, Array]:
+    """Centred records y as (y, −(‖y‖² − offset) / 2r), their median norm r, and the offsets.
 
-    The product with (x, r) is x·y − ‖y‖² / 2, from which the client has the distance.
+    The product with (x, r) gives the distance. An offset is zero, except for a record so far out
+    that its last column would drown the others: then it is the leading bits of ‖y‖².
     """
     largest, rest = split_norms(jax.lax.stop_gradient(records))
     norms = largest * rest
     radius = jnp.nanmedian(jnp.where(norms > 0, norms, jnp.nan))
     radius = jnp.where(radius > 0, radius, 1)
-    return jnp.column_stack([records, -0.5 * norms * (norms / radius)]), radius
+    step = jnp.ldexp(_FAR * radius, jnp.frexp(norms)[1] - 1)
+    offsets = jnp.where(norms > _FAR * radius, jnp.floor(norms**2 / step) * step, 0)
+    return jnp.column_stack([records, (offsets - norms**2) / (2 * radius)]), radius, offsets

@@ -33,7 +33,7 @@ def _array(array: np.ndarray) -> bytes:
         if (np.abs(tagged["value"]) < _EXACT_INTEGERS).all():
             tagged["value"] += 0.0
             return _sized(b"r", tagged.tobytes())
-    if array.dtype.kind in "mM" or array.dtype.char == np.dtype(np.longdouble).char:
+    if array.dtype.kind in "mM" or array.dtype.char in "gG":
         raise TypeError(f"it has type {array.dtype}; convert it to text or a plain number")
     return _encode(array.tolist())
 
@@ -54,10 +54,10 @@ def _encode(item: Any) -> bytes:
 
 def digests(items: Iterable[Any], name: str) -> list[bytes]:
     """A digest of each item. Numbers match by value, and text matches its UTF-8 bytes."""
-    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
-        raise TypeError(f"`{name}` must be a collection of items; put a single one in a list.")
     # Arrays and data frames are collections of rows.
     values: Any = np.asarray(items) if hasattr(items, "__array__") else items
+    if isinstance(items, str | bytes | bytearray) or not np.iterable(values):
+        raise TypeError(f"`{name}` must be a collection of items; put a single one in a list.")
     if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biuf":
         values = values.tolist()
     found = []

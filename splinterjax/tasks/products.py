@@ -35,6 +35,8 @@ def _backward(residuals: Any, cotangents: Array) -> tuple[None, Array, None]:
     layout = info.layout("gradients")
     splinters, secret = splint_rows(key, cotangents, layout, info.column_exponents)
     gradients = unsplint(secret, ask(key, server, splinters))
+    if (sharding := jax.typeof(queries).sharding).mesh.explicit_axes:
+        gradients = jax.sharding.reshard(gradients, sharding)
     if info.metric == "l2":
         gradients = 2 * (gradients - queries * jnp.sum(cotangents, axis=-1, keepdims=True))
     return None, gradients, None

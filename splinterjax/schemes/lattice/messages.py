@@ -101,14 +101,14 @@ class Layout:
         packing = self.packing(queries)
         bodies = _words(packing.groups, packing.chunks + 1, PACKED_WORDS)
         return LatticeSplinters(
-            _words(KEY_WORDS), bodies, self.operation, self.count, self.dim, queries
+            _words(KEY_WORDS), bodies, self.operation, self.count, self.dim, packing.queries
         )
 
     def reply_like(self, queries: int) -> LatticeReply:
         """A reply whose leaves are shapes and types."""
         packing = self.packing(queries)
         masks = _words(packing.groups, packing.blocks, DEGREE)
-        return LatticeReply(masks, _words(queries, self.count), _words(2))
+        return LatticeReply(masks, _words(packing.queries, self.count), _words(2))
 
     def check(self, splinters: LatticeSplinters) -> LatticeReply:
         """Refuse splinters that are not packed for this table, and give `reply_like` them."""

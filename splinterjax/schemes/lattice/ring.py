@@ -140,7 +140,7 @@ def pack(words: Int[Array, "rows n"]) -> UInt32[Array, "rows packed"]:
 def halves(pairs: UInt32[Array, "rows half"]) -> UInt32[Array, "rows n"]:
     """Every word's lower 16 bits, and then every word's upper 16."""
     shifts = np.array([[[0], [16]]], np.uint32)
-    return (pairs[:, None] >> shifts & 0xFFFF).reshape(len(pairs), -1)
+    return (pairs[:, None] >> shifts & 0xFFFF).reshape(len(pairs), DEGREE)
 
 
 def unpack(packed: UInt32[Array, "rows packed"]) -> Int[Array, "rows n"]:

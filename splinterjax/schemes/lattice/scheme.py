@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -13,6 +14,7 @@ from splinterjax.core.checks import is_concrete, raise_if
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.client import decrypt, encrypt, is_stray
+from splinterjax.schemes.lattice.meshes import jit_on_any_mesh
 from splinterjax.schemes.lattice.messages import (
     LatticeReply,
     LatticeSplinters,
@@ -32,7 +34,11 @@ NOISE_HEADROOM = 8
 _UNIT = 2.0 ** (ring.MODULUS_BITS - ring.REPLY_BITS - RECORD_BITS) / QUERY_NORM
 # The exponent of a zero record. Its power of two is zero, and so are its scores.
 _ZERO_EXPONENT = -(2**14)
+# That of a record that is not finite, which cannot raise under jit. Its scores are NaN.
+BAD_EXPONENT = 2**14
 _SMALLEST_EXPONENT = -1000
+
+_L2 = tuple[Any, Any] | None
 
 
 def refuse_gradient(tree: Any, message: str) -> Any:
@@ -62,7 +68,8 @@ def record_exponents(rows: Float[Array, "count dim"], noise: Array | float) -> A
     # The slack gives rows of norm 1 the same exponent however their last bits fall.
     exponents += jnp.frexp(fraction * (rest + NOISE_HEADROOM * noise / largest) * 0.999)[1]
     exponents = jnp.maximum(exponents, _SMALLEST_EXPONENT)
-    return jnp.where(largest > 0, exponents, _ZERO_EXPONENT).astype(jnp.int16)
+    exponents = jnp.where(largest > 0, exponents, _ZERO_EXPONENT)
+    return jnp.where(jnp.isfinite(rows).all(axis=1), exponents, BAD_EXPONENT).astype(jnp.int16)
 
 
 @jax.jit
@@ -80,6 +87,7 @@ class LatticeSecret(Secret):
     norms: tuple[Array, Array]
     exponents: Int[Array, "*batch count"]
     squared_norms: Float[Array, "*batch queries"] | None
+    offsets: Float[Array, "*batch count"] | None
     layout: Layout = static()
     query_shape: tuple[int, ...] = static()
 
@@ -91,7 +99,7 @@ class LatticeSecret(Secret):
         return scores
 
 
-@jax.jit
+@jit_on_any_mesh
 def _scores(secret: LatticeSecret, reply: LatticeReply) -> tuple[Array, Array]:
     largest, rest = secret.norms
     stray = is_stray(secret.seed, reply)
@@ -101,18 +109,20 @@ def _scores(secret: LatticeSecret, reply: LatticeReply) -> tuple[Array, Array]:
     scores = decrypt(secret.layout, secret.coefficients, reply) * factors[:, None]
     for half in (exponents >> 1, exponents - (exponents >> 1)):
         scores *= power_of_two(half, scores.dtype)
-    if secret.squared_norms is not None:
-        scores = jnp.minimum(2 * scores - secret.squared_norms[:, None], 0)
+    scores = jnp.where(secret.exponents[None] == BAD_EXPONENT, jnp.nan, scores)
+    if secret.squared_norms is not None and secret.offsets is not None:
+        scores = jnp.minimum(2 * scores - secret.squared_norms[:, None] - secret.offsets[None], 0)
     return scores.reshape(*secret.query_shape, secret.layout.count), stray
 
 
-@jax.jit(static_argnames="layout")
+@partial(jit_on_any_mesh, static_argnames="layout")
 def _splint(
-    key: Array, queries: Array, layout: Layout, exponents: Array, radius: Array | None
+    key: Array, queries: Array, exponents: Array, l2: _L2, *, layout: Layout
 ) -> tuple[LatticeSplinters, LatticeSecret, Array]:
     rows = queries.reshape(-1, queries.shape[-1])
-    squared_norms = None
-    if radius is not None:
+    squared_norms = offsets = None
+    if l2 is not None:
+        radius, offsets = l2
         squared_norms = jnp.sum(rows**2, axis=1)
         rows = jnp.column_stack([rows, jnp.full(len(rows), radius, rows.dtype)])
     largest, rest = split_norms(rows)
@@ -125,21 +135,21 @@ def _splint(
     splinters, coefficients = encrypt(key, layout, integers, largest)
     shape = queries.shape[:-1]
     secret = LatticeSecret(
-        coefficients, splinters.seed, norms, exponents, squared_norms, layout, shape
+        coefficients, splinters.seed, norms, exponents, squared_norms, offsets, layout, shape
     )
     return splinters, secret, ~finite.reshape(shape or 1)
 
 
 def splint_rows(
-    key: Array, queries: Array, layout: Layout, exponents: Array, radius: Array | None = None
+    key: Array, queries: Array, layout: Layout, exponents: Array, l2: _L2 = None
 ) -> tuple[LatticeSplinters, LatticeSecret]:
-    """Splint float queries against one table. `radius` is the "l2" metric's extra coordinate."""
+    """Splint float queries against one table. For that metric, `l2` has its radius and offsets."""
     queries = refuse_gradient(
         queries,
         "Lattice splinters round the queries, which has no gradient. Differentiate "
         "inner_products, once and in reverse mode, on a Database made with gradients=True.",
     )
-    splinters, secret, bad = _splint(key, queries, layout, exponents, radius)
+    splinters, secret, bad = _splint(key, queries, exponents, l2, layout=layout)
     name = "Cotangent" if layout.operation == "gradients" else "Query"
     raise_if(bad, name + " {index} holds NaN or infinity.")
     return splinters, secret
@@ -164,4 +174,5 @@ class Lattice:
         self, key: Array, queries: Array, info: "DatabaseInfo"
     ) -> tuple[LatticeSplinters, LatticeSecret]:
         """Split float queries that are oriented for the metric."""
-        return splint_rows(key, queries, info.layout("scores"), info.exponents, info.radius)
+        l2 = (info.radius, info.offsets) if info.metric == "l2" else None
+        return splint_rows(key, queries, info.layout("scores"), info.exponents, l2)

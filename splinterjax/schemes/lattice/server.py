@@ -14,6 +14,7 @@ from splinterjax.core.tiles import ceil_div
 from splinterjax.keys import bind_key, require_secret_key
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.client import receipt
+from splinterjax.schemes.lattice.meshes import jit_on_any_mesh
 from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters
 from splinterjax.schemes.lattice.packing import Packing
 from splinterjax.schemes.lattice.table import Table, tile_blocks, transform_blocks
@@ -67,7 +68,7 @@ def _multiply(packing: Packing, matrices: Array, spectrum: Array) -> _Answers:
 def _products(table: Table, splinters: LatticeSplinters) -> _Answers:
     """The table times the splinters, by group and block. These masks would reveal the table."""
     packing = table.layout.packing(splinters.queries)
-    axes = table.sharding and table.sharding.mesh.axis_names
+    axes = table.mesh and table.mesh.axis_names
 
     def of_shard(
         rows: Array, exponents: Array, spectrum: Array, sent: LatticeSplinters
@@ -118,10 +119,21 @@ def _fresh_zeros(packing: Packing, key: Array, splinters: LatticeSplinters) -> _
     return lax.map(of_group, (jnp.arange(packing.groups), splinters.bodies[:, -1]))
 
 
-@jax.jit
+def _normal(key: Array, shape: tuple[int, ...]) -> Array:
+    """Draws from 52 bits each: float32's few values would leave gaps to read scores through."""
+    high, low = jax.random.bits(key, (2, *shape), jnp.uint32).astype(jnp.int64)
+    return jax.scipy.special.ndtri(((high << 20 | low >> 12) + 0.5) * 2.0**-52)
+
+
+@jit_on_any_mesh
 def _answer(
     key: Array, table: Table, splinters: LatticeSplinters, deviations: Array | None
 ) -> LatticeReply:
+    if table.spectrum is not None and table.spectrum.dtype != jnp.float64:
+        raise TypeError(
+            "This table's float64 spectrum was narrowed, as happens when it passes through NumPy "
+            "with x64 off. Build it again from its records."
+        )
     packing = table.layout.packing(splinters.queries)
     request = jax.tree.leaves((splinters, table.digest, deviations))
     key = bind_key(key, f"answer {table.layout} {packing}", *request)
@@ -134,7 +146,7 @@ def _answer(
         masks, bodies = jax.tree.map(jnp.add, _products(table, splinters), zeros)
         bodies = packing.by_query(bodies)
         if deviations is not None:
-            draws = jax.random.normal(jax.random.fold_in(key, 0), bodies.shape, jnp.float64)
+            draws = _normal(jax.random.fold_in(key, 0), bodies.shape)
             bodies += jnp.round(draws * deviations[None]).astype(jnp.int64).astype(jnp.uint32)
         return masks, bodies
 
@@ -153,9 +165,4 @@ def answer(
     `deviations` adds Gaussian noise to each row's scores, in units of the reply's last bit.
     """
     table.layout.check(splinters)
-    if table.spectrum is not None and table.spectrum.dtype != jnp.float64:
-        raise TypeError(
-            "This table's float64 spectrum was narrowed, as happens when it passes through NumPy "
-            "with x64 off. Build it again from its records."
-        )
     return _answer(require_secret_key(key), table, splinters, deviations)

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Float, Int, Real, UInt32
 
-from splinterjax.core.checks import is_concrete
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.core.tiles import ceil_div, on_cpu
 from splinterjax.keys import bind_key, key_from_words
 from splinterjax.schemes.lattice import ring
+from splinterjax.schemes.lattice.meshes import jit_on_any_mesh
 from splinterjax.schemes.lattice.messages import Layout
 from splinterjax.schemes.lattice.packing import Packing
 
@@ -37,36 +37,21 @@ class Table:
     spectrum: Float[Array, "frequencies parts blocks"] | None
     digest: UInt32[Array, " 8"] | None
     layout: Layout = static()
-    sharding: NamedSharding | None = static()
+    mesh: Mesh | None = static()
 
     def on_each_shard(self, function: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
         """`function(rows, exponents, spectrum, shared)`, run where the rows lie."""
-        if self.sharding is None:
+        if self.mesh is None:
             return function
-        by_row = self.sharding.spec
+        by_row = PartitionSpec(self.mesh.axis_names)
         in_specs = by_row, by_row, PartitionSpec(None, None, *by_row), PartitionSpec()
         return jax.shard_map(
             function,
-            mesh=self.sharding.mesh,
+            mesh=self.mesh,
             in_specs=in_specs,
             out_specs=out_specs,
             check_vma=False,
         )
-
-
-def row_sharding(array: Any) -> NamedSharding | None:
-    """Rows spread over the devices that `array` is split across, or None if it is whole."""
-    if not (isinstance(array, Array) and is_concrete(array)) or array.is_fully_replicated:
-        return None
-    mesh = array.sharding.mesh  # type: ignore[attr-defined]
-    return NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-
-
-def automatic(sharding: NamedSharding) -> NamedSharding:
-    """The same placement, on a mesh where the compiler chooses how results are split."""
-    mesh = sharding.mesh
-    types = (AxisType.Auto,) * len(mesh.axis_names)
-    return NamedSharding(Mesh(mesh.devices, mesh.axis_names, types), sharding.spec)  # type: ignore
 
 
 def power_of_two(exponents: Array, dtype: Any) -> Array:
@@ -99,7 +84,8 @@ def transform_blocks(
         each.at[indices].get(mode="fill", fill_value=0) for each in (rows, exponents)
     )
     scales = power_of_two(RECORD_BITS - exponents.astype(jnp.int32), jnp.float64)
-    integers = jnp.floor(rows * scales[:, None] + _dither(packing.dim)[None]).astype(jnp.int32)
+    scaled = jnp.where(scales[:, None] > 0, rows * scales[:, None], 0)
+    integers = jnp.floor(scaled + _dither(packing.dim)[None]).astype(jnp.int32)
     polynomials = packing.record_polynomials(ring.materialise(integers))
 
     def tile(start: Array, length: int) -> Array:
@@ -112,10 +98,10 @@ def transform_blocks(
     return parts.reshape(len(parts), -1, blocks)
 
 
-@jax.jit
+@jit_on_any_mesh
 def _spectrum_and_digest(table: Table) -> tuple[Array, Array]:
     packing = table.layout.packing(1)
-    axes = table.sharding and table.sharding.mesh.axis_names
+    axes = table.mesh and table.mesh.axis_names
 
     def transform(rows: Array, exponents: Array) -> Array:
         tile = partial(transform_blocks, rows, exponents, packing)
@@ -135,20 +121,20 @@ def make_table(
     operation: str,
     rows: Array,
     exponents: Array,
-    sharding: NamedSharding | None = None,
+    mesh: Mesh | None = None,
     prepare: bool = True,
 ) -> Table:
     """A table of rows whose norms are at most 2^exponents."""
     layout = Layout(operation, *rows.shape)
-    if sharding is not None:
-        padding = -len(rows) % (sharding.mesh.size * layout.packing(1).block)
+    if mesh is not None:
+        padding = -len(rows) % (mesh.size * layout.packing(1).block)
         pad = jax.jit(
             lambda *arrays: [jnp.pad(a, [(0, padding), (0, 0)][: a.ndim]) for a in arrays],
-            out_shardings=automatic(sharding),
+            out_shardings=NamedSharding(mesh, PartitionSpec(mesh.axis_names)),
         )
-        rows, exponents = jax.device_put(pad(rows, exponents), sharding)
-    table = Table(rows, exponents, None, None, layout, sharding)
+        rows, exponents = pad(rows, exponents)
+    table = Table(rows, exponents, None, None, layout, mesh)
     if not prepare:
         return table
     spectrum, digest = _spectrum_and_digest(lax.stop_gradient(table))
-    return Table(rows, exponents, spectrum, digest, layout, sharding)
+    return Table(rows, exponents, spectrum, digest, layout, mesh)

@@ -1,0 +1,50 @@
+"""Working with arrays that are spread over a mesh of devices, of either kind of axis.
+
+Explicit axes want every reshape to say how its result is split. On automatic ones the compiler
+decides, so the scheme's programs run there and the caller's arrays are converted on the way.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from splinterjax.core.checks import is_concrete
+
+
+def splitting_mesh(array: Any) -> Mesh | None:
+    """The mesh that `array` is split across, or None if it is whole or traced."""
+    if not (isinstance(array, Array) and is_concrete(array)) or array.is_fully_replicated:
+        return None
+    return array.sharding.mesh  # type: ignore[attr-defined]
+
+
+def automatic(mesh: Mesh) -> Mesh:
+    """The same devices, on automatic axes."""
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+
+
+def move_to(mesh: Mesh, tree: Any) -> Any:
+    """Relabel arrays with another mesh of the same devices. No data moves."""
+    return jax.tree.map(
+        lambda leaf: jax.device_put(leaf, NamedSharding(mesh, leaf.sharding.spec)), tree
+    )
+
+
+def jit_on_any_mesh(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`jax.jit`, which under explicit axes runs on automatic ones and replicates the results."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **static: Any) -> Any:
+        meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arguments)]
+        explicit = [m for m in (jax.sharding.get_abstract_mesh(), *meshes) if m.explicit_axes]
+        bound = functools.partial(function, **static)
+        if not explicit:
+            return bound(*arguments)
+        with jax.sharding.use_abstract_mesh(explicit[0]):
+            return jax.sharding.auto_axes(bound, out_sharding=PartitionSpec())(*arguments)
+
+    return jax.jit(call, **options)
