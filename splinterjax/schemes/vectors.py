@@ -55,6 +55,20 @@ class VectorSecret(Secret):
         return scores
 
 
+def rounding_error(queries: Array, coefficients: Array, vectors: Array) -> Array:
+    """How far scores may be from the truth, as a share of ‖x‖‖y‖, for each row of `queries`."""
+    queries, coefficients, vectors = jax.lax.stop_gradient((queries, coefficients, vectors))
+    # Dividing by the largest entry first keeps the squares in range.
+    largest = jnp.max(jnp.abs(queries), axis=1, keepdims=True)
+    queries, coefficients = (
+        x / jnp.where(largest > 0, largest, 1) for x in (queries, coefficients)
+    )
+    missed = jnp.linalg.norm(queries - matmul(coefficients, vectors), axis=1)
+    summed = matmul(jnp.abs(coefficients), jnp.linalg.norm(vectors, axis=1))
+    error = missed + 2.5 * jnp.finfo(vectors.dtype).eps * summed
+    return error / jnp.maximum(jnp.linalg.norm(queries, axis=1), 1)
+
+
 @jax.jit
 def _combine(secret: VectorSecret, reply: VectorReply) -> tuple[Array, Array]:
     scores = matmul(secret.coefficients, reply.products)

@@ -153,11 +153,13 @@ def _log_prob(mixture: Mixture, points: Array) -> Array:
     return map_tiles(tile, rows, row_tile_length(mixture, len(rows))).reshape(points.shape[:-1])
 
 
-def draw_noise(key: Array, n: int, like: Mixture) -> tuple[Array, Array]:
-    """What `n` draws need, from one call of the generator: uniforms, and rows of normals."""
+def draw_noise(key: Array, n: int, like: Mixture, uniforms: int = 1) -> tuple[Array, Array]:
+    """What `n` draws need, from one call of the generator: rows of uniforms, and of normals."""
     dtype = like.means.dtype
-    uniform = jax.random.uniform(key, (n, like.dim + 1), dtype, -1 + jnp.finfo(dtype).epsneg, 1)
-    return (uniform[:, 0] + 1) / 2, math.sqrt(2) * lax.erf_inv(uniform[:, 1:])
+    signed = jax.random.uniform(
+        key, (n, uniforms + like.dim), dtype, jnp.finfo(dtype).epsneg - 1, 1
+    )
+    return (signed[:, :uniforms] + 1) / 2, math.sqrt(2) * lax.erf_inv(signed[:, uniforms:])
 
 
 def choose_components(weights: Array, uniform: Array) -> Array:
@@ -191,7 +193,8 @@ def colour(means: Array, factors: Array, chosen: Array, normals: Array) -> Float
 def _sample(mixture: Mixture, key: Array, n: int) -> Array:
     uniform, normals = draw_noise(key, n, mixture)
     factors, _ = factor_and_whitener(mixture.covariances)
-    return colour(mixture.means, factors, choose_components(mixture.weights, uniform), normals)
+    chosen = choose_components(mixture.weights, uniform[:, 0])
+    return colour(mixture.means, factors, chosen, normals)
 
 
 def random_mixture(key: Array, dim: int, components: int) -> Mixture:

@@ -30,7 +30,7 @@ def kl_table(mixture: Mixture, rows: int) -> tuple[Table, Float[Array, " rows"]]
     spread = traces(mixture.covariances[:rows], precisions) - mixture.dim
     table = (spread + squares + (logdets[None] - logdets[:rows, None])) / 2
     entropies = (logdets[:rows] + mixture.dim * (LOG_2PI + 1)) / 2
-    return jnp.where(jnp.eye(*table.shape, dtype=bool), 0, table), entropies
+    return jnp.where(jnp.eye(rows, mixture.components, dtype=bool), 0, table), entropies
 
 
 def overlap_table(mixture: Mixture, rows: int) -> Table:

@@ -58,7 +58,7 @@ def _total_variation(
 
     @jax.checkpoint
     def shortfall(noise: tuple[Array, Array]) -> Array:
-        chosen = choose_components(f.weights, noise[0])
+        chosen = choose_components(f.weights, noise[0][:, 0])
         # Means are subtracted from means, so that a distant, tight component keeps its digits.
         spread = colour(jnp.zeros_like(f.means), factors[:split], chosen, noise[1])
         offsets = (f.means[chosen].T[None] - both.means[:, :, None]) + spread.T[None]

@@ -1,0 +1,138 @@
+"""Statistical splinters: draws from mixtures, which do not depend on the query at all."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float
+
+from splinterjax.core.arrays import matmul
+from splinterjax.core.batching import tiled_under_vmap
+from splinterjax.core.checks import raise_if, require_count
+from splinterjax.core.pytrees import pytree, static
+from splinterjax.keys import bind_key
+from splinterjax.schemes.database import DatabaseInfo
+from splinterjax.schemes.vectors import VectorSecret, VectorSplinters, rounding_error
+from splinterjax.stats.linalg import factor_and_whitener
+from splinterjax.stats.mixture import (
+    Mixture,
+    choose_components,
+    colour,
+    draw_noise,
+    join,
+    random_mixture,
+    require_mixture,
+)
+
+_MAX_ERROR = 1e-3
+_DEFAULT_COMPONENTS = 4
+
+
+@pytree
+class Statistical:
+    """The query is hidden perfectly, and the reply gives the client the whole database.
+
+    2p+8 splinters come from `target`, which defaults to a `random_mixture`. They reveal it, so
+    fit one only to data that may be known. `decoy`, one mixture or a batch, supplies `decoys` more
+    (as many again by default). These hide which splinters carry weight, and add no privacy.
+
+    >>> database = sj.Database.from_records([[1.0, 2.0], [3.0, 4.0]], public=True)
+    >>> print(sj.inner_products(sj.secret_key(), [1, 0], database, sj.Statistical()).round(3))
+    [1. 3.]
+    """
+
+    target: Mixture | None = None
+    decoy: Mixture | None = None
+    decoys: int | None = static(default=None)
+
+    def splint(
+        self, key: Array, queries: Array, info: DatabaseInfo
+    ) -> tuple[VectorSplinters, VectorSecret]:
+        """One set of splinters for all the queries; `vmap` over keys gives each its own."""
+        if self.target is not None:
+            require_mixture(self.target, "target", info.dim)
+        if self.decoy is None and self.decoys:
+            raise ValueError("`decoys` counts draws from `decoy`; pass that mixture too.")
+        if self.decoy is not None and getattr(self.decoy, "dim", None) != info.dim:
+            raise ValueError(f"`decoy` must be a Mixture, or a batch, of dimension {info.dim}.")
+        splinters, secret, bad = _splint(self, key, queries, info.metric == "l2")
+        raise_if(bad, "Query {index} holds NaN or infinity.")
+        return splinters, secret
+
+
+def _pooled(decoy: Mixture) -> Mixture:
+    """A batch of mixtures as one, so that each draw comes from a member chosen at random."""
+    batch = decoy.weights.ndim
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[batch:]), decoy)
+
+
+def _random_subset(scores: Array, size: int) -> Bool[Array, " n"]:
+    """Where the `size` lowest of some random scores lie. Ties go to the earlier."""
+    place = jnp.arange(len(scores))
+    ahead = jnp.where(
+        place[:, None] < place[None],
+        scores[:, None] <= scores[None],
+        scores[:, None] < scores[None],
+    )
+    return ahead.sum(axis=0) < size
+
+
+def _draw(key: Array, sources: list[Mixture], factors: Array, real: int, total: int) -> tuple:
+    """Splinters in a random order, and which of them are real."""
+    both = join(*sources)
+    uniform, normals = draw_noise(key, total, both, uniforms=2)
+    is_real, chosen = jnp.ones(total, bool), choose_components(sources[0].weights, uniform[:, 0])
+    if total > real:
+        # Draws are independent, so shuffling their roles shuffles the splinters.
+        is_real = _random_subset(uniform[:, 1], real)
+        decoys = sources[0].components + choose_components(sources[1].weights, uniform[:, 0])
+        chosen = jnp.where(is_real, chosen, decoys)
+    return colour(both.means, factors, chosen, normals), is_real
+
+
+def _whitener_of(rows: Array) -> Array:
+    """W for which `rows @ W.T` has orthonormal columns, but for a shift that keeps W finite."""
+    gram = matmul(rows.T, rows)
+    shift = 4 * len(gram) * jnp.finfo(rows.dtype).eps
+    return factor_and_whitener(gram * (1 + shift * jnp.eye(len(gram), dtype=rows.dtype)))[1]
+
+
+def _coefficients(vectors: Array, is_real: Array, queries: Array) -> Float[Array, "queries n"]:
+    """The α with α·vectors = query, zero on decoys, of least Σα²‖z‖², which rounding follows."""
+    weights = jnp.where(is_real, lax.rsqrt(jnp.sum(vectors**2, axis=1)), 0)
+    # Two rounds of Cholesky QR: one alone squares the condition number.
+    first = _whitener_of(weights[:, None] * vectors)
+    basis = matmul(weights[:, None] * vectors, first.T)
+    second = _whitener_of(basis)
+
+    def solve(wanted: Array) -> Array:
+        whitened = matmul(matmul(wanted, first.T), second.T)
+        return matmul(matmul(whitened, second), basis.T) * weights[None]
+
+    rough = solve(queries)
+    return rough + solve(queries - matmul(rough, vectors))
+
+
+@jax.jit(static_argnums=3)
+def _splint(
+    scheme: Statistical, key: Array, queries: Array, with_norms: bool
+) -> tuple[VectorSplinters, VectorSecret, Array]:
+    *query_shape, dim = queries.shape
+    rows, real = queries.reshape(-1, dim), 2 * dim + 8
+    target = scheme.target or random_mixture(jax.random.key(0), dim, _DEFAULT_COMPONENTS)
+    sources = [target] if scheme.decoy is None else [target, _pooled(scheme.decoy)]
+    sources = jax.tree.map(lambda leaf: lax.stop_gradient(leaf).astype(rows.dtype), sources)
+    decoys = real if scheme.decoys is None else require_count(scheme.decoys, "decoys", 0)
+    total = real if scheme.decoy is None else real + decoys
+    factors, _ = factor_and_whitener(join(*sources).covariances)
+
+    def one_set(key: Array, sources: list[Mixture], factors: Array, rows: Array) -> tuple:
+        # A subkey, or queries drawn under the caller's key would share the splinters' bits.
+        vectors, is_real = _draw(bind_key(key, "statistical"), sources, factors, real, total)
+        coefficients = _coefficients(vectors, is_real, rows)
+        return vectors, coefficients, rounding_error(rows, coefficients, vectors)
+
+    set_bytes = total * (dim + len(rows)) * rows.itemsize
+    vectors, coefficients, error = tiled_under_vmap(one_set, set_bytes)(key, sources, factors, rows)
+    norms = jnp.sum(rows**2, axis=1) if with_norms else None
+    secret = VectorSecret(coefficients, error, norms, tuple(query_shape), _MAX_ERROR)
+    return VectorSplinters(vectors), secret, ~jnp.isfinite(rows).all(axis=1)
