@@ -26,41 +26,46 @@ def _pick(chosen: list[bool], leaves: Leaves, wanted: bool = True) -> Leaves:
     return [leaf for leaf, pick in zip(leaves, chosen, strict=True) if pick == wanted]
 
 
-def with_batch_rule(rule: BatchRule, function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`, which under `vmap` becomes `rule(one_item, items)` on each device.
+def hoist(function: Callable[..., Any], *args: Any) -> tuple[Callable[[Leaves], Any], Leaves]:
+    """`function` of one flat list: the arrays in its closure, then the leaves of `args`.
 
-    `items` are the leaves that vary over the batch, those of closures included.
+    `custom_vmap` cannot see a batch axis on a value in a closure.
     """
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-    constants = len(traced.consts)
+    split = len(traced.consts)
 
     def evaluate(leaves: Leaves) -> Any:
-        outputs = jax.core.eval_jaxpr(traced.jaxpr, leaves[:constants], *leaves[constants:])
+        outputs = jax.core.eval_jaxpr(traced.jaxpr, leaves[:split], *leaves[split:])
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
-    ruled = custom_vmap(evaluate)
+    return evaluate, [*traced.consts, *jax.tree.leaves(args)]
 
-    @ruled.def_vmap
-    def batched(size: int, varying: list[list[bool]], leaves: Leaves) -> tuple[Any, Any]:
-        (chosen,) = varying
 
-        def local(items: Leaves, shared: Leaves) -> Any:
-            return rule(lambda item: evaluate(_merge(chosen, item, shared)), items)
+def over_batch(
+    rule: BatchRule, evaluate: Callable[[Leaves], Any], varying: list[bool], leaves: Leaves
+) -> tuple[Any, Any]:
+    """A `def_vmap` result from `rule(vectorised, items)`, run on each device's own items."""
 
-        result = on_shards(local, _pick(chosen, leaves), _pick(chosen, leaves, False))
-        return result, jax.tree.map(lambda _: True, result)
+    def local(items: Leaves, shared: Leaves) -> Any:
+        return rule(jax.vmap(lambda item: evaluate(_merge(varying, item, shared))), items)
 
-    return ruled([*traced.consts, *jax.tree.leaves(args)])
+    result = on_shards(local, _pick(varying, leaves), _pick(varying, leaves, False))
+    return result, jax.tree.map(lambda _: True, result)
 
 
 def tiled_under_vmap(function: Callable[..., Any], item_bytes: int) -> Callable[..., Any]:
     """`function`, made to take a `vmap` batch one tile at a time. Derivatives are not tiled."""
 
-    def rule(one_item: Callable[[Leaves], Any], items: Leaves) -> Any:
-        length = tile_length(batch_size(items), item_bytes, multiple=1)
-        return map_tiles(jax.vmap(one_item), items, length)
+    def in_tiles(vectorised: Callable[[Leaves], Any], items: Leaves) -> Any:
+        return map_tiles(vectorised, items, tile_length(batch_size(items), item_bytes, multiple=1))
 
-    tiled = jax.custom_jvp(lambda *args: with_batch_rule(rule, function, *args))
+    @jax.custom_jvp
+    def tiled(*args: Any) -> Any:
+        evaluate, leaves = hoist(function, *args)
+        ruled = custom_vmap(evaluate)
+        ruled.def_vmap(lambda _, varying, batch: over_batch(in_tiles, evaluate, varying[0], batch))
+        return ruled(leaves)
+
     tiled.defjvp(partial(jax.jvp, function))
     return tiled
 

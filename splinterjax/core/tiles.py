@@ -26,7 +26,7 @@ def batch_size(tree: Any) -> int:
 
 
 def tile_length(count: int, item_bytes: int, multiple: int = 16) -> int:
-    """How many of `count` items to take at a time: a divisor if one is near, so nothing is padded."""
+    """How many of `count` items to take at a time; a divisor if one is near, to save padding."""
     budget = _CPU_TILE_BYTES if on_cpu() else _ACCELERATOR_TILE_BYTES
     longest = max(budget // max(item_bytes, 1) // multiple, 1) * multiple
     if count <= longest:

@@ -1,0 +1,75 @@
+"""A loop whose `vmap` does not make finished members pay for slow ones."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+from splinterjax.core.batching import Leaves, hoist, over_batch
+from splinterjax.core.tiles import batch_size, tile_length
+
+State = TypeVar("State")
+
+_WIDE = 256
+
+
+def _take_turns(
+    turn: Callable[[Leaves], Any], items: Leaves, split: int, item_bytes: int
+) -> Leaves:
+    """Advance a tile of the unfinished members at a time. `items[split:]` is their state."""
+    count = batch_size(items)
+
+    def advance(width: int, carry: tuple[Leaves, Array]) -> tuple[Leaves, Array]:
+        (chosen,) = jnp.nonzero(carry[1], size=width, fill_value=count)
+        moved = turn([leaf.at[chosen].get(mode="clip") for leaf in items[:split] + carry[0]])
+        return jax.tree.map(lambda old, new: old.at[chosen].set(new, mode="drop"), carry, moved)
+
+    def drain(carry: tuple[Leaves, Array], width: int, leave: int) -> tuple[Leaves, Array]:
+        return lax.while_loop(lambda carry: carry[1].sum() > leave, partial(advance, width), carry)
+
+    carry = items[split:], jnp.ones(count, bool)
+    width = tile_length(count, item_bytes, multiple=1)
+    if width >= _WIDE:
+        # Stragglers finish in a narrow tile, rather than keep a wide one nearly idle.
+        carry, width = drain(carry, width, leave=width // 8), width // 8
+    return drain(carry, width, leave=0)[0]
+
+
+def pooled_loop(
+    turn: Callable[[State], tuple[State, Array]], state: State, item_bytes: int
+) -> State:
+    """Repeat `state, again = turn(state)` until `again` is false.
+
+    Under `vmap`, devices run their own members and exchange nothing. `item_bytes` is the working
+    memory of one member's turn.
+    """
+    start, structure = jax.tree.flatten(state)
+
+    def flat_turn(leaves: Leaves) -> tuple[Leaves, Array]:
+        state, again = turn(jax.tree.unflatten(structure, leaves))
+        return jax.tree.leaves(state), again
+
+    evaluate, leaves = hoist(flat_turn, start)
+    split = len(leaves) - len(start)
+
+    @custom_vmap
+    def loop(fixed: Leaves, state: Leaves) -> Leaves:
+        first = state, jnp.array(True)
+        return lax.while_loop(lambda last: last[1], lambda last: evaluate(fixed + last[0]), first)[
+            0
+        ]
+
+    @loop.def_vmap
+    def _(size: int, varying: list[list[bool]], fixed: Leaves, state: Leaves) -> tuple[Any, Any]:
+        state = [
+            leaf if varies else jnp.broadcast_to(leaf, (size, *leaf.shape))
+            for leaf, varies in zip(state, varying[1], strict=True)
+        ]
+        rule = partial(_take_turns, split=sum(varying[0]), item_bytes=item_bytes)
+        return over_batch(rule, evaluate, varying[0] + [True] * len(state), fixed + state)
+
+    return jax.tree.unflatten(structure, loop(leaves[:split], start))
