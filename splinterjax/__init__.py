@@ -1,11 +1,13 @@
 """Private computation by splintering, in JAX."""
 
+from splinterjax.decoys import DecoyRun, DecoyState, fit_decoy, init_decoy, load, save, step_decoy
 from splinterjax.keys import secret_key
 from splinterjax.schemes.database import Database
 from splinterjax.schemes.lattice import Lattice
 from splinterjax.schemes.matrix import Inverter, splint_matrix
 from splinterjax.schemes.protocol import Server, respond, unsplint
 from splinterjax.schemes.splint import splint
+from splinterjax.schemes.statistical import Statistical
 from splinterjax.service import connect
 from splinterjax.stats import (
     Mixture,
@@ -32,6 +34,8 @@ from splinterjax.tasks.sets import ItemSet, contains
 
 __all__ = [
     "Database",
+    "DecoyRun",
+    "DecoyState",
     "Inverter",
     "ItemSet",
     "ItemTable",
@@ -39,12 +43,15 @@ __all__ = [
     "Mixture",
     "MixtureFit",
     "Server",
+    "Statistical",
     "TotalVariation",
     "connect",
     "contains",
     "distance_correlation",
     "distance_covariance",
+    "fit_decoy",
     "fit_mixture",
+    "init_decoy",
     "inner_products",
     "inverse",
     "kl_average",
@@ -53,15 +60,18 @@ __all__ = [
     "kl_surrogate",
     "kl_symmetric",
     "kl_upper",
+    "load",
     "logdet",
     "nearest",
     "random_mixture",
     "respond",
     "retrieve",
+    "save",
     "secret_key",
     "solve",
     "splint",
     "splint_matrix",
+    "step_decoy",
     "total_variation",
     "unsplint",
 ]
