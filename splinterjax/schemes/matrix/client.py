@@ -105,7 +105,8 @@ def _inverses(secret: MatrixSecret, reply: MatrixReply) -> tuple[Array, Array]:
         inverse = rotate(masks.q, rotated / masks.scale, masks.p)
         matrix = Operator.of(secret.matrix, 1 / masks.scale)
         passed, _ = verify(matrix, Operator.of(inverse, masks.scale), masks.probes)
-        return jnp.where(passed, inverse, jnp.nan), ~passed
+        # A loop of at most one step works in place, where `where` would take a second n×n buffer.
+        return lax.fori_loop(0, jnp.where(passed, 0, 1), lambda _, x: x * jnp.nan, inverse), ~passed
 
     inverses, refused = over_batch(restore, secret.matrix.ndim - 2)(
         *lax.stop_gradient((secret, reply))
