@@ -1,0 +1,59 @@
+"""These rules are applied to names alone. Nothing here opens a socket."""
+
+import subprocess
+import sys
+
+import pytest
+
+from splinterjax.service.exposure import Exposure
+from splinterjax.service.transport import parse_url
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "server.invalid", "localhost.invalid"])
+def test_beyond_loopback_needs_tls_or_the_operators_word(host):
+    with pytest.raises(ValueError, match=r"--tls-cert.*--behind-proxy"):
+        Exposure(host, 8000)
+    assert Exposure(host, 8000, behind_proxy=True).host == host
+
+
+def test_a_bad_certificate_is_named(tmp_path):
+    (pem := tmp_path / "certificate.pem").write_text("nonsense")
+    with pytest.raises(ValueError, match="PEM certificate"):
+        Exposure("127.0.0.1", 0, pem)
+    with pytest.raises(ValueError, match="needs --tls-cert"):
+        Exposure("127.0.0.1", 0, private_key=pem)
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("http://server.invalid", "Plain HTTP"),
+        ("http://127.0.0.1.invalid", "Plain HTTP"),
+        ("http://127.0.0.1@server.invalid", "no user"),
+        ("https://server.invalid/?token=x", "no user, query"),
+        ("localhost:8000", "must look like"),
+    ],
+)
+def test_a_token_is_not_sent_in_the_open(url, cause):
+    with pytest.raises(ValueError, match=cause):
+        parse_url(url)
+
+
+@pytest.mark.parametrize(
+    "url", ["http://localhost:1", "http://[::1]:1", "https://server.invalid/a"]
+)
+def test_loopback_and_tls_are_accepted(url):
+    assert parse_url(url).geturl() == url
+
+
+def test_only_serving_needs_the_web_stack():
+    script = """
+import sys
+import splinterjax
+assert not {"fastapi", "starlette", "uvicorn", "splinterjax.service.transport"} & set(sys.modules)
+sys.modules["uvicorn"] = sys.modules["fastapi"] = None
+import splinterjax.cli.app, splinterjax.service.transport
+import splinterjax.service.server
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "splinterjax[serve]" in result.stderr.splitlines()[-1]
