@@ -43,7 +43,6 @@ def test_padding_is_neither_returned_nor_charged(remote, key):
     indices, scores = sj.nearest(key, QUERIES, remote, k=3)
     np.testing.assert_array_equal(indices, np.argsort(-DISTANCES)[:, :3])
     np.testing.assert_allclose(scores, -np.sort(-DISTANCES)[:, :3], atol=1e-3)
-    assert sj.inner_products(key, QUERIES[:0], remote).shape == (0, 50)
     assert remote.remaining() == 1000 - 11
 
 

@@ -21,7 +21,7 @@ from splinterjax.schemes.lattice import LatticeReply, Layout
 from splinterjax.schemes.matrix import MatrixSplinters
 from splinterjax.schemes.vectors import VectorSplinters
 from splinterjax.service.app import MOST_REQUESTS
-from splinterjax.service.wire import encode
+from splinterjax.service.wire import decode, encode
 from splinterjax.tasks.sets import SetElements
 
 RECORDS = np.random.default_rng(1).normal(size=(400, 6)).astype(np.float32)
@@ -90,6 +90,12 @@ def test_a_bad_body_is_refused_by_name_and_costs_nothing(server, token, cause):
     assert re.search(cause, json.loads(reply)["detail"])
     assert server.spent(token) == 0
     assert server.post(token, body())[0] == 200
+
+
+def test_an_empty_batch_gets_no_scores(server, token):
+    status, reply = server.post(token, body(queries=0))
+    assert (status, server.spent(token)) == (200, 0)
+    assert decode(reply, [LatticeReply]).bodies.shape == (0, 400)
 
 
 def test_only_health_needs_no_token(server, token):
