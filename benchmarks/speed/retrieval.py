@@ -34,7 +34,7 @@ def sets(key, count):
     item_set, our_time = timed(lambda: sj.ItemSet.from_items(key, members))
     yield Row(f"Set up {count:,} members", our_time, None, PEER, peer_time, 1, "first calls")
 
-    for batch in (1, 100, 10_000):
+    for batch in (1, 40, 1000):
         items = [f"member {number}" for number in range(count - 1 - batch // 2, count + batch)]
         items = items[:batch]
         sizes = []
