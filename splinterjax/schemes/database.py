@@ -37,13 +37,13 @@ class DatabaseInfo:
     """What a client must know in order to splint a query.
 
     `exponents` bound each record's norm by a power of two, and `column_exponents` each column's
-    where gradients are allowed. For "l2", norms are about `centre`; `radius` is their median, and
-    `offsets` are the leading bits of gross outliers' squared norms.
+    where gradients are allowed. For "l2", norms are about `centre`; `radius` is typical of them,
+    and `offsets` are the leading bits of gross outliers' squared norms.
     """
 
     exponents: Int[Array, " count"]
     column_exponents: Int[Array, " dim"] | None
-    centre: Float[Array, " dim"] | None
+    centre: Float[Array | np.ndarray, " dim"] | None
     radius: Float[Array, ""] | None
     offsets: Float[Array, " count"] | None
     noise: Float[Array, ""] | None

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
@@ -56,7 +57,7 @@ def _identity(server: Server) -> Server:
 
 def _hold(server: Server) -> Partial:
     """A pytree that returns `server`: traced if it is made of arrays, and closed over if not."""
-    if all(isinstance(leaf, Array) for leaf in jax.tree.leaves(server)):
+    if all(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(server)):
         return Partial(_identity, refuse_gradient(server, NO_RECORD_GRADIENT))
     return Partial(lambda: server)
 

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,6 +35,16 @@ def test_info_gives_each_norm_only_to_a_factor_of_two(rng):
     ratios = np.linalg.norm(records, axis=1) / 2.0 ** np.asarray(info.exponents, float)
     assert np.all((ratios > 0.5) & (ratios < 1.002))
     assert jax.tree.leaves(info) == [info.exponents]
+
+
+@pytest.mark.parametrize("count", [1, 3, 101])
+def test_the_l2_centre_and_radius_are_no_records_own_figures(count, rng):
+    records = rng.standard_normal((count, 3), np.float32) + 5
+    prepare = partial(sj.Database.from_records, metric="l2", public=True)
+    info, traced = prepare(records).info, jax.jit(prepare)(records).info
+    assert not np.isin(info.centre, records).any()
+    assert np.log2(info.radius) % 1 == 0
+    np.testing.assert_array_equal(info.centre, traced.centre)
 
 
 def test_real_valued_splinters_need_a_public_database(key):

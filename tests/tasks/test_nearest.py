@@ -34,10 +34,10 @@ def test_it_agrees_with_exact_search(metric, atol, key):
 
 
 def test_offsets_and_outliers_do_not_spoil_distances(key):
-    records, queries = RECORDS + 1e9, QUERIES + 1e9
+    records, queries = RECORDS + 1.7e12, QUERIES + 1.7e12
     records[::300, 5] += 7e5
     found = sj.nearest(key, queries, sj.Database.from_records(records, "l2"))
-    assert_best(found, EXACT["l2"](queries, records), atol=1.0)
+    assert_best(found, EXACT["l2"](queries, records), atol=0.1)
 
 
 def test_distances_between_far_records_keep_their_digits(key, rng):
