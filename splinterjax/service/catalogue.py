@@ -159,6 +159,7 @@ def _check_database(info: DatabaseInfo) -> None:
         ("column_exponents", info.gradients, (dim,), "i"),
         ("centre", is_l2, (dim,), "f"),
         ("radius", is_l2, (), "f"),
+        ("offsets", is_l2 and info.offsets is not None, (count,), "f"),
         ("noise", info.noise is not None, (), "f"),
     ):
         array = getattr(info, name)

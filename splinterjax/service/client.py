@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from jax.lax import bitcast_convert_type
 
 from splinterjax.core.checks import is_concrete
 from splinterjax.schemes.lattice.messages import require_like
@@ -20,6 +21,18 @@ TIMEOUT = 120.0
 
 # Under jit, scan or cond its result is a tracer, even where every other value is concrete.
 _probe = jax.jit(lambda: False)
+
+
+def _to_words(message: Any) -> Any:
+    """64-bit values as pairs. A callback's thread ignores `enable_x64`, and would round them."""
+    return jax.tree.map(
+        lambda leaf: bitcast_convert_type(leaf, np.uint32) if leaf.dtype.itemsize > 4 else leaf,
+        message,
+    )
+
+
+def _view_as(array: Any, like: jax.ShapeDtypeStruct) -> np.ndarray:
+    return np.asarray(array).reshape(-1).view(like.dtype).reshape(like.shape)
 
 
 @jax.tree_util.register_static
@@ -71,10 +84,21 @@ class RemoteServer:
         splinters = refuse_gradient(
             splinters, "A remote server gives no gradient for the splinters that it is sent."
         )
+        return self._ask_when_run(splinters)
+
+    @jax.jit
+    def _ask_when_run(self, splinters: Any) -> Any:
+        expected = self._catalogue.plan(splinters).reply
+        sent = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), splinters)
+        returned = jax.eval_shape(_to_words, expected)
+
+        def ask(words: Any) -> Any:
+            reply = self._ask(jax.tree.map(_view_as, words, sent), expected)
+            return jax.tree.map(_view_as, reply, returned)
+
         # The call is pure: sent again, as by checkpoint, it gets the same bytes at no cost.
-        return jax.pure_callback(
-            lambda sent: self._ask(sent, expected), expected, splinters, vmap_method="sequential"
-        )
+        words = jax.pure_callback(ask, returned, _to_words(splinters), vmap_method="sequential")
+        return jax.tree.map(lambda w, like: bitcast_convert_type(w, like.dtype), words, expected)
 
     def _require_fit(self, reply_bytes: int) -> None:
         if reply_bytes > self._max_reply:

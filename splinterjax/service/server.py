@@ -1,5 +1,6 @@
 """Running the service under uvicorn: warm up, report ready, and stop cleanly."""
 
+import asyncio
 import signal
 import socket
 from collections.abc import Callable
@@ -18,6 +19,22 @@ from splinterjax.service.exposure import Exposure
 from splinterjax.service.holdings import Holdings
 
 _SHUTDOWN_SECONDS = 30
+_FLUSH_SECONDS = 1
+
+
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        hanging_up = asyncio.create_task(self._hang_up())
+        await super().shutdown(sockets)
+        hanging_up.cancel()
+
+    async def _hang_up(self) -> None:
+        """Closing TLS waits for the other side, which an idle client never answers."""
+        if self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks)
+        await asyncio.sleep(_FLUSH_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def serve(
@@ -35,11 +52,13 @@ def serve(
             # Its lines hold URLs, into which a careless client may have put a token.
             access_log=False,
             server_header=False,
+            loop="asyncio",
+            http="h11",
             lifespan="off",
             ws="none",
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
-        server = uvicorn.Server(config)
+        server = _Server(config)
         # After stopping, uvicorn raises the signal again for these handlers, so the status is 0.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))

@@ -53,7 +53,7 @@ def test_retrieval_and_sets_are_exact(remote, key):
 
 
 def test_a_batch_of_float64_inverses_keeps_its_digits(remote, key, x64):
-    inverses = sj.inverse(key, MATRICES, remote)
+    inverses = jax.jit(sj.inverse)(key, MATRICES, remote)
     np.testing.assert_allclose(inverses, np.linalg.inv(MATRICES), atol=1e-13)
     assert remote.remaining() == 1000 - 2
 

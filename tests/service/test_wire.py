@@ -29,7 +29,7 @@ def filled(message):
 
 def database_info(count, dim):
     arrays = like((count,), np.int16), like((dim,), np.int16), like((dim,), "f4"), like((), "f4")
-    return filled(DatabaseInfo(*arrays, None, count, dim, "l2", True, True))
+    return filled(DatabaseInfo(*arrays, None, None, count, dim, "l2", True, True))
 
 
 def matrices(large, small, dtype=np.float32):
