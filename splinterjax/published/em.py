@@ -1,0 +1,186 @@
+"""The modified EM of §6.3, whose parameters are matrices of samples."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from splinterjax.core.arrays import ArrayLike, matmul
+from splinterjax.core.checks import raise_if, require_choice, require_count
+from splinterjax.core.pytrees import pytree
+from splinterjax.core.tiles import ceil_div
+from splinterjax.decoys.certificate import require_tau
+from splinterjax.decoys.loop import DecoyRun, train_until_certified
+from splinterjax.decoys.optimisers import descend, fresh_state
+from splinterjax.decoys.parameters import Frame
+from splinterjax.decoys.start import starting_frame
+from splinterjax.decoys.training import Optimizer, checked_rows
+from splinterjax.keys import require_key
+from splinterjax.published.labels import (
+    Classes,
+    as_classes,
+    centred,
+    covariance,
+    hide_labels,
+    whiten,
+)
+from splinterjax.published.optimiser import SAMPLE_OPTIMIZER
+from splinterjax.stats.divergences import kl_surrogate
+from splinterjax.stats.mixture import Mixture, require_mixture
+from splinterjax.stats.moments import em_loss
+
+# Without its own component, a rare and distant one of the target's drags all the others.
+_LEAST_WEIGHT = 1e-9
+
+
+class Samples(NamedTuple):
+    """Each μ_b and each (Z_b − μ_b)ᵀ, whitened by the frame of component b's start."""
+
+    means: Float[Array, "k dim"]
+    offsets: Float[Array, "k dim rows"]
+
+
+@jax.jit
+def _as_mixture(frame: Frame, weights: Array, parameters: Samples) -> Mixture:
+    means = frame.means + jnp.sum(frame.factors * parameters.means[..., None, :], axis=-1)
+    covariances = matmul(matmul(frame.factors, covariance(parameters.offsets)), frame.factors.mT)
+    return Mixture(weights, means, (covariances + covariances.mT) / 2)
+
+
+@pytree
+class SampleState:
+    """The modified EM as it stands.
+
+    `label_dependence` is the label penalty over its mean under shuffled labels: 1 or less once
+    they are hidden, and 0 if there are none.
+    """
+
+    frame: Frame
+    weights: Float[Array, " k"]
+    parameters: Samples
+    optimizer_state: tuple[Array, ...]
+    label_dependence: Array
+    steps: Array
+
+    @property
+    def mixture(self) -> Mixture:
+        """The decoy: each component has the mean and covariance of its sample matrix."""
+        return _as_mixture(self.frame, self.weights, self.parameters)
+
+    @property
+    def samples(self) -> Float[Array, "k rows dim"]:
+        """The sample matrices Z_b. Row i of each began as row i of the data."""
+        coloured = matmul(self.frame.factors, centred(self.parameters.offsets))
+        return (self.mixture.means[..., None] + coloured).mT
+
+
+def _whitened(key: Array, data: Array) -> Float[Array, "dim rows"]:
+    """The data with covariance I. Outliers are drawn in, and jitter parts repeated rows."""
+    spaced = data[:: ceil_div(len(data), 2048)]
+    low, high = jnp.quantile(spaced, jnp.array([0.01, 0.99], data.dtype), axis=0)[:, :, None]
+    columns = (data.T.clip(low, high) - low) / jnp.where(high > low, high - low, 1)
+    return whiten(columns + 0.02 * jax.random.normal(key, columns.shape, columns.dtype))
+
+
+@partial(jax.jit, static_argnames=("kind", "optimizer", "count", "tau", "max_steps"))
+def _fit(
+    key: Array,
+    target: Mixture,
+    data: Array,
+    em_data: Array,
+    classes: Classes | None,
+    em_weight: float,
+    *,
+    kind: str,
+    optimizer: Optimizer,
+    count: int,
+    tau: float,
+    max_steps: int,
+) -> DecoyRun:
+    target, data = lax.stop_gradient((target, data))
+    for_frame, for_jitter, for_labels, for_certificate = jax.random.split(key, 4)
+    surrogate = partial(kl_surrogate, target, kind=kind)
+
+    def step(state: SampleState) -> tuple[SampleState, Array]:
+        as_mixture = partial(_as_mixture, state.frame, state.weights)
+
+        def loss(parameters: Samples) -> Array:
+            decoy = as_mixture(parameters)
+            return surrogate(decoy) + em_weight * em_loss(decoy, em_data)
+
+        decoy, pull_back = jax.vjp(as_mixture, state.parameters)
+        em = jax.value_and_grad(em_loss)(decoy, em_data)
+        value, slope = jax.tree.map(
+            lambda a, b: a + em_weight * b, jax.value_and_grad(surrogate)(decoy), em
+        )
+        # EM's new weights n_b/N, read off the slope so that the rows are passed over once.
+        weights = jnp.maximum(-state.weights * em[1].weights, _LEAST_WEIGHT)
+        both = value, *pull_back(slope)
+        parameters, moments = descend(
+            optimizer, loss, state.parameters, state.optimizer_state, both
+        )
+        after = weights / weights.sum(), parameters, moments, dependence, state.steps + 1
+        return SampleState(state.frame, *after), value
+
+    frame = starting_frame(for_frame, target, count)
+    columns, dependence = _whitened(for_jitter, data), jnp.zeros((), data.dtype)
+    if classes is not None:
+        # The objective sees only each Z_b's mean and covariance, and the penalty is lowered with
+        # those held fixed. So it needs no weight, and is minimised once for all components.
+        columns, dependence = hide_labels(for_labels, columns, classes)
+    parameters = Samples(jnp.zeros_like(frame.means), jnp.stack([columns] * count))
+    moments, steps = fresh_state(optimizer, parameters), jnp.zeros((), jnp.int32)
+    start = SampleState(frame, jax.nn.softmax(frame.logits), parameters, moments, dependence, steps)
+    run = train_until_certified(for_certificate, target, start, step, tau, max_steps)
+    return run._replace(converged=run.converged & (dependence <= 1))
+
+
+def modified_em(
+    key: Array,
+    target: Mixture,
+    data: ArrayLike,
+    components: int | None = None,
+    tau: float = 0.05,
+    *,
+    labels: Any = None,
+    kind: str = "dcor",
+    em_data: ArrayLike | None = None,
+    em_weight: float = 100.0,
+    optimizer: Optimizer | None = None,
+    max_steps: int = 500,
+) -> DecoyRun:
+    """Train a decoy as §6.3 does, to compare with `fit_decoy`, under the same certificate.
+
+    Each component (as many as the target's, unless given) is a matrix Z_b the shape of `data`.
+    A step takes the weights from EM, then moves each mean and Z_b by optax to lower
+    `kl_surrogate(kind)` + `em_weight` × the EM loss on `em_data`, which defaults to `data`.
+    With class `labels`, the rows of each Z_b (`run.state.samples`) are also moved until their
+    distance covariance with the labels is below its mean under shuffling; `converged` needs both.
+
+    >>> target = sj.random_mixture(jax.random.key(0), dim=3, components=2)
+    >>> data = target.sample(jax.random.key(1), 4000)
+    >>> run = modified_em(jax.random.key(2), target, data)
+    >>> bool(run.converged), run.state.samples.shape
+    (True, (2, 4000, 3))
+    """
+    rows = checked_rows(data, require_mixture(target, "target"))
+    if len(rows) < target.dim + 2:
+        raise ValueError(f"`data` needs {target.dim + 2} rows for a covariance, not {len(rows)}.")
+    require_choice(kind, "kind", ("dcor", "dcov"))
+    raise_if(~(jnp.asarray(em_weight) >= 0), "`em_weight` must be zero or more.")
+    return _fit(
+        require_key(key),
+        target,
+        rows,
+        rows if em_data is None else checked_rows(em_data, target),
+        None if labels is None else as_classes(labels, len(rows)),
+        em_weight,
+        kind=kind,
+        optimizer=optimizer or SAMPLE_OPTIMIZER,
+        count=require_count(target.components if components is None else components, "components"),
+        tau=require_tau(tau),
+        max_steps=require_count(max_steps, "max_steps", 0),
+    )
