@@ -12,7 +12,7 @@ from sklearn.datasets import load_digits
 
 import splinterjax as sj
 
-STEPS, BATCH, WIDTH = 150, 64, 32
+STEPS, BATCH, WIDTH = 100, 64, 32
 rng = np.random.default_rng(0)
 images, labels = load_digits(return_X_y=True)
 images = images.astype(np.float32) / 16
@@ -51,14 +51,15 @@ def step(params, state, key, images, labels):
     return optax.apply_updates(params, updates), state
 
 
-start = params = model.init(jax.random.key(0), images[:1], in_the_clear)
+start = params = jax.jit(model.init, static_argnums=2)(jax.random.key(0), images, in_the_clear)
 state = optimizer.init(params)
-for key in jax.random.split(sj.secret_key(), STEPS):
+for _ in range(STEPS):
     batch = rng.choice(1500, BATCH)
-    params, state = step(params, state, key, images[batch], labels[batch])
+    params, state = step(params, state, sj.secret_key(), images[batch], labels[batch])
 
 # The layer in the clear is used only to judge the result.
-accuracy = np.mean(model.apply(params, images[1500:], in_the_clear).argmax(1) == labels[1500:])
+logits = jax.jit(model.apply, static_argnums=2)(params, images[1500:], in_the_clear)
+accuracy = np.mean(np.argmax(logits, axis=1) == labels[1500:])
 moved = sum(layer.info.traffic(BATCH, backward).total for backward in (False, True))
 print(f"Accuracy {accuracy:.3f} on held-out digits, at {moved / 1e3:.0f} kB a step.")
 assert accuracy > 0.85

@@ -27,7 +27,7 @@ EXACT_BITS = 40
 _LIMB_BITS = 24
 # These fit a cache. From twice as many XLA's FFT waits on its thread pool, and two can deadlock.
 _CPU_POLYNOMIALS = 16
-_ACCELERATOR_POLYNOMIALS = 2**14
+_ACCELERATOR_POLYNOMIALS = 2**13
 
 
 def wide(function: Callable[..., Any], *arguments: Any) -> Any:

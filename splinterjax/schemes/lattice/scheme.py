@@ -143,7 +143,7 @@ def _splint(
 def splint_rows(
     key: Array, queries: Array, layout: Layout, exponents: Array, l2: _L2 = None
 ) -> tuple[LatticeSplinters, LatticeSecret]:
-    """Splint float queries against one table. For that metric, `l2` has its radius and offsets."""
+    """Splint float queries against one table. `l2` is that metric's radius and offsets."""
     queries = refuse_gradient(
         queries,
         "Lattice splinters round the queries, which has no gradient. Differentiate "
@@ -158,7 +158,7 @@ def splint_rows(
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Lattice:
-    """Ring-LWE splinters, the default: the server sees only sizes, and keeps its records.
+    """Ring-LWE splinters, the default: the server sees only sizes, and the client only scores.
 
     Scores are within 3e-5 of ‖x‖‖y‖. There is nothing to choose: the parameters are fixed, and
     the packing follows from the sizes.

@@ -70,9 +70,9 @@ def _dither(dim: int) -> Array:
 
 
 def tile_blocks(packing: Packing) -> int:
-    """How many blocks to transform at a time."""
+    """How many blocks to transform at a time: at least a cache line of each frequency."""
     block_bytes = 8 * ring.DEGREE * max(packing.chunks // packing.stride, 4)
-    return max((_CPU_TILE_BYTES if on_cpu() else _ACCELERATOR_TILE_BYTES) // block_bytes, 1)
+    return max((_CPU_TILE_BYTES if on_cpu() else _ACCELERATOR_TILE_BYTES) // block_bytes, 8)
 
 
 def transform_blocks(
