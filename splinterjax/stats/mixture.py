@@ -155,10 +155,10 @@ def _log_prob(mixture: Mixture, points: Array) -> Array:
 
 def draw_noise(key: Array, n: int, like: Mixture, uniforms: int = 1) -> tuple[Array, Array]:
     """What `n` draws need, from one call of the generator: rows of uniforms, and of normals."""
-    dtype = like.means.dtype
-    signed = jax.random.uniform(
-        key, (n, uniforms + like.dim), dtype, jnp.finfo(dtype).epsneg - 1, 1
-    )
+    dtype, width = like.means.dtype, uniforms + like.dim
+    # Drawn flat: XLA unrolls the generator over a short last axis, and takes seconds to compile it.
+    flat = jax.random.uniform(key, (n * width,), dtype, jnp.finfo(dtype).epsneg - 1, 1)
+    signed = flat.reshape(n, width)
     return (signed[:, :uniforms] + 1) / 2, math.sqrt(2) * lax.erf_inv(signed[:, uniforms:])
 
 
@@ -212,7 +212,7 @@ def random_mixture(key: Array, dim: int, components: int) -> Mixture:
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _random_mixture(key: Array, dim: int, components: int) -> Mixture:
-    normals = jax.random.normal(key, (components, dim + 2, dim))
+    normals = jax.random.normal(key, (components * (dim + 2) * dim,)).reshape(components, -1, dim)
     weights = jax.nn.softmax(jnp.linspace(0, -6, components) + normals[:, 0, 0] / 2)
     # These scales keep the divergence between components near 1 in any dimension.
     identity = jnp.eye(dim)[None]
