@@ -55,7 +55,10 @@ def refuse_gradient(tree: Any, message: str) -> Any:
 
 
 def split_norms(rows: Array, floor: Array | float = 0.0) -> tuple[Array, Array]:
-    """Each row's norm as two factors, neither of which overflows. The first is at least `floor`."""
+    """Each row's norm as two factors that cannot overflow, the first at least `floor`.
+
+    The second is finite exactly when the row is.
+    """
     largest = jnp.clip(jnp.max(jnp.abs(rows), axis=1), floor, jnp.finfo(rows.dtype).max / 8)
     return largest, jnp.linalg.norm(rows / jnp.where(largest > 0, largest, 1)[:, None], axis=1)
 
@@ -69,7 +72,7 @@ def record_exponents(rows: Float[Array, "count dim"], noise: Array | float) -> A
     exponents += jnp.frexp(fraction * (rest + NOISE_HEADROOM * noise / largest) * 0.999)[1]
     exponents = jnp.maximum(exponents, _SMALLEST_EXPONENT)
     exponents = jnp.where(largest > 0, exponents, _ZERO_EXPONENT)
-    return jnp.where(jnp.isfinite(rows).all(axis=1), exponents, BAD_EXPONENT).astype(jnp.int16)
+    return jnp.where(jnp.isfinite(rest), exponents, BAD_EXPONENT).astype(jnp.int16)
 
 
 @jax.jit
@@ -128,9 +131,9 @@ def _splint(
     largest, rest = split_norms(rows)
     # A zero or non-finite query is sent as zeros, and the secret restores its 0 or NaN.
     scaled = rows / largest[:, None] * (QUERY_NORM / rest)[:, None]
-    usable = (largest > 0) & jnp.isfinite(rest)
+    finite = jnp.isfinite(rest)
+    usable = finite & (largest > 0)
     integers = jnp.round(jnp.where(usable[:, None], scaled, 0)).astype(jnp.int32)
-    finite = jnp.isfinite(rows).all(axis=1)
     norms = largest, jnp.where(finite, rest, jnp.nan)
     splinters, coefficients = encrypt(key, layout, integers, largest)
     shape = queries.shape[:-1]

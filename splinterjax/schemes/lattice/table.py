@@ -20,6 +20,7 @@ from splinterjax.schemes.lattice.messages import Layout
 from splinterjax.schemes.lattice.packing import Packing
 
 RECORD_BITS = 20
+_DIGEST_VALUES = 2**21
 _CPU_TILE_BYTES = 2**23
 _ACCELERATOR_TILE_BYTES = 2**29
 
@@ -98,6 +99,18 @@ def transform_blocks(
     return parts.reshape(len(parts), -1, blocks)
 
 
+def _digest(rows: Array, shard: Array | int) -> UInt32[Array, " 8"]:
+    """The rows are the server's own, so public keys are enough to tell two tables apart."""
+    length = min(ceil_div(_DIGEST_VALUES, rows.shape[1]), len(rows))
+
+    def of_tile(start: Array) -> Array:
+        key = key_from_words(jnp.zeros(8, jnp.uint32).at[:2].set(jnp.uint32([start, shard])))
+        tile = lax.dynamic_slice_in_dim(rows, start, length)
+        return jax.random.key_data(bind_key(key, "table", tile))
+
+    return lax.map(of_tile, jnp.arange(0, len(rows), length)).sum(axis=0, dtype=jnp.uint32)
+
+
 @jit_on_any_mesh
 def _spectrum_and_digest(table: Table) -> tuple[Array, Array]:
     packing = table.layout.packing(1)
@@ -108,9 +121,7 @@ def _spectrum_and_digest(table: Table) -> tuple[Array, Array]:
         return ring.in_tiles(tile, ceil_div(len(rows), packing.block), tile_blocks(packing), axis=2)
 
     def of_shard(rows: Array, exponents: Array, *_: None) -> tuple[Array, Array]:
-        # The rows are the server's own, so a fixed key is enough to tell two tables apart.
-        fixed = key_from_words(jnp.zeros(8, jnp.uint32))
-        digest = jax.random.key_data(bind_key(fixed, "table", rows, exponents))
+        digest = _digest(rows, lax.axis_index(axes) if axes else 0)
         return ring.wide(transform, rows, exponents), lax.psum(digest, axes) if axes else digest
 
     out_specs = PartitionSpec(None, None, axes), PartitionSpec()
