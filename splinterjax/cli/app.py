@@ -4,7 +4,8 @@ import sys
 
 import typer
 
-from splinterjax.cli import query, serve, token
+from splinterjax.cli import audit_budget, demo, query, serve, token, train
+from splinterjax.cli.runtime import reuse_compilations
 
 app = typer.Typer(
     help="Private computation by splintering.",
@@ -13,13 +14,22 @@ app = typer.Typer(
     # A traceback with locals would print secrets.
     pretty_exceptions_enable=False,
 )
+audit = typer.Typer(help="Measure what each party can learn.", no_args_is_help=True)
+audit.command()(audit_budget.budget)
+
+app.command()(demo.demo)
+app.command()(train.train)
 app.command()(serve.serve)
 app.command()(query.query)
 app.add_typer(token.app, name="token")
+app.add_typer(audit, name="audit")
 
 
 def main() -> None:
     """Run the command. Bad input gives one line and exit status 2."""
+    # A server's clients choose its shapes, and must not be able to fill the disk with them.
+    if sys.argv[1:2] != ["serve"]:
+        reuse_compilations()
     try:
         app()
     except (ValueError, TypeError, OSError, ImportError) as error:

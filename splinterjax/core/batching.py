@@ -26,19 +26,10 @@ def _pick(chosen: list[bool], leaves: Leaves, wanted: bool = True) -> Leaves:
     return [leaf for leaf, pick in zip(leaves, chosen, strict=True) if pick == wanted]
 
 
-def hoist(function: Callable[..., Any], *args: Any) -> tuple[Callable[[Leaves], Any], Leaves]:
-    """`function` of one flat list: the arrays in its closure, then the leaves of `args`.
-
-    `custom_vmap` cannot see a batch axis on a value in a closure.
-    """
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-    split = len(traced.consts)
-
-    def evaluate(leaves: Leaves) -> Any:
-        outputs = jax.core.eval_jaxpr(traced.jaxpr, leaves[:split], *leaves[split:])
-        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
-
-    return evaluate, [*traced.consts, *jax.tree.leaves(args)]
+def flattened(function: Callable[..., Any], *args: Any) -> tuple[Callable[[Leaves], Any], Leaves]:
+    """`function` of one flat list, and that list for `args`."""
+    leaves, structure = jax.tree.flatten(args)
+    return lambda leaves: function(*jax.tree.unflatten(structure, leaves)), leaves
 
 
 def over_batch(
@@ -54,14 +45,17 @@ def over_batch(
 
 
 def tiled_under_vmap(function: Callable[..., Any], item_bytes: int) -> Callable[..., Any]:
-    """`function`, made to take a `vmap` batch one tile at a time. Derivatives are not tiled."""
+    """`function`, made to take a `vmap` batch one tile at a time.
+
+    It must close over no traced value. Its derivatives are not tiled.
+    """
 
     def in_tiles(vectorised: Callable[[Leaves], Any], items: Leaves) -> Any:
         return map_tiles(vectorised, items, tile_length(batch_size(items), item_bytes, multiple=1))
 
     @jax.custom_jvp
     def tiled(*args: Any) -> Any:
-        evaluate, leaves = hoist(function, *args)
+        evaluate, leaves = flattened(function, *args)
         ruled = custom_vmap(evaluate)
         ruled.def_vmap(lambda _, varying, batch: over_batch(in_tiles, evaluate, varying[0], batch))
         return ruled(leaves)
@@ -72,10 +66,7 @@ def tiled_under_vmap(function: Callable[..., Any], item_bytes: int) -> Callable[
 
 def tiled_scalar(function: Callable[..., Array], item_bytes: int, *args: Any) -> Array:
     """A scalar `function(*args)` whose gradient, too, is finished within each tile of a batch."""
-    inputs, structure = jax.tree.flatten(args)
-
-    def flat(leaves: Leaves) -> Array:
-        return function(*jax.tree.unflatten(structure, leaves))
+    flat, inputs = flattened(function, *args)
 
     def derivative(primals: tuple[Leaves], tangents: tuple[Leaves]) -> tuple[Array, Array]:
         moving = [not isinstance(tangent, SymbolicZero) for tangent in tangents[0]]

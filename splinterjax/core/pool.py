@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from splinterjax.core.batching import Leaves, hoist, over_batch
+from splinterjax.core.batching import Leaves, flattened, over_batch
+from splinterjax.core.checks import is_concrete
 from splinterjax.core.tiles import batch_size, tile_length
 
 State = TypeVar("State")
@@ -39,21 +40,35 @@ def _take_turns(
     return drain(carry, width, leave=0)[0]
 
 
+def _hoisted(evaluate: Callable[[Leaves], Any], leaves: Leaves) -> tuple[Callable, Leaves]:
+    """Put any traced values in the closure before `leaves`, where a batch rule can see them."""
+    traced, shapes = jax.make_jaxpr(evaluate, return_shape=True)(leaves)
+    if is_concrete(traced.consts):
+        return evaluate, leaves  # a jaxpr is tied to its mesh; a function can be traced again
+
+    def replay(leaves: Leaves) -> Any:
+        outputs = jax.core.eval_jaxpr(traced.jaxpr, leaves[:split], *leaves[split:])
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+    split = len(traced.consts)
+    return replay, [*traced.consts, *leaves]
+
+
 def pooled_loop(
-    turn: Callable[[State], tuple[State, Array]], state: State, item_bytes: int
+    turn: Callable[[Any, State], tuple[State, Array]], inputs: Any, state: State, item_bytes: int
 ) -> State:
-    """Repeat `state, again = turn(state)` until `again` is false.
+    """Repeat `state, again = turn(inputs, state)` until `again` is false.
 
     Under `vmap`, devices run their own members and exchange nothing. `item_bytes` is the working
     memory of one member's turn.
     """
     start, structure = jax.tree.flatten(state)
 
-    def flat_turn(leaves: Leaves) -> tuple[Leaves, Array]:
-        state, again = turn(jax.tree.unflatten(structure, leaves))
+    def flat_turn(inputs: Any, state: State) -> tuple[Leaves, Array]:
+        state, again = turn(inputs, state)
         return jax.tree.leaves(state), again
 
-    evaluate, leaves = hoist(flat_turn, start)
+    evaluate, leaves = _hoisted(*flattened(flat_turn, inputs, state))
     split = len(leaves) - len(start)
 
     @custom_vmap

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.tree_util import Partial
 from jaxtyping import Float
 
 from splinterjax.core.pool import pooled_loop
@@ -42,16 +43,20 @@ def train_until_certified(
     max_steps: int,
     min_steps: int = 0,
 ) -> DecoyRun:
-    """Run `state, objective = step(state)`, for a state that has `.mixture` and `.steps`."""
-    first, last = state.steps, state.steps + max_steps
+    """Run `state, objective = step(state)`, for a state that has `.mixture` and `.steps`.
+
+    Give `step` its arrays by `jax.tree_util.Partial`, not a closure, so that it can be sharded.
+    """
     dtype = target.means.dtype
 
-    def one_step(carry: tuple[Any, Array]) -> tuple[Any, Array]:
-        state, objective = step(carry[0])
-        return state, carry[1].at[carry[0].steps - first].set(objective.astype(dtype))
+    def turn(inputs: tuple, carry: tuple[Any, History, Array, Array]) -> tuple[tuple, Array]:
+        (key, target, step, first), (state, history, _, until) = inputs, carry
+        last = first + max_steps
 
-    def turn(carry: tuple[Any, History, Array, Array]) -> tuple[tuple, Array]:
-        state, history, _, until = carry
+        def one_step(now: tuple[Any, Array]) -> tuple[Any, Array]:
+            state, objective = step(now[0])
+            return state, now[1].at[now[0].steps - first].set(objective.astype(dtype))
+
         start = state, history.objective
         state, objectives = lax.while_loop(lambda now: now[0].steps < until, one_step, start)
         tv = look(key, target, state.mixture, tau, state.steps)
@@ -68,7 +73,8 @@ def train_until_certified(
     pairs = (target.components + state.mixture.components) ** 2 // 2
     state, history, bound, _ = pooled_loop(
         turn,
-        (state, History(blank, blank), blank[0], first),
+        (key, target, step if isinstance(step, Partial) else Partial(step), state.steps),
+        (state, History(blank, blank), blank[0], state.steps),
         item_bytes=pairs * target.covariances[0].nbytes // 4,
     )
     history = History(history.objective[:max_steps], history.tv[:max_steps])

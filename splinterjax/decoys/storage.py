@@ -1,9 +1,11 @@
 """Saving mixtures and training states as safetensors files."""
 
+import contextlib
 import json
 import os
 import uuid
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +21,19 @@ from splinterjax.stats.mixture import Mixture
 FORMAT_VERSION = 1
 
 
-def write_atomically(path: str | os.PathLike, content: bytes) -> None:
-    """After a crash at any moment, `path` holds its old content or all of the new."""
+@contextlib.contextmanager
+def atomically(path: str | os.PathLike) -> Iterator[Path]:
+    """A file to write in place of `path`. After any crash, `path` is all old or all new."""
     path = Path(path)
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}.")
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
+        partial.touch()
+        usual = partial.stat().st_mode
+        yield partial
+        partial.chmod(usual)  # safetensors makes its files private
+        with partial.open("r+b") as file:
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
@@ -36,14 +41,15 @@ def write_atomically(path: str | os.PathLike, content: bytes) -> None:
 
 
 def _checksum(tensors: dict[str, np.ndarray]) -> str:
-    return json.dumps({name: zlib.crc32(tensors[name].tobytes()) for name in sorted(tensors)})
+    return json.dumps({name: zlib.crc32(tensors[name].data) for name in sorted(tensors)})
 
 
 def write_tensors(path: str | os.PathLike, kind: str, arrays: dict[str, Any]) -> None:
     """Named arrays, with the file's kind, the format version and checksums."""
     tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     metadata = {"splinterjax": str(FORMAT_VERSION), "kind": kind, "crc32": _checksum(tensors)}
-    write_atomically(path, safetensors.numpy.save(tensors, metadata))
+    with atomically(path) as partial:
+        safetensors.numpy.save_file(tensors, partial, metadata)
 
 
 def read_tensors(path: str | os.PathLike) -> tuple[str, dict[str, np.ndarray]]:

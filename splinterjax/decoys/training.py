@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.tree_util import Partial
 
 from splinterjax.core.arrays import ArrayLike, as_floats
 from splinterjax.core.batching import any_in_batch
@@ -111,6 +112,7 @@ def _fit(
     key: Array,
     target: Mixture,
     state: DecoyState | None,
+    em: EmTerm,
     components: int,
     tau: float,
     max_steps: int,
@@ -118,7 +120,7 @@ def _fit(
 ) -> DecoyRun:
     target = lax.stop_gradient(target)
     state = state or _init(key, target, components, recipe["optimizer"])
-    step = partial(_step, target=target, **recipe)
+    step = Partial(partial(_step, **recipe), target=target, em=em)
     return train_until_certified(key, target, state, step, tau, max_steps)
 
 
