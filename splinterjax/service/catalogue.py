@@ -45,7 +45,7 @@ class LimitError(ValueError):
 class Limits:
     """The most bytes of arrays in a request or a reply, slots in a batch, and rows in a matrix."""
 
-    body: int = static(default=2**28)
+    body: int = static(default=2**29)
     batch: int = static(default=4096)
     matrix: int = static(default=4096)
 

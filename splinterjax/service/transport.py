@@ -24,6 +24,7 @@ from splinterjax.service.wire import MEDIA_TYPE
 _BUSY = (429, 503)
 _ERROR_FOR = {401: PermissionError, 403: PermissionError, 408: TimeoutError}
 _MOST_REFUSAL_BYTES = 4096
+_MOST_HEADER_BYTES = 2**16
 
 
 def is_loopback(host: str) -> bool:
@@ -49,11 +50,11 @@ def parse_url(url: str) -> SplitResult:
     return parts
 
 
-class _Timed(io.RawIOBase):
-    """A socket's reader with one deadline for all reads, so that a trickle cannot outlast it."""
+class _Bounded(io.RawIOBase):
+    """A socket's reader that ends after `most` bytes, and that no trickle keeps past `deadline`."""
 
-    def __init__(self, sock: socket.socket, deadline: float) -> None:
-        self._socket, self._deadline = sock, deadline
+    def __init__(self, sock: socket.socket, deadline: float, most: int) -> None:
+        self._socket, self._deadline, self._left = sock, deadline, most
         self._file = sock.makefile("rb", buffering=0)
 
     def makefile(self, mode: str) -> io.BufferedReader:
@@ -64,7 +65,9 @@ class _Timed(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int | None:
         self._socket.settimeout(_time_left(self._deadline))
-        return self._file.readinto(buffer)
+        count = self._file.readinto(buffer) if self._left > 0 else 0
+        self._left -= count or 0
+        return count
 
     def close(self) -> None:
         self._file.close()
@@ -148,15 +151,15 @@ class Transport:
             if connection.sock is not None:
                 connection.sock.settimeout(connection.timeout)
             connection.response_class = lambda sock, method: http.client.HTTPResponse(
-                _Timed(sock, deadline),  # type: ignore[arg-type]
+                _Bounded(sock, deadline, 2 * most + _MOST_HEADER_BYTES),  # type: ignore[arg-type]
                 method=method,
             )
             method = "GET" if body is None else "POST"
             connection.request(method, self._parts.path.rstrip("/") + path, body, headers)
             with connection.getresponse() as response:
-                most = most if response.status == 200 else _MOST_REFUSAL_BYTES
-                reply = response.read(most + 1) if (response.length or 0) <= most else None
-                if reply is None or len(reply) > most:
+                limit = most if response.status == 200 else _MOST_REFUSAL_BYTES
+                reply = response.read(limit + 1) if (response.length or 0) <= limit else None
+                if reply is None or len(reply) > limit:
                     if response.status != 200:
                         return response.status, b""
                     raise ValueError(f"The reply from {self.url} is over {most:,} bytes: too long.")

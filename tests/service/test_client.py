@@ -7,6 +7,7 @@ import pytest
 
 import splinterjax as sj
 from benchmarks.serving import running
+from splinterjax.schemes.matrix import MatrixSplinters
 from splinterjax.schemes.vectors import VectorSplinters
 
 RECORDS = np.random.default_rng(1).normal(size=(50, 6)).astype(np.float32) + 3
@@ -56,6 +57,13 @@ def test_a_batch_of_float64_inverses_keeps_its_digits(remote, key, x64):
     inverses = jax.jit(sj.inverse)(key, MATRICES, remote)
     np.testing.assert_allclose(inverses, np.linalg.inv(MATRICES), atol=1e-13)
     assert remote.remaining() == 1000 - 2
+
+
+def test_a_reply_of_several_pieces_arrives_whole(remote, key):
+    scales = np.arange(1, 21, dtype=np.float32)[:, None, None]
+    large, small = (scales * np.eye(n, dtype=np.float32)[None] for n in (200, 4))
+    reply = sj.respond(key, remote, MatrixSplinters(large, small))
+    np.testing.assert_allclose(reply.large, large / scales**2, rtol=1e-6)
 
 
 def test_solve_under_jit_and_grad(remote, key):

@@ -12,6 +12,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
+import jax
 import numpy as np
 import pytest
 
@@ -126,6 +127,13 @@ def test_noise_has_its_deviation_and_a_retry_cannot_average_it(server, token, ke
     assert np.std(first - fresh) == pytest.approx(NOISE * 2**0.5, rel=0.25)
     np.testing.assert_array_equal(first, again)
     assert server.spent(token) == 2
+
+
+def test_a_layer_has_no_gradient_unless_the_operator_allows_it(server, token, key):
+    remote = sj.connect(server.url, token=token)
+    with pytest.raises(TypeError, match="no gradient"):
+        jax.jit(jax.grad(lambda query: sj.inner_products(key, query, remote).sum()))(RECORDS[0])
+    assert server.spent(token) == 0
 
 
 def test_sixteen_clients_never_overspend_one_budget(server, token):

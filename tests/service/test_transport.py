@@ -91,6 +91,16 @@ def test_a_trickle_cannot_outlast_the_timeout(script):
         script(trickle(), timeout=0.2)
 
 
+def test_a_flood_is_cut_short_whatever_its_framing(script, key):
+    flood = iter(
+        [b"HTTP/1.1 200 X\r\nTransfer-Encoding: chunked\r\n\r\n-1\r\n", *[bytes(2**20)] * 99]
+    )
+    remote = script(describing(), flood)
+    with pytest.raises((ConnectionError, ValueError)):
+        sj.respond(key, remote, REQUEST)
+    assert len(list(flood)) > 50
+
+
 def test_a_server_cannot_make_the_client_allocate_without_bound(script):
     with pytest.raises(ValueError, match="max_reply"):
         script(describing(ItemTableInfo(Grid("items", 1, 1, 2**40))))
