@@ -41,7 +41,6 @@ def train_until_certified(
     step: Callable[[Any], tuple[Any, Array]],
     tau: float,
     max_steps: int,
-    min_steps: int = 0,
 ) -> DecoyRun:
     """Run `state, objective = step(state)`, for a state that has `.mixture` and `.steps`.
 
@@ -65,7 +64,7 @@ def train_until_certified(
             objectives, jnp.where(slots == until - first - 1, tv.estimate, history.tv)
         )
         # A bound of NaN ends the run too.
-        again = ((tv.bound > tau) | (until < min_steps)) & (until < last)
+        again = (tv.bound > tau) & (until < last)
         until = jnp.minimum((until // LOOK_EVERY + 1) * LOOK_EVERY, last)
         return (state, history, tv.bound, until), again
 

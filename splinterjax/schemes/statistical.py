@@ -36,8 +36,9 @@ class Statistical:
     (as many again by default). These hide which splinters carry weight, and add no privacy.
 
     >>> database = sj.Database.from_records([[1.0, 2.0], [3.0, 4.0]], public=True)
-    >>> print(sj.inner_products(sj.secret_key(), [1, 0], database, sj.Statistical()).round(3))
-    [1. 3.]
+    >>> scores = sj.inner_products(sj.secret_key(), [1, 0], database, sj.Statistical())
+    >>> np.allclose(scores, [1, 3], atol=1e-4)
+    True
     """
 
     target: Mixture | None = None
