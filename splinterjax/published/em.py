@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 from jaxtyping import Float
 
@@ -34,6 +35,7 @@ from splinterjax.stats.moments import em_loss
 
 # Without its own component, a rare and distant one of the target's drags all the others.
 _LEAST_WEIGHT = 1e-9
+_EM_WEIGHT = 100.0
 
 
 class Samples(NamedTuple):
@@ -85,57 +87,110 @@ def _whitened(key: Array, data: Array) -> Float[Array, "dim rows"]:
     return whiten(columns + 0.02 * jax.random.normal(key, columns.shape, columns.dtype))
 
 
-@partial(jax.jit, static_argnames=("kind", "optimizer", "count", "tau", "max_steps"))
-def _fit(
+@partial(jax.jit, static_argnums=(4, 5))
+def _init(
     key: Array,
     target: Mixture,
     data: Array,
-    em_data: Array,
     classes: Classes | None,
-    em_weight: float,
-    *,
-    kind: str,
+    components: int,
     optimizer: Optimizer,
-    count: int,
-    tau: float,
-    max_steps: int,
-) -> DecoyRun:
+) -> SampleState:
     target, data = lax.stop_gradient((target, data))
-    for_frame, for_jitter, for_labels, for_certificate = jax.random.split(key, 4)
-    surrogate = partial(kl_surrogate, target, kind=kind)
-
-    def step(state: SampleState) -> tuple[SampleState, Array]:
-        as_mixture = partial(_as_mixture, state.frame, state.weights)
-
-        def loss(parameters: Samples) -> Array:
-            decoy = as_mixture(parameters)
-            return surrogate(decoy) + em_weight * em_loss(decoy, em_data)
-
-        decoy, pull_back = jax.vjp(as_mixture, state.parameters)
-        em = jax.value_and_grad(em_loss)(decoy, em_data)
-        value, slope = jax.tree.map(
-            lambda a, b: a + em_weight * b, jax.value_and_grad(surrogate)(decoy), em
-        )
-        # EM's new weights n_b/N, read off the slope so that the rows are passed over once.
-        weights = jnp.maximum(-state.weights * em[1].weights, _LEAST_WEIGHT)
-        both = value, *pull_back(slope)
-        parameters, moments = descend(
-            optimizer, loss, state.parameters, state.optimizer_state, both
-        )
-        after = weights / weights.sum(), parameters, moments, dependence, state.steps + 1
-        return SampleState(state.frame, *after), value
-
-    frame = starting_frame(for_frame, target, count)
+    for_frame, for_jitter, for_labels = jax.random.split(jax.random.fold_in(key, 0), 3)
+    frame = starting_frame(for_frame, target, components)
     columns, dependence = _whitened(for_jitter, data), jnp.zeros((), data.dtype)
     if classes is not None:
         # The objective sees only each Z_b's mean and covariance, and the penalty is lowered with
         # those held fixed. So it needs no weight, and is minimised once for all components.
         columns, dependence = hide_labels(for_labels, columns, classes)
-    parameters = Samples(jnp.zeros_like(frame.means), jnp.stack([columns] * count))
+    parameters = Samples(jnp.zeros_like(frame.means), jnp.stack([columns] * components))
     moments, steps = fresh_state(optimizer, parameters), jnp.zeros((), jnp.int32)
-    start = SampleState(frame, jax.nn.softmax(frame.logits), parameters, moments, dependence, steps)
-    run = train_until_certified(for_certificate, target, start, step, tau, max_steps)
-    return run._replace(converged=run.converged & (dependence <= 1))
+    return SampleState(frame, jax.nn.softmax(frame.logits), parameters, moments, dependence, steps)
+
+
+@partial(jax.jit, static_argnames=("kind", "optimizer"))
+def _step(
+    state: SampleState,
+    target: Mixture,
+    rows: Array,
+    em_weight: float,
+    kind: str,
+    optimizer: Optimizer,
+) -> tuple[SampleState, Array]:
+    as_mixture = partial(_as_mixture, state.frame, state.weights)
+    surrogate = partial(kl_surrogate, target, kind=kind)
+
+    def loss(parameters: Samples) -> Array:
+        decoy = as_mixture(parameters)
+        return surrogate(decoy) + em_weight * em_loss(decoy, rows)
+
+    decoy, pull_back = jax.vjp(as_mixture, state.parameters)
+    em = jax.value_and_grad(em_loss)(decoy, rows)
+    value, slope = optax.tree.add_scale(jax.value_and_grad(surrogate)(decoy), em_weight, em)
+    # EM's new weights n_b/N, read off the slope so that the rows are passed over once.
+    weights = jnp.maximum(-state.weights * em[1].weights, _LEAST_WEIGHT)
+    both = value, *pull_back(slope)
+    parameters, moments = descend(optimizer, loss, state.parameters, state.optimizer_state, both)
+    after = weights / weights.sum(), parameters, moments, state.label_dependence, state.steps + 1
+    return SampleState(state.frame, *after), value
+
+
+@partial(jax.jit, static_argnames=("kind", "optimizer", "tau", "max_steps"))
+def _train(
+    key: Array, target: Mixture, state: SampleState, tau: float, max_steps: int, **recipe: Any
+) -> DecoyRun:
+    target = lax.stop_gradient(target)
+    step = partial(_step, target=target, **recipe)
+    run = train_until_certified(key, target, state, step, tau, max_steps)
+    return run._replace(converged=run.converged & (state.label_dependence <= 1))
+
+
+def _recipe(
+    target: Mixture, rows: ArrayLike, kind: str, em_weight: float, optimizer: Optimizer | None
+) -> dict[str, Any]:
+    require_choice(kind, "kind", ("dcor", "dcov"))
+    raise_if(~(jnp.asarray(em_weight) >= 0), "`em_weight` must be zero or more.")
+    return {
+        "rows": checked_rows(rows, require_mixture(target, "target")),
+        "kind": kind,
+        "em_weight": em_weight,
+        "optimizer": optimizer or SAMPLE_OPTIMIZER,
+    }
+
+
+def init_modified_em(
+    key: Array,
+    target: Mixture,
+    data: ArrayLike,
+    components: int | None = None,
+    *,
+    labels: Any = None,
+    optimizer: Optimizer | None = None,
+) -> SampleState:
+    """The state from which `modified_em` starts, with any `labels` already hidden."""
+    rows = checked_rows(data, require_mixture(target, "target"))
+    if len(rows) < target.dim + 2:
+        raise ValueError(f"`data` needs {target.dim + 2} rows for a covariance, not {len(rows)}.")
+    count = require_count(target.components if components is None else components, "components")
+    classes = None if labels is None else as_classes(labels, len(rows))
+    return _init(require_key(key), target, rows, classes, count, optimizer or SAMPLE_OPTIMIZER)
+
+
+def step_modified_em(
+    state: SampleState,
+    target: Mixture,
+    em_data: ArrayLike,
+    *,
+    kind: str = "dcor",
+    em_weight: float = _EM_WEIGHT,
+    optimizer: Optimizer | None = None,
+) -> tuple[SampleState, Array]:
+    """One of `modified_em`'s steps: the next state, and the objective before the step."""
+    if not isinstance(state, SampleState):
+        raise TypeError(f"`state` must come from the modified EM, not be {type(state).__name__}.")
+    require_mixture(target, "target", state.frame.means.shape[-1])
+    return _step(state, target, **_recipe(target, em_data, kind, em_weight, optimizer))
 
 
 def modified_em(
@@ -148,7 +203,7 @@ def modified_em(
     labels: Any = None,
     kind: str = "dcor",
     em_data: ArrayLike | None = None,
-    em_weight: float = 100.0,
+    em_weight: float = _EM_WEIGHT,
     optimizer: Optimizer | None = None,
     max_steps: int = 500,
 ) -> DecoyRun:
@@ -166,21 +221,7 @@ def modified_em(
     >>> bool(run.converged), run.state.samples.shape
     (True, (2, 4000, 3))
     """
-    rows = checked_rows(data, require_mixture(target, "target"))
-    if len(rows) < target.dim + 2:
-        raise ValueError(f"`data` needs {target.dim + 2} rows for a covariance, not {len(rows)}.")
-    require_choice(kind, "kind", ("dcor", "dcov"))
-    raise_if(~(jnp.asarray(em_weight) >= 0), "`em_weight` must be zero or more.")
-    return _fit(
-        require_key(key),
-        target,
-        rows,
-        rows if em_data is None else checked_rows(em_data, target),
-        None if labels is None else as_classes(labels, len(rows)),
-        em_weight,
-        kind=kind,
-        optimizer=optimizer or SAMPLE_OPTIMIZER,
-        count=require_count(target.components if components is None else components, "components"),
-        tau=require_tau(tau),
-        max_steps=require_count(max_steps, "max_steps", 0),
-    )
+    recipe = _recipe(target, data if em_data is None else em_data, kind, em_weight, optimizer)
+    limits = require_tau(tau), require_count(max_steps, "max_steps", 0)
+    state = init_modified_em(key, target, data, components, labels=labels, optimizer=optimizer)
+    return _train(require_key(key), target, state, *limits, **recipe)

@@ -1,0 +1,1 @@
+"""Reproducing the paper: its figures, and what its schemes leak."""

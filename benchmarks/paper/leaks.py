@@ -1,0 +1,114 @@
+"""Figure 2, and what a server recovers from the paper's splinters and from the defaults."""
+
+import itertools
+
+import jax
+import numpy as np
+from matplotlib.figure import Figure
+from skimage import color, data, transform
+from sklearn.datasets import load_digits
+
+import splinterjax as sj
+from splinterjax import published
+from splinterjax.audit import leaks
+
+
+def picture(size):
+    """Eileen Collins, in a public-domain photograph by NASA, with values from 0 to 1."""
+    return transform.resize(color.rgb2gray(data.astronaut())[20:220, 120:320], (size, size))
+
+
+def cosine(a, b):
+    return float(abs(np.vdot(a, b)) / np.linalg.norm(a) / np.linalg.norm(b))
+
+
+def split(key, query, scheme):
+    info = sj.Database.from_records(np.ones((1, query.size)), public=True).info
+    splinters, secret = sj.splint(key, query.reshape(-1), info, scheme)
+    return leaks.seen_vectors(splinters), secret
+
+
+def portrait(key):
+    """Figure 2."""
+    image = picture(128)
+    vectors, secret = split(key, image, published.GaussianSplinters(8, 1000.0, decoys=24))
+    alphas = np.asarray(secret.coefficients[0], np.float64)
+    panels = {"Portrait": image, "One splinter of 32": vectors[0]}
+    panels |= {f"Coefficients to {n} decimals": alphas.round(n) @ vectors for n in (2, 3, 4, 5)}
+    panels["No coefficients:\nleast singular vector"] = leaks.least_singular_vector(vectors)
+    panels["No coefficients:\nsmoothest in the span"] = leaks.smoothest_in_span(
+        vectors, image.shape
+    )
+    figure = Figure(figsize=(8, 4.6), layout="constrained")
+    grid = figure.subplots(2, 4).T.flat
+    for axes, (title, pixels) in zip(grid, panels.items(), strict=True):
+        axes.imshow(pixels.reshape(image.shape) * np.sign(pixels.sum()), cmap="grey")
+        axes.set_title(title, fontsize=10)
+        axes.set_axis_off()
+    table = [{"Panel": t.replace("\n", " "), "Cosine": cosine(x, image)} for t, x in panels.items()]
+    return table, figure
+
+
+def image_rows(key, rng):
+    image, options = picture(64), itertools.product((2, 16), (1.0, 1000.0), (0, 240))
+    views = [split(key, image, published.GaussianSplinters(*option))[0] for option in options]
+    default, _ = split(key, image, sj.Lattice())
+    chance = cosine(rng.standard_normal(image.size), image)
+    methods = {
+        "Least singular vector": leaks.least_singular_vector,
+        "Smoothest in the span": lambda view: leaks.smoothest_in_span(view, image.shape),
+    }
+    for name, method in methods.items():
+        worst = min(cosine(method(view), image) for view in views)
+        yield f"{name}, worst cosine", worst, cosine(method(default), image), chance
+    vectors, _ = split(key, image, published.GaussianSplinters(2048))
+    mixed = rng.standard_normal((2048, 2048)) @ vectors
+    found = cosine(leaks.smoothest_in_span(mixed, image.shape), image)
+    yield "The same, from a random basis of 2,048 splinters", found, None, chance
+
+
+def digit_rows(key, rng):
+    digits = load_digits().data
+    info = sj.Database.from_records(digits[:1], public=True).info
+    picks = rng.choice(len(digits), 100, replace=False)
+
+    def share_right(scheme):
+        sent = [sj.splint(jax.random.fold_in(key, i), digits[i], info, scheme)[0] for i in picks]
+        return np.mean([leaks.record_in_span(leaks.seen_vectors(s), digits) for s in sent] == picks)
+
+    paper = share_right(published.GaussianSplinters(63))
+    default = max(share_right(sj.Lattice()), share_right(sj.Statistical()))
+    yield "Which of 1,797 digits, from 63 splinters, share right", paper, default, 1 / len(digits)
+
+
+def matrix_rows(key, rng):
+    matrix, other = rng.standard_normal((2, 512, 512))
+    printed, dense, default = (
+        np.asarray(splinters.large, np.float64)
+        for splinters, _ in (
+            published.splint_matrix(key, matrix, 16),
+            published.splint_matrix(key, matrix, 16, dense=True, deviation=10),
+            sj.splint_matrix(key, matrix),
+        )
+    )
+
+    def share_read(large):
+        ratios = leaks.read_entries(large, 16) / matrix
+        return np.mean(np.isclose(ratios, np.median(ratios), rtol=1e-4, atol=0))
+
+    def without_top(large):
+        return cosine(leaks.drop_top_singular_values(large, 16), matrix)
+
+    def spectrum_error(large):
+        return np.linalg.norm(leaks.spectrum(large) - leaks.spectrum(matrix))
+
+    yield "Entries of M read from Z₁, share", *map(share_read, (printed, default, other))
+    yield "Dense U, V: top 16 dropped, cosine", *map(without_top, (dense, default, other))
+    yield "M's singular values, relative error", *map(spectrum_error, (printed, default, other))
+
+
+def recovered(key):
+    """Each method against the paper's scheme, the default one, and unrelated noise."""
+    rng, names = np.random.default_rng(0), ("Method", "Paper", "Default", "Chance")
+    rows = itertools.chain(*(part(key, rng) for part in (image_rows, digit_rows, matrix_rows)))
+    return [dict(zip(names, row, strict=True)) for row in rows], None

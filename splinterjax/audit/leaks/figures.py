@@ -1,0 +1,64 @@
+"""Pictures of an audit."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from splinterjax.audit.leaks.report import Leak
+
+_MOST_CLASSES = 4
+
+
+def scores(leaks: Sequence[Leak]) -> Figure:
+    """Each score beside its chance level."""
+    figure = Figure(figsize=(9, 1 + 0.22 * len(leaks)), layout="constrained")
+    axes, places = figure.subplots(), np.arange(len(leaks))
+    score, chance = np.array([(leak.score, leak.chance) for leak in leaks]).T
+    axes.hlines(places, chance, score, color="lightgrey", zorder=0)
+    verdicts = np.array([leak.verdict for leak in leaks])
+    for verdict, style in (("broken", "C3D"), ("not broken by these tests", "C0o")):
+        axes.plot(score[verdicts == verdict], places[verdicts == verdict], style, label=verdict)
+    axes.plot(chance, places, "k|", markersize=10, label="chance")
+    axes.set_yticks(places, [f"{x.scheme}: {x.party}, {x.recovers}" for x in leaks], fontsize=8)
+    axes.set(xlabel="Score", xlim=(-0.03, 1.03), ylim=(len(leaks), -1))
+    figure.legend(loc="outside upper right", ncols=3)
+    return figure
+
+
+def estimates(vectors: dict[str, np.ndarray]) -> Figure:
+    """The first vector or image, beside estimates of it that are right up to a factor."""
+    truth = next(iter(vectors.values()))
+    figure = Figure(figsize=(10, 2.8 * -(-len(vectors) // 3)), layout="constrained")
+    for index, (title, vector) in enumerate(vectors.items()):
+        axes = figure.add_subplot(-(-len(vectors) // 3), 3, index + 1, title=title)
+        scale = np.linalg.norm(truth) / (np.linalg.norm(vector) or 1)
+        shown = vector * np.copysign(scale, np.vdot(vector, truth))
+        if truth.ndim == 2:
+            axes.imshow(shown, cmap="grey")
+            axes.set_axis_off()
+        else:
+            axes.plot(truth, color="lightgrey", linewidth=4)
+            axes.plot(shown, ".-")
+            axes.locator_params(axis="x", integer=True)
+            axes.set(xlabel="Column", ylabel="Standardised value")
+    return figure
+
+
+def classes(data: np.ndarray, samples: np.ndarray, labels: np.ndarray) -> Figure:
+    """The commonest classes, along the column that parts them most, in the data and the samples."""
+    names, counts = np.unique(labels, return_counts=True)
+    names = names[np.argsort(-counts, kind="stable")[:_MOST_CLASSES]]
+    ranks = data.argsort(axis=0).argsort(axis=0)
+    column = int(np.var([ranks[labels == name].mean(axis=0) for name in names], axis=0).argmax())
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    panels = {"Data": data, "Samples, after the label penalty": samples}
+    for axes, (title, rows) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        bins = np.histogram_bin_edges([], 40, tuple(np.quantile(rows[:, column], [0.002, 0.998])))
+        for name in names:
+            # A dollar sign would start a formula.
+            label = "class " + str(name)[:30].replace("$", r"\$")
+            axes.hist(rows[labels == name, column], bins, density=True, alpha=0.5, label=label)
+        axes.set(title=title, xlabel=f"Column {column}", ylabel="Density")
+    axes.legend()
+    return figure

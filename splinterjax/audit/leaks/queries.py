@@ -1,0 +1,135 @@
+"""Running the query schemes on a table, and measuring what each side then holds."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from splinterjax.audit.leaks import reconstruction
+from splinterjax.audit.leaks.chance import cosine_test, label_test, pairing_test
+from splinterjax.audit.leaks.reconstruction import unit_rows
+from splinterjax.audit.leaks.report import Leak
+from splinterjax.published import DecoySplinters, GaussianSplinters, MixtureSplinters
+from splinterjax.schemes.database import Database
+from splinterjax.schemes.lattice import Lattice, LatticeSplinters, Layout, ring
+from splinterjax.schemes.protocol import respond, unsplint
+from splinterjax.schemes.splint import splint
+from splinterjax.schemes.statistical import Statistical
+from splinterjax.stats.mixture import Mixture, random_mixture
+
+# The paper asks for masks of large variance. This is in deviations of the data.
+_MASK_DEVIATION = 100.0
+_CLIENT_MARGIN = 0.01
+
+
+def real_splinters(dim: int) -> int:
+    """How many the paper's schemes get: with as many decoys, fewer than `dim` where possible."""
+    return int(np.clip((dim - 1) // 2, 2, 4))
+
+
+def query_schemes(key: Array, dim: int) -> dict[str, Any]:
+    """Every scheme by name. Decoys come from the real mixtures, as if perfectly trained."""
+    masks = real_splinters(dim) - 1
+    unit = jax.vmap(random_mixture, (0, None, None))(jax.random.split(key, masks), dim, 4)
+    scale = _MASK_DEVIATION
+    mixtures = Mixture(unit.weights, scale * unit.means, scale**2 * unit.covariances)
+    return {
+        "Lattice (default)": Lattice(),
+        "Statistical": Statistical(),
+        "Paper §3, Gaussian": GaussianSplinters(masks + 1, scale),
+        "Paper §4, mixtures": MixtureSplinters(mixtures),
+        "Paper §5, decoys": DecoySplinters(mixtures, mixtures, tagged=1, untagged=0),
+    }
+
+
+@jax.jit
+def _lattice_vectors(splinters: LatticeSplinters) -> Array:
+    packing = Layout(splinters.operation, splinters.count, splinters.dim).packing(1)
+
+    def carriers(seed: Array, bodies: Array) -> Array:
+        both = jnp.stack([ring.uniform(seed, jnp.arange(len(bodies))), ring.unpack(bodies)])
+        return ring.centred(both[:, :, : packing.width]).astype(jnp.float32).reshape(2, -1)
+
+    places = packing.query_polynomials(jnp.arange(-packing.dim, 0)[None]).reshape(-1)
+    return ring.wide(carriers, splinters.seed, splinters.bodies[0])[
+        :, places.argsort()[: packing.dim]
+    ]
+
+
+def seen_vectors(splinters: Any) -> np.ndarray:
+    """One query's splinters as vectors. For the lattice: a and b, where b carries the query."""
+    is_lattice = isinstance(splinters, LatticeSplinters)
+    return np.asarray(_lattice_vectors(splinters) if is_lattice else splinters.vectors, np.float64)
+
+
+def server_leaks(
+    name: str,
+    views: Iterator[np.ndarray],
+    queries: np.ndarray,
+    labels: np.ndarray | None,
+    shape: tuple[int, ...],
+) -> tuple[list[Leak], np.ndarray]:
+    """Score each method on what was seen of each query. Also the best method's first estimate."""
+    found = [
+        (
+            reconstruction.least_singular_vector(view),
+            reconstruction.smoothest_in_span(view, shape),
+            reconstruction.record_in_span(view, queries),
+        )
+        for view in views
+    ]
+    singular, smoothest, picks = map(np.array, zip(*found, strict=True))
+    tests = cosine_test(singular, queries), cosine_test(smoothest, queries)
+    # Multiples of one record share every span, so picking any of them is right.
+    alike = np.abs(unit_rows(queries[picks]) @ unit_rows(queries).T) > 1 - 1e-9
+    leaks = [
+        Leak.of(name, "query, by least singular vector", "cosine", tests[0]),
+        Leak.of(name, "query, by smoothness", "cosine", tests[1]),
+        Leak.of(name, "query, among known rows", "share right", pairing_test(alike)),
+    ]
+    if labels is not None:
+        signs = np.sign(singular @ np.linalg.svd(singular, full_matrices=False)[2][0])
+        test = label_test(singular * signs[:, None], labels)
+        leaks.append(Leak.of(name, "query's label", "distance corr.", test))
+    gains = [test.score - test.chance for test in tests]
+    return leaks, (singular, smoothest)[int(np.argmax(gains))][0].reshape(shape)
+
+
+def _share_recovered(vectors: np.ndarray, products: np.ndarray, records: np.ndarray) -> float:
+    """The mean share of a record's squared norm that least squares gets from its products."""
+    missed = np.linalg.lstsq(vectors, products)[0].T - records
+    return float(1 - np.mean(np.sum(missed**2, axis=1) / np.sum(records**2, axis=1)))
+
+
+def client_leaks(name: str, scheme: Any, key: Array, database: Database) -> list[Leak]:
+    """What a client that follows the protocol learns of the records, beyond one answer."""
+    records, dim = np.asarray(database.records, np.float64), database.info.dim
+    queries = np.linalg.qr(np.asarray(jax.random.normal(key, (dim, dim))))[0]
+
+    def equations(query: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        splinters, secret = splint(key, query, database.info, scheme)
+        reply = respond(jax.random.fold_in(key, 0), database, splinters)
+        if isinstance(splinters, LatticeSplinters):
+            return query[None], np.asarray(unsplint(secret, reply), np.float64)[None]
+        return seen_vectors(splinters), np.asarray(reply.products, np.float64)
+
+    answer = _share_recovered(queries[:1], queries[:1] @ records.T, records)
+
+    def leak(recovers: str, count: int, by_design: bool) -> Leak:
+        vectors, products = map(np.vstack, zip(*map(equations, queries[:count]), strict=True))
+        score = _share_recovered(vectors, products, records)
+        broken = score > answer + _CLIENT_MARGIN * (1 - answer) / dim
+        return Leak(name, "client", recovers, "share", score, answer, broken, by_design)
+
+    leaks = [leak("records, from one reply", 1, isinstance(scheme, Statistical))]
+    if isinstance(scheme, Lattice):
+        leaks.append(leak(f"records, from {dim} replies", dim, True))
+        bounds = 2.0 ** np.asarray(database.info.exponents, np.float64)
+        norms = np.linalg.norm(records, axis=1)
+        test = pairing_test(np.exp(-np.abs(np.log(bounds[:, None] / 2**0.5 / norms[None]))))
+        norm_leak = Leak.of(name, "records' norms, from info", "ratio", test)
+        leaks.append(norm_leak._replace(party="client", by_design=True))
+    return leaks

@@ -1,0 +1,70 @@
+"""What a leak audit found, as a table and as JSON."""
+
+import dataclasses
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from splinterjax.audit.leaks.chance import PermutationTest
+
+
+class Leak(NamedTuple):
+    """How well one party recovers one thing. `by_design` marks what the scheme never hides."""
+
+    scheme: str
+    party: str
+    recovers: str
+    measure: str
+    score: float
+    chance: float
+    broken: bool
+    by_design: bool = False
+    p_value: float | None = None
+
+    @classmethod
+    def of(cls, scheme: str, recovers: str, measure: str, test: PermutationTest) -> "Leak":
+        """A server's result in a permutation test."""
+        found = test.score, test.chance, test.broken, False, test.p_value
+        return cls(scheme, "server", recovers, measure, *found)
+
+    @property
+    def verdict(self) -> str:
+        """These tests can show a leak, and never that there is none."""
+        return "broken" if self.broken else "not broken by these tests"
+
+
+@dataclasses.dataclass(frozen=True)
+class LeakReport:
+    """Every measurement on one table. Print it, or call `to_json` or `plots`."""
+
+    count: int
+    dim: int
+    leaks: tuple[Leak, ...]
+    notes: tuple[str, ...]
+    # For the pictures: one row and each scheme's estimate of it, and rows with their classes.
+    example: dict[str, np.ndarray] = dataclasses.field(repr=False)
+    labelled: tuple[np.ndarray, np.ndarray, np.ndarray] | None = dataclasses.field(repr=False)
+
+    def __str__(self) -> str:
+        table = [("Scheme", "Party", "Recovers", "Measure", "Score", "Chance", "Verdict")]
+        for before, leak in zip((None, *self.leaks), self.leaks, strict=False):
+            scheme = "" if before and before.scheme == leak.scheme else leak.scheme
+            verdict = leak.verdict + " (by design)" * (leak.broken and leak.by_design)
+            table.append((scheme, *leak[1:4], f"{leak.score:.3f}", f"{leak.chance:.3f}", verdict))
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+        return "\n".join([f"Table: {self.count:,} × {self.dim:,}.", "", *lines, "", *self.notes])
+
+    def to_json(self) -> str:
+        """The table and its notes. It holds none of the data."""
+        leaks = [leak._asdict() | {"verdict": leak.verdict} for leak in self.leaks]
+        report = {"rows": self.count, "columns": self.dim, "leaks": leaks, "notes": self.notes}
+        return json.dumps(report, indent=1, allow_nan=False)
+
+    def plots(self) -> dict[str, Any]:
+        """Matplotlib figures by name. Save each with its `savefig`. They show rows of the data."""
+        from splinterjax.audit.leaks import figures
+
+        plots = {"scores": figures.scores(self.leaks), "query": figures.estimates(self.example)}
+        return plots | ({"labels": figures.classes(*self.labelled)} if self.labelled else {})

@@ -1,0 +1,108 @@
+"""The whole audit: every scheme, run in memory on one table."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from splinterjax.audit.leaks.decoys import decoy_leaks
+from splinterjax.audit.leaks.matrices import gram_matrices, matrix_leaks
+from splinterjax.audit.leaks.queries import (
+    client_leaks,
+    query_schemes,
+    real_splinters,
+    seen_vectors,
+    server_leaks,
+)
+from splinterjax.audit.leaks.report import LeakReport
+from splinterjax.core.arrays import ArrayLike, as_real
+from splinterjax.core.checks import raise_if, require_count
+from splinterjax.keys import secret_key
+from splinterjax.published.labels import as_classes
+from splinterjax.schemes.database import Database
+from splinterjax.schemes.splint import splint
+
+_LEAST_ROWS = 32
+_MOST_ROWS = 16_384
+_MOST_COLUMNS = 1024
+_DECOY_COLUMNS = 16
+_RECORDS = 256
+
+
+def _standardised(rows: np.ndarray, as_images: bool) -> np.ndarray:
+    """Columns about their medians at a spread near 1. Images keep their looks, at one scale."""
+    if as_images:
+        return rows / (np.sqrt(np.mean(rows**2)) or 1)
+    low, middle, high = np.quantile(rows, [0.05, 0.5, 0.95], axis=0)
+    spread = np.where(high > low, (high - low) / 3.3, rows.std(axis=0))
+    return (rows - middle) / np.where(np.ptp(rows, axis=0) > 0, spread, 1)
+
+
+def audit_leaks(
+    table: ArrayLike,
+    labels: Any = None,
+    *,
+    image_shape: Sequence[int] | None = None,
+    seed: int = 0,
+    progress: Callable[[str], object] = lambda name: None,
+) -> LeakReport:
+    """Run every scheme on rows of `table`, and measure what server and client can each recover.
+
+    The rows serve as queries, as records, as matrices and as data for decoys. `labels` are their
+    classes, and `image_shape` says that each row is a picture. Nothing leaves the process.
+    """
+    values = np.asarray(as_real(table, "table"))
+    if values.ndim != 2 or len(values) < _LEAST_ROWS or not 2 <= values.shape[1] <= _MOST_COLUMNS:
+        raise ValueError(
+            f"`table` needs at least {_LEAST_ROWS} rows, and from 2 to {_MOST_COLUMNS:,} columns, "
+            f"not shape {values.shape}."
+        )
+    count, dim = values.shape
+    shape = (dim,) if image_shape is None else tuple(image_shape)
+    if image_shape is not None and (len(shape) != 2 or min(shape) < 1 or math.prod(shape) != dim):
+        raise ValueError(f"`image_shape` must be a height and width of {dim} pixels, not {shape}.")
+    if labels is not None:
+        as_classes(labels, count)
+    rng = np.random.default_rng(require_count(seed, "seed", 0))
+    chosen = rng.choice(count, min(count, _MOST_ROWS), replace=False)
+    rows = values[chosen].astype(np.float64)
+    if bad := chosen[~np.isfinite(rows).all(axis=1)].tolist():
+        raise ValueError(f"Row {min(bad)} of `table` holds NaN or infinity.")
+    rows = _standardised(rows, image_shape is not None).astype(np.float32)
+    # A row of zeros has no direction to recover.
+    chosen, rows = chosen[rows.any(axis=1)], rows[rows.any(axis=1)]
+    varying = np.flatnonzero(np.ptp(rows, axis=0)) if len(rows) >= _LEAST_ROWS else chosen[:0]
+    raise_if(
+        np.array(not varying.size), f"`table` needs {_LEAST_ROWS} rows that are not all alike."
+    )
+    classes = None if labels is None else np.asarray(labels)[chosen].astype(str)
+    key = secret_key(rng.bytes(32))
+
+    trials = min(len(rows), 200 if dim <= 128 else 32)
+    queries, marks = rows[:trials], None if classes is None else classes[:trials]
+    database = Database.from_records(rows[-_RECORDS:], public=True)
+    keys = list(jax.random.split(key, trials))
+    leaks, example = [], {"A row of the table": queries[0].reshape(shape)}
+    for name, scheme in query_schemes(jax.random.key(seed), dim).items():
+        progress(name)
+        sent = (splint(*pair, database.info, scheme)[0] for pair in zip(keys, queries, strict=True))
+        found, example[name] = server_leaks(name, map(seen_vectors, sent), queries, marks, shape)
+        leaks += found + client_leaks(name, scheme, key, database)
+    progress("Matrices")
+    leaks += matrix_leaks(key, gram_matrices(rows, rng))
+    progress("Decoys")
+    narrow = rows[:, varying[:: -(-len(varying) // _DECOY_COLUMNS)]]
+    found, samples = decoy_leaks(jax.random.key(seed), narrow, classes)
+
+    real = real_splinters(dim)
+    notes = (
+        f"Measured on {trials} queries, {database.info.count} records, and decoys for "
+        f"{narrow.shape[1]} columns. The paper's schemes sent {real} splinters, and §5 "
+        f"{real - 1} more as decoys.",
+        "A server's chance is the score with rows shuffled; a client's, what one answer gives.",
+        "A scheme that is not broken by these tests may be broken by another.",
+    )
+    labelled = None if classes is None else (narrow, samples, classes)
+    return LeakReport(count, dim, (*leaks, *found), notes, example, labelled)

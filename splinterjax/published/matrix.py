@@ -1,0 +1,111 @@
+"""The inverse of §2.8: M = α₁·Z₁ + U·Z₂·V, with no rotations. Z₁ shows M."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.numpy.linalg import norm
+from jaxtyping import Float
+
+from splinterjax.core.arrays import ArrayLike, as_floats, matmul
+from splinterjax.core.checks import raise_if, require_count
+from splinterjax.core.pytrees import pytree
+from splinterjax.keys import bind_key, require_secret_key
+from splinterjax.published.coefficients import draw_coefficients
+from splinterjax.schemes.matrix import MatrixReply, MatrixSplinters, woodbury
+from splinterjax.schemes.matrix.client import require_reply, require_square
+from splinterjax.schemes.matrix.numerics import over_batch
+from splinterjax.schemes.matrix.verification import PROBES, probes_from
+from splinterjax.schemes.protocol import Secret
+
+_MAX_ERROR = 0.01
+
+
+@pytree
+class WoodburySecret(Secret):
+    """α₁, U and V, and the matrix and probes that check the reply."""
+
+    alpha: Float[Array, "*batch"]
+    u: Float[Array, "*batch n k"]
+    v: Float[Array, "*batch k n"]
+    splinters: MatrixSplinters
+    matrix: Float[Array, "*batch n n"]
+    probes: Float[Array, "*batch n _"]
+
+    def unsplint(self, reply: MatrixReply) -> Float[Array, "*batch n n"]:
+        """The inverse. It raises, or is NaN under `jit`, unless it is right to about 1%."""
+        require_reply(self.splinters, reply)
+        inverse, refused = _inverses(self, reply)
+        raise_if(
+            refused,
+            "The inverse failed its check: the matrix is nearly singular, the reply is wrong, or "
+            "the mask cost too many digits. Lower `deviation`, or use float64.",
+        )
+        return inverse
+
+
+@jax.jit
+def _inverses(secret: WoodburySecret, reply: MatrixReply) -> tuple[Array, Array]:
+    def restore(secret: WoodburySecret, reply: MatrixReply) -> tuple[Array, Array]:
+        alpha, probes = secret.alpha, secret.probes
+        inverse = woodbury(secret.splinters, reply, secret.u / alpha, secret.v) / alpha
+        # The default's check allows for M's conditioning alone. Here the mask costs digits too.
+        residual = matmul(secret.matrix, matmul(inverse, probes)) - probes
+        error = matmul(inverse, residual)
+        passed = norm(error) <= _MAX_ERROR * norm(inverse)
+        # An inverse that drops a direction shows no error, but leaves that direction twice over.
+        passed &= norm(matmul(secret.matrix, error) - residual) <= 0.25
+        return jnp.where(passed, inverse, jnp.nan), ~passed
+
+    return over_batch(restore, secret.alpha.ndim)(secret, reply)
+
+
+@jax.jit(static_argnums=(3, 4, 5))
+def _splint(key: Array, matrices: Array, deviation: Array, k: int, dense: bool, bits: int) -> tuple:
+    def one(matrix: Array, normals: Array, alphas: Array) -> WoodburySecret:
+        small, sides, probes = normals[:k, :k], normals[k:, : 2 * k], normals[k:, 2 * k :]
+        corner = jnp.eye(n, k, dtype=matrix.dtype)
+        u, v = jnp.split(sides * k**-0.5, 2, axis=1) if dense else (corner, corner)
+        u, v = alphas[1] * u, alphas[2] * v.T
+        small = small * deviation * jnp.sqrt(jnp.mean(matrix**2))
+        splinters = MatrixSplinters((matrix - matmul(u, matmul(small, v))) / alphas[0], small)
+        return WoodburySecret(alphas[0], u, v, splinters, matrix, probes_from(probes))
+
+    (*batch, n, _), dtype = matrices.shape, matrices.dtype
+    bound = bind_key(key, f"published inverse {k} {dense} {bits}", matrices, deviation)
+    for_normals, for_coefficients = jax.random.split(bound)
+    normals = jax.random.normal(for_normals, (*batch, k + n, 2 * k + PROBES), dtype)
+    alphas = draw_coefficients(for_coefficients, (*batch, 3), bits, dtype)
+    secret = over_batch(one, len(batch))(matrices, normals, alphas)
+    return secret, ~jnp.isfinite(secret.splinters.large).all()
+
+
+def splint_matrix(
+    key: Array,
+    matrix: ArrayLike,
+    rank: int | None = None,
+    *,
+    dense: bool = False,
+    deviation: float = 1.0,
+    bits: int = 32,
+) -> tuple[MatrixSplinters, WoodburySecret]:
+    """Split matrices of shape (..., n, n) as §2.8 does, for an `Inverter` to answer.
+
+    Z₂ is a `rank` × `rank` Gaussian (16, or n if less), `deviation` times M's root-mean-square
+    entry. As printed, U and V are multiples of the identity's first columns, so they mask one
+    corner of M. With `dense` they are Gaussian.
+
+    >>> splinters, secret = splint_matrix(sj.secret_key(bytes(32)), [[2.0, 1.0], [1.0, 1.0]])
+    >>> reply = sj.respond(sj.secret_key(), sj.Inverter(), splinters)
+    >>> sj.unsplint(secret, reply).round(2).tolist()
+    [[1.0, -1.0], [-1.0, 2.0]]
+    """
+    key, matrices = require_secret_key(key), lax.stop_gradient(as_floats(matrix, "matrix"))
+    require_square(matrices.shape)
+    n = matrices.shape[-1]
+    if (k := min(16, n) if rank is None else require_count(rank, "rank")) > n:
+        raise ValueError(f"`rank` must be at most the matrix's size {n}, not {k}.")
+    scale = jnp.asarray(deviation, matrices.dtype)
+    raise_if(~(scale > 0), "`deviation` must be above zero.")
+    secret, not_finite = _splint(key, matrices, scale, k, bool(dense), bits)
+    raise_if(not_finite, "`matrix` holds NaN or infinity, or its mask overflows.")
+    return secret.splinters, secret

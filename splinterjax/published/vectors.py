@@ -1,0 +1,162 @@
+"""The splinters of §3 to §5: x = Σ α_i z_i, with random z_i and a last one computed from x.
+
+The query lies in the span of what is sent, decoys or not. `splinterjax.audit` finds it there.
+"""
+
+import abc
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from splinterjax.core.arrays import ArrayLike, as_floats
+from splinterjax.core.checks import raise_if, require_count
+from splinterjax.core.pytrees import pytree, static
+from splinterjax.keys import bind_key
+from splinterjax.published.coefficients import draw_coefficients
+from splinterjax.schemes.database import DatabaseInfo
+from splinterjax.schemes.vectors import VectorSecret, VectorSplinters, rounding_error
+from splinterjax.stats.linalg import factor_and_whitener
+from splinterjax.stats.mixture import Mixture, choose_components, colour, draw_noise
+
+_MAX_ERROR = 1e-3
+
+
+class _Draws(NamedTuple):
+    """For each query, the real splinters that do not depend on it, then decoys; and every α."""
+
+    vectors: Float[Array, "queries drawn dim"]
+    coefficients: Float[Array, "queries real"]
+
+
+class _Published(abc.ABC):
+    @abc.abstractmethod
+    def _draw(self, key: Array, rows: Array) -> _Draws:
+        """Check the options, and draw all that does not depend on the queries."""
+
+    def splint(
+        self, key: Array, queries: Array, info: DatabaseInfo
+    ) -> tuple[VectorSplinters, VectorSecret]:
+        """A fresh set for each query. Without decoys, the one computed from it comes last."""
+        splinters, secret, bad = _splint(self, key, queries, info.metric == "l2")
+        raise_if(bad[0], "Query {index} holds NaN or infinity.")
+        raise_if(bad[1], "The scheme's deviation or mixtures give splinters that are not finite.")
+        return splinters, secret
+
+
+@jax.jit(static_argnums=3)
+def _splint(scheme: _Published, key: Array, queries: Array, with_norms: bool) -> tuple:
+    *sets, dim = queries.shape
+    rows = queries.reshape(-1, dim)
+    for_draws, for_order = jax.random.split(bind_key(key, type(scheme).__name__, rows))
+    drawn, coefficients = lax.stop_gradient(scheme._draw(for_draws, rows))
+    masks, decoys = jnp.split(drawn, [coefficients.shape[1] - 1], axis=1)
+    last = (rows - jnp.sum(coefficients[:, :-1, None] * masks, axis=1)) / coefficients[:, -1:]
+    vectors = jnp.concatenate([masks, last[:, None], decoys], axis=1)
+    coefficients = jnp.pad(coefficients, ((0, 0), (0, decoys.shape[1])))
+    if decoys.shape[1]:
+        order = jnp.argsort(jax.random.bits(for_order, coefficients.shape, jnp.uint32), axis=1)
+        vectors = jnp.take_along_axis(vectors, order[:, :, None], axis=1)
+        coefficients = jnp.take_along_axis(coefficients, order, axis=1)
+    error = jax.vmap(rounding_error)(rows[:, None], coefficients[:, None], vectors)
+    norms = jnp.sum(queries**2, axis=-1, keepdims=True) if with_norms else None
+    sent = vectors.shape[1]
+    secret = VectorSecret(
+        coefficients.reshape(*sets, 1, sent), error.reshape(*sets, 1), norms, (), _MAX_ERROR
+    )
+    bad = ~jnp.isfinite(rows).all(axis=1), ~jnp.isfinite(drawn).all()
+    return VectorSplinters(vectors.reshape(*sets, sent, dim)), secret, bad
+
+
+@pytree
+class GaussianSplinters(_Published):
+    """§3.1: `splinters` − 1 Gaussian draws and the query less their sum, each divided by its α.
+
+    `deviation` broadcasts to (splinters − 1, dim). `decoys` more such draws are shuffled in.
+
+    >>> database = sj.Database.from_records([[1.0, 2.0], [3.0, 4.0]], public=True)
+    >>> print(sj.inner_products(sj.secret_key(), [1, 0], database, GaussianSplinters()).round(2))
+    [1. 3.]
+    """
+
+    splinters: int = static(default=4)
+    deviation: ArrayLike = 10.0
+    decoys: int = static(default=0)
+    bits: int = static(default=32)
+
+    def _draw(self, key: Array, rows: Array) -> _Draws:
+        (queries, dim), masks = rows.shape, require_count(self.splinters, "splinters", 2) - 1
+        drawn = masks + require_count(self.decoys, "decoys", 0)
+        deviations = as_floats(self.deviation, "deviation").astype(rows.dtype)
+        try:
+            deviations = jnp.broadcast_to(deviations, (masks, dim))[jnp.arange(drawn) % masks]
+        except ValueError:
+            raise ValueError(
+                f"`deviation` must broadcast to ({masks}, {dim}), but is {deviations.shape}."
+            ) from None
+        for_draws, for_coefficients = jax.random.split(key)
+        alphas = draw_coefficients(for_coefficients, (queries, drawn + 1), self.bits, rows.dtype)
+        normals = jax.random.normal(for_draws, (queries, drawn, dim), rows.dtype)
+        real = jnp.concatenate([alphas[:, :masks], alphas[:, -1:]], axis=1)
+        return _Draws(normals * deviations[None] / alphas[:, :-1, None], real)
+
+
+def _require_batch(mixtures: Any, name: str, dim: int) -> int:
+    if not (isinstance(mixtures, Mixture) and mixtures.weights.ndim == 2 and mixtures.dim == dim):
+        raise ValueError(
+            f"`{name}` must be a batch of mixtures of dimension {dim}, one for each random "
+            "splinter, such as jax.vmap(random_mixture, (0, None, None))(keys, dim, components)."
+        )
+    return require_count(len(mixtures.weights), f"len({name}.weights)")
+
+
+def _sample_each(key: Array, mixtures: Mixture, rows: Array, each: int) -> Array:
+    """For every query, `each` rounds of one draw from every mixture of a batch."""
+    mixtures = jax.tree.map(lambda leaf: leaf.astype(rows.dtype), mixtures)
+    (members, components, dim), queries = mixtures.means.shape, len(rows)
+    uniform, normals = draw_noise(key, queries * each * members, mixtures)
+    chosen = jax.vmap(choose_components, (0, 1), 1)(mixtures.weights, uniform.reshape(-1, members))
+    chosen = chosen + components * jnp.arange(members)[None]
+    factors, _ = factor_and_whitener(mixtures.covariances.reshape(-1, dim, dim))
+    draws = colour(mixtures.means.reshape(-1, dim), factors, chosen.reshape(-1), normals)
+    return draws.reshape(queries, each * members, dim)
+
+
+@pytree
+class MixtureSplinters(_Published):
+    """§4: one splinter from each of a batch of `mixtures`, and one computed from the query."""
+
+    mixtures: Mixture
+    bits: int = static(default=32)
+
+    def _draw(self, key: Array, rows: Array) -> _Draws:
+        return DecoySplinters(self.mixtures, self.mixtures, 0, 0, self.bits)._draw(key, rows)
+
+
+@pytree
+class DecoySplinters(_Published):
+    """§5: `MixtureSplinters`, shuffled among decoys whose coefficients are zero.
+
+    Each of the `mixtures` gets `tagged` decoys from its member of the batch `decoys`, such as
+    `jax.vmap(fit_decoy)` trains, and `untagged` decoys drawn from itself.
+    """
+
+    mixtures: Mixture
+    decoys: Mixture
+    tagged: int = static(default=1)
+    untagged: int = static(default=1)
+    bits: int = static(default=32)
+
+    def _draw(self, key: Array, rows: Array) -> _Draws:
+        masks = _require_batch(self.mixtures, "mixtures", rows.shape[1])
+        if (given := _require_batch(self.decoys, "decoys", rows.shape[1])) != masks:
+            raise ValueError(f"`decoys` must hold {masks} mixtures like `mixtures`, not {given}.")
+        for_own, for_tagged, for_coefficients = jax.random.split(key, 3)
+        rounds = 1 + require_count(self.untagged, "untagged", 0)
+        drawn = [_sample_each(for_own, self.mixtures, rows, rounds)]
+        if require_count(self.tagged, "tagged", 0):
+            drawn.append(_sample_each(for_tagged, self.decoys, rows, self.tagged))
+        alphas = draw_coefficients(for_coefficients, (len(rows), masks + 1), self.bits, rows.dtype)
+        return _Draws(jnp.concatenate(drawn, axis=1), alphas)

@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+
+from splinterjax.audit.leaks import audit_leaks, figures
+
+TABLE = np.random.default_rng(0).standard_normal((40, 6))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"table": TABLE[:9]}, "at least 32 rows"),
+        ({"table": TABLE[:, :1]}, "from 2 to"),
+        ({"table": np.ones((40, 1025))}, "1,024 columns"),
+        ({"table": np.full((40, 6), 0.1)}, "not all alike"),
+        ({"table": np.ones((40, 6)), "image_shape": (2, 3)}, "not all alike"),
+        ({"table": np.vstack([TABLE, [np.nan] * 6])}, "Row 40"),
+        ({"labels": np.arange(40)}, "into bins"),
+        ({"image_shape": (2, 2)}, "of 6 pixels"),
+    ],
+)
+def test_bad_input_is_refused_before_any_scheme_runs(options, message):
+    with pytest.raises(ValueError, match=message):
+        audit_leaks(**{"table": TABLE} | options, progress=pytest.fail)
+
+
+def test_pictures_are_drawn_and_labels_stay_text(tmp_path):
+    labels = np.array([r"$\oops$", "_b"] * 20)
+    figure = figures.classes(TABLE, TABLE, labels)
+    figure.savefig(tmp_path / "labels.png")
+    assert len(figure.axes[1].get_legend().texts) == 2
+    figure = figures.estimates({"row": TABLE, "estimate": -2 * TABLE})
+    np.testing.assert_allclose(figure.axes[1].images[0].get_array(), TABLE)
