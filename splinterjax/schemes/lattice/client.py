@@ -32,14 +32,14 @@ def encrypt(
 
         def tile(start: Array, length: int) -> Array:
             masks, coins = jax.vmap(ring.uniform, (0, None))(seeds, start + jnp.arange(length))
-            message = lax.dynamic_slice_in_dim(messages, start, length).astype(jnp.int64) << shift
-            message = jnp.pad(message, ((0, 0), (0, ring.DEGREE - message.shape[1])))
+            chunks = lax.dynamic_slice_in_dim(messages, start, length).astype(jnp.int64)
+            message = packing.query_polynomials(chunks << shift)
             bodies = ring.times_ternary(masks, spectrum) + ring.binomial_noise(coins) + message
             return ring.pack(bodies)
 
         return ring.in_tiles(tile, len(messages), ring.tile_polynomials() // 2)
 
-    bodies = ring.wide(encrypt_all, seeds, secret, packing.query_polynomials(integers))
+    bodies = ring.wide(encrypt_all, seeds, secret, packing.query_chunks(integers))
     bodies = bodies.reshape(packing.groups, packing.chunks + 1, ring.PACKED_WORDS)
     splinters = LatticeSplinters(
         seeds[0], bodies, layout.operation, layout.count, layout.dim, packing.queries
@@ -56,8 +56,8 @@ def decrypt(layout: Layout, secret: Int[Array, " n"], reply: LatticeReply) -> Ar
 
         def tile(start: Array, length: int) -> Array:
             words = lax.dynamic_slice_in_dim(masks, start, length).astype(jnp.int64)
-            product = ring.times_ternary(words, spectrum, ring.REPLY_BITS)
-            return packing.scores(product).astype(jnp.uint32)
+            spectra = ring.to_spectrum(ring.centred(words, ring.REPLY_BITS))
+            return packing.scores(spectra * spectrum).astype(jnp.uint32)
 
         return ring.in_tiles(tile, len(masks), ring.tile_polynomials())
 

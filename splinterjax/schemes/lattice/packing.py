@@ -1,8 +1,8 @@
 """Where each coordinate, record and score lies among a polynomial's coefficients.
 
-A query polynomial interleaves `stride` queries, and holds `width` coordinates of each, reversed.
+A query polynomial interleaves `stride` queries, and holds `width` coordinates of each, backwards.
 A record polynomial is in X^stride, and holds those coordinates of one block of records. Summed
-over the chunks of coordinates, the last of every `width` coefficients of a product is a score.
+over the chunks of coordinates, the first of every `width` coefficients of a product is a score.
 """
 
 import dataclasses
@@ -10,10 +10,10 @@ import functools
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Shaped
+from jaxtyping import Complex, Int, Shaped
 
 from splinterjax.core.tiles import ceil_div
-from splinterjax.schemes.lattice.ring import DEGREE, PACKED_WORDS
+from splinterjax.schemes.lattice.ring import DEGREE, PACKED_WORDS, from_spectrum
 
 _POWERS = [2**exponent for exponent in range(DEGREE.bit_length())]
 # Interleaving costs the server a new transform of every record, which a few queries do not repay.
@@ -58,15 +58,18 @@ class Packing:
         per_group = (self.chunks + 1) * PACKED_WORDS + self.blocks * DEGREE
         return self.groups * per_group + self.queries * self.count
 
-    def query_polynomials(self, queries: Shaped[Array, "queries dim"]) -> Array:
-        """The leading coefficients, (groups × (chunks + 1), width × stride); the rest are zero.
-
-        Each group ends with a zero polynomial.
-        """
+    def query_chunks(self, queries: Shaped[Array, "queries dim"]) -> Array:
+        """Each polynomial's coordinates, last first. Every group ends with a zero polynomial."""
         rows, columns = self.groups * self.stride, (self.chunks + 1) * self.width
         padded = jnp.pad(queries, ((0, rows - self.queries), (0, columns - self.dim)))
         parts = padded.reshape(self.groups, self.stride, self.chunks + 1, self.width)
         return parts[..., ::-1].transpose(0, 2, 3, 1).reshape(-1, self.width * self.stride)
+
+    def query_polynomials(self, chunks: Shaped[Array, "rows used"]) -> Shaped[Array, "rows n"]:
+        """Coordinate k at X^(−k × stride), which wraps around with a change of sign."""
+        rest, first = jnp.split(chunks, [chunks.shape[1] - self.stride], axis=1)
+        zeros = jnp.zeros((len(chunks), DEGREE - chunks.shape[1]), chunks.dtype)
+        return jnp.hstack([first, zeros, -rest])
 
     def record_polynomials(self, records: Shaped[Array, "rows dim"]) -> Array:
         """Whole blocks of records as coefficients, of shape (chunks, blocks, N / stride)."""
@@ -74,10 +77,11 @@ class Packing:
         by_chunk = padded.reshape(len(records), self.chunks, self.width).swapaxes(0, 1)
         return by_chunk.reshape(self.chunks, -1, self.block * self.width)
 
-    def scores(self, polynomials: Shaped[Array, "... n"]) -> Shaped[Array, "... block stride"]:
+    def scores(self, spectra: Complex[Array, "... half"]) -> Int[Array, "... block stride"]:
         """The coefficients of products that hold scores."""
-        shape = *polynomials.shape[:-1], self.block, self.width, self.stride
-        return polynomials.reshape(shape)[..., -1, :]
+        every = self.width if self.stride == 1 else 1
+        shape = *spectra.shape[:-1], self.block, self.width // every, self.stride
+        return from_spectrum(spectra, every).reshape(shape)[..., 0, :]
 
     def by_query(self, scores: Shaped[Array, "... block stride"]) -> Array:
         """Every group's and block's `scores` as (queries, count)."""

@@ -22,6 +22,7 @@ MODULUS_BITS = 48
 REPLY_BITS = 32
 PACKED_WORDS = DEGREE * MODULUS_BITS // 32
 NOISE_COINS = 21
+# Words this wide, times a random ternary polynomial, stay near 2^44. The FFT has that to 2^-5.
 EXACT_BITS = 40
 
 _LIMB_BITS = 24
@@ -96,15 +97,17 @@ def to_spectrum(coefficients: Array) -> Complex[Array, "... half"]:
     return _by_rows(transform, coefficients, 2 * half)
 
 
-def from_spectrum(spectrum: Complex[Array, "... half"]) -> Int[Array, "... n"]:
-    """The nearest integer coefficients, modulo q."""
-    half = spectrum.shape[-1]
+def from_spectrum(spectrum: Complex[Array, "... half"], every: int = 1) -> Int[Array, "... n"]:
+    """The nearest integer coefficients modulo q, or just those of the powers of X^every."""
+    aliases = min(every, spectrum.shape[-1])
+    half = spectrum.shape[-1] // aliases
+    spectrum = spectrum.reshape(*spectrum.shape[:-1], aliases, half).sum(axis=-2) * (1 / aliases)
 
     def transform(rows: Array) -> Array:
         folded = jnp.fft.ifft(rows) * _twist(half).conj()
         return _reduce(jnp.concatenate([folded.real, folded.imag], axis=1))
 
-    return _by_rows(transform, spectrum, 2 * half)
+    return _by_rows(transform, spectrum, 2 * half)[..., :: every // aliases]
 
 
 def _reduce(values: Float[Array, "..."]) -> Array:
@@ -117,14 +120,8 @@ def centred(words: Array, bits: int = MODULUS_BITS) -> Array:
     return (words << (64 - bits)) >> (64 - bits)
 
 
-def times_ternary(words: Array, spectrum: Array, bits: int = MODULUS_BITS) -> Array:
-    """The exact product with a random ternary polynomial's `spectrum`, modulo 2^bits.
-
-    Words of up to 40 bits give coefficients near 2^44, which the FFT has to within 2^-5.
-    Wider ones are cut in two. Leading axes broadcast.
-    """
-    if bits <= EXACT_BITS:
-        return from_spectrum(to_spectrum(centred(words, bits)) * spectrum)
+def times_ternary(words: Int[Array, "rows n"], spectrum: Complex[Array, "1 half"]) -> Array:
+    """The exact product with a random ternary polynomial's `spectrum`, in two limbs."""
     low = centred(words, _LIMB_BITS)
     limbs = jnp.stack([low, centred(words - low) >> _LIMB_BITS])
     low, high = from_spectrum(to_spectrum(limbs) * spectrum[None])
@@ -139,8 +136,7 @@ def pack(words: Int[Array, "rows n"]) -> UInt32[Array, "rows packed"]:
 
 def halves(pairs: UInt32[Array, "rows half"]) -> UInt32[Array, "rows n"]:
     """Every word's lower 16 bits, and then every word's upper 16."""
-    shifts = np.array([[[0], [16]]], np.uint32)
-    return (pairs[:, None] >> shifts & 0xFFFF).reshape(len(pairs), DEGREE)
+    return jnp.hstack([pairs & 0xFFFF, pairs >> 16])
 
 
 def unpack(packed: UInt32[Array, "rows packed"]) -> Int[Array, "rows n"]:
@@ -155,7 +151,7 @@ def drop_bits(words: Array, bits: int) -> Array:
 
 def random_words(seed: UInt32[Array, " 8"], numbers: Array, count: int) -> UInt32[Array, "n count"]:
     """The start of each numbered ChaCha20 stream. Every polynomial has a stream of its own."""
-    return jax.vmap(lambda number: stream(seed, Use.BITS, count, number))(numbers)
+    return materialise(jax.vmap(lambda number: stream(seed, Use.BITS, count, number))(numbers))
 
 
 def uniform(seed: UInt32[Array, " 8"], numbers: Array) -> Int[Array, "polynomials n"]:
@@ -171,5 +167,5 @@ def ternary(bits: UInt32[Array, "..."], width: int) -> Array:
 def binomial_noise(words: Array) -> Array:
     """The difference of two counts of 21 coins, with deviation 3.24, from uniform coefficients."""
     coins = (1 << NOISE_COINS) - 1
-    heads = lax.population_count(words & coins)
-    return heads - lax.population_count(words >> NOISE_COINS & coins)
+    first, second = ((part & coins).astype(jnp.int32) for part in (words, words >> NOISE_COINS))
+    return lax.population_count(first) - lax.population_count(second)

@@ -22,11 +22,10 @@ from splinterjax.schemes.lattice.table import Table, tile_blocks, transform_bloc
 _Answers = tuple[UInt32[Array, "... n"], UInt32[Array, "... block stride"]]
 
 
-def _to_answers(packing: Packing, masks: Array, bodies: Array, bits: int) -> _Answers:
-    """Ciphertexts modulo 2^bits, rounded to the reply's 32."""
-    parts = masks, packing.scores(bodies)
-    masks, bodies = (ring.drop_bits(part, bits - ring.REPLY_BITS) for part in parts)
-    return masks.astype(jnp.uint32), bodies.astype(jnp.uint32)
+def _round(masks: Array, scores: Array, bits: int) -> _Answers:
+    """From modulo 2^bits to the reply's 32."""
+    masks, scores = (ring.drop_bits(part, bits - ring.REPLY_BITS) for part in (masks, scores))
+    return masks.astype(jnp.uint32), scores.astype(jnp.uint32)
 
 
 def _as_matrices(packing: Packing, seed: Array, group: Array, bodies: Array) -> Array:
@@ -57,10 +56,10 @@ def _multiply(packing: Packing, matrices: Array, spectrum: Array) -> _Answers:
         # Copied out first: fused into the transpose, these strided reads would miss the cache.
         taken = ring.materialise(lax.dynamic_slice_in_dim(products, start, length, axis=2))
         re, im = jnp.split(taken, 2, axis=1)
-        parts = ring.from_spectrum(lax.complex(re, im).transpose(1, 2, 0))
-        by_part = parts.reshape(2, packing.stride, length, -1)
-        masks, bodies = by_part.transpose(0, 2, 3, 1).reshape(2, length, ring.DEGREE)
-        return _to_answers(packing, masks, bodies, ring.MODULUS_BITS)
+        masks, bodies = jnp.split(lax.complex(re, im).transpose(2, 1, 0), 2, axis=1)
+        masks = ring.from_spectrum(masks).swapaxes(1, 2).reshape(length, ring.DEGREE)
+        scores = ring.from_spectrum(bodies, every=packing.width).swapaxes(1, 2)
+        return _round(masks, scores, ring.MODULUS_BITS)
 
     return ring.in_tiles(tile, products.shape[2], ring.tile_polynomials() // 2)
 
@@ -104,15 +103,14 @@ def _fresh_zeros(packing: Packing, key: Array, splinters: LatticeSplinters) -> _
         mask = ring.uniform(splinters.seed, (group * (packing.chunks + 1) + packing.chunks)[None])
         zero = jnp.stack([mask, ring.unpack(body[None])])
         narrowed = ring.drop_bits(zero, ring.MODULUS_BITS - ring.EXACT_BITS)
-        spectra = ring.to_spectrum(ring.centred(narrowed, ring.EXACT_BITS))
+        a, b = ring.to_spectrum(ring.centred(narrowed, ring.EXACT_BITS))
 
         def tile(start: Array, length: int) -> _Answers:
             numbers = group * packing.blocks + start + jnp.arange(length)
             bits = ring.halves(ring.random_words(key, numbers, ring.DEGREE // 2))
             factors = ring.to_spectrum(ring.ternary(bits, width=8))
-            masks, bodies = ring.from_spectrum(spectra * factors[None])
-            noise = (bits >> 8).astype(jnp.int8)
-            return _to_answers(packing, masks + noise, bodies, ring.EXACT_BITS)
+            masks = ring.from_spectrum(a * factors) + (bits >> 8).astype(jnp.int8)
+            return _round(masks, packing.scores(b * factors), ring.EXACT_BITS)
 
         return ring.in_tiles(tile, packing.blocks, ring.tile_polynomials() // 2)
 

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -5,15 +6,15 @@ from hypothesis import strategies as st
 
 from splinterjax.schemes.lattice import Layout
 from splinterjax.schemes.lattice.packing import Packing, choose_packing
-from splinterjax.schemes.lattice.ring import DEGREE
+from splinterjax.schemes.lattice.ring import DEGREE, centred, to_spectrum
 
 
 @pytest.mark.parametrize(("width", "stride"), [(1, 1), (2048, 1), (4, 8), (2, 1024)])
-def test_scores_lie_where_the_packing_says(width, stride, rng):
+def test_scores_lie_where_the_packing_says(width, stride, rng, x64):
     packing = Packing(count=5, dim=7, queries=3, width=width, stride=stride)
     queries, records = rng.integers(-9, 9, (3, 7)), rng.integers(-9, 9, (5, 7))
     padded = np.pad(records, ((0, packing.blocks * packing.block - 5), (0, 0)))
-    sent = np.asarray(packing.query_polynomials(queries))
+    sent = np.asarray(packing.query_polynomials(packing.query_chunks(queries)))
     sent = sent.reshape(packing.groups, packing.chunks + 1, -1)
     held = np.zeros((packing.chunks, packing.blocks, DEGREE), int)
     held[..., ::stride] = packing.record_polynomials(padded)
@@ -23,7 +24,8 @@ def test_scores_lie_where_the_packing_says(width, stride, rng):
         low, high = np.split(np.pad(full, (0, 2 * DEGREE - len(full))), 2)
         products[group, block] += low - high
     assert not sent[:, -1].any()
-    np.testing.assert_array_equal(packing.by_query(packing.scores(products)), queries @ records.T)
+    scores = jax.jit(lambda p: packing.by_query(centred(packing.scores(to_spectrum(p)))))(products)
+    np.testing.assert_array_equal(scores, queries @ records.T)
 
 
 @settings(max_examples=200)

@@ -53,7 +53,8 @@ def test_splinters_are_uniform_whatever_the_query(query, key, database):
     assert looks_uniform(splinters.bodies)
     # The coefficients that carry the query are few, so they are also tested alone.
     width = database.info.layout("scores").packing(1).width
-    assert stats.kstest(splinters.bodies[0, :-1, :width].ravel() / 2.0**32, "uniform").pvalue > 1e-4
+    carriers = np.asarray(splinters.bodies)[0, :-1, np.r_[0, ring.DEGREE - width + 1 : ring.DEGREE]]
+    assert stats.kstest(carriers.ravel() / 2.0**32, "uniform").pvalue > 1e-4
     assert not looks_uniform(noise_in(splinters, secret).astype(np.uint32))
 
 

@@ -17,16 +17,25 @@ def exact_product(words, ternary):
     return total
 
 
-@pytest.mark.parametrize("bits", [ring.REPLY_BITS, ring.EXACT_BITS, ring.MODULUS_BITS])
-def test_products_agree_with_python_integers(bits, rng):
+@pytest.mark.parametrize(
+    ("bits", "every"),
+    [(ring.MODULUS_BITS, 1), (ring.EXACT_BITS, 1), (ring.EXACT_BITS, 16), (ring.REPLY_BITS, N)],
+)
+def test_products_agree_with_python_integers(bits, every, rng, x64):
     edges = rng.choice([0, 2**23, 2 ** (bits - 1) - 1, 2 ** (bits - 1), 2**bits - 1], N)
     words = np.stack([rng.integers(2**bits, size=N), edges, np.full(N, 2 ** (bits - 1))])
     ternary = rng.integers(-1, 2, N)
-    with jax.enable_x64(True):
-        multiply = jax.jit(lambda a, s: ring.times_ternary(a, ring.to_spectrum(s[None]), bits))
-        products = np.asarray(multiply(words, ternary))
-    for row, product in zip(words, products, strict=True):
-        assert (product % 2**bits).tolist() == (exact_product(row, ternary) % 2**bits).tolist()
+
+    @jax.jit
+    def multiply(words, ternary):
+        spectrum = ring.to_spectrum(ternary[None])
+        if bits > ring.EXACT_BITS:
+            return ring.times_ternary(words, spectrum)
+        return ring.from_spectrum(ring.to_spectrum(ring.centred(words, bits)) * spectrum, every)
+
+    for row, product in zip(words, np.asarray(multiply(words, ternary)), strict=True):
+        exact = exact_product(row, ternary)[::every]
+        assert (product % 2**bits).tolist() == (exact % 2**bits).tolist()
 
 
 def test_packing_words_keeps_all_48_bits(rng, x64):
