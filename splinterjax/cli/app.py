@@ -5,7 +5,7 @@ import sys
 import typer
 
 from splinterjax.cli import audit_budget, demo, query, serve, token, train
-from splinterjax.cli.runtime import reuse_compilations
+from splinterjax.cli.runtime import remember_programs
 
 app = typer.Typer(
     help="Private computation by splintering.",
@@ -27,9 +27,7 @@ app.add_typer(audit, name="audit")
 
 def main() -> None:
     """Run the command. Bad input gives one line and exit status 2."""
-    # A server's clients choose its shapes, and must not be able to fill the disk with them.
-    if sys.argv[1:2] != ["serve"]:
-        reuse_compilations()
+    remember_programs()
     try:
         app()
     except (ValueError, TypeError, OSError, ImportError) as error:

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 import typer
 
-from splinterjax.cli.cache import remember_programs
 from splinterjax.cli.items import read_members
 from splinterjax.cli.results import Output, Result
 from splinterjax.cli.tables import LabelOption, read_table
@@ -70,7 +69,6 @@ def query(
         raise ValueError("-k and --fetch belong to the task `nearest`.")
     if label is not None and task == "contains":
         raise ValueError("`contains` takes no --label.")
-    remember_programs()
     out = Output(output, as_json)
     asked = read_members(file) if task == "contains" else read_table(file, label).values
     server = connect(url, token, timeout=timeout, ca_file=ca_file)

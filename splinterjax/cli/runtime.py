@@ -7,12 +7,16 @@ from pathlib import Path
 import jax
 
 
-def reuse_compilations() -> None:
-    """Keep compiled programs between runs, in the user's cache unless JAX was given a folder."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(caches / "splinterjax"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+def remember_programs() -> None:
+    """Keep compiled programs in the user's cache, unless it is read-only or JAX has another."""
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    with contextlib.suppress(OSError, RuntimeError):
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "splinterjax")
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def use_every_core() -> None:

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 import typer
 
-from splinterjax.cli.cache import remember_programs
 from splinterjax.cli.items import read_lines, read_members
 from splinterjax.cli.tables import LabelOption, read_table
 from splinterjax.cli.token import StateOption
@@ -91,7 +90,6 @@ def serve(
     exposure = Exposure(host, port, tls_cert, tls_key, behind_proxy)
     from splinterjax.service.server import serve as run
 
-    remember_programs()
     log = _start_log()
     with exposure.bind() as listener:
         ledger, held = State(state), {}

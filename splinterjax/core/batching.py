@@ -1,5 +1,6 @@
 """Rules for `jax.vmap` that keep a large batch in cache, in bounded memory and on its devices."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from jax import Array
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
+from splinterjax.core.checks import is_concrete
 from splinterjax.core.shards import on_shards
 from splinterjax.core.tiles import batch_size, map_tiles, tile_length
 
@@ -27,9 +29,25 @@ def _pick(chosen: list[bool], leaves: Leaves, wanted: bool = True) -> Leaves:
 
 
 def flattened(function: Callable[..., Any], *args: Any) -> tuple[Callable[[Leaves], Any], Leaves]:
-    """`function` of one flat list, and that list for `args`."""
+    """`function` of one flat list, and that list: any traced values in its closure, then `args`.
+
+    A batch rule cannot see into a closure.
+    """
     leaves, structure = jax.tree.flatten(args)
-    return lambda leaves: function(*jax.tree.unflatten(structure, leaves)), leaves
+
+    def evaluate(leaves: Leaves) -> Any:
+        return function(*jax.tree.unflatten(structure, leaves))
+
+    traced, shapes = jax.make_jaxpr(evaluate, return_shape=True)(leaves)
+    if is_concrete(traced.consts):
+        return evaluate, leaves  # a jaxpr is tied to its mesh; a function can be traced again
+    split = len(traced.consts)
+
+    def replay(leaves: Leaves) -> Any:
+        outputs = jax.core.eval_jaxpr(traced.jaxpr, leaves[:split], *leaves[split:])
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+    return replay, [*traced.consts, *leaves]
 
 
 def over_batch(
@@ -44,6 +62,16 @@ def over_batch(
     return result, jax.tree.map(lambda _: True, result)
 
 
+def with_batch_rule(
+    function: Callable[..., Any], args: tuple, rule: BatchRule = operator.call
+) -> Any:
+    """`function(*args)`. Under `vmap`, each device works on its own items, by `rule` if given."""
+    evaluate, leaves = flattened(function, *args)
+    ruled = custom_vmap(evaluate)
+    ruled.def_vmap(lambda _, varying, batch: over_batch(rule, evaluate, varying[0], batch))
+    return ruled(leaves)
+
+
 def tiled_under_vmap(function: Callable[..., Any], item_bytes: int) -> Callable[..., Any]:
     """`function`, made to take a `vmap` batch one tile at a time.
 
@@ -53,20 +81,17 @@ def tiled_under_vmap(function: Callable[..., Any], item_bytes: int) -> Callable[
     def in_tiles(vectorised: Callable[[Leaves], Any], items: Leaves) -> Any:
         return map_tiles(vectorised, items, tile_length(batch_size(items), item_bytes, multiple=1))
 
-    @jax.custom_jvp
-    def tiled(*args: Any) -> Any:
-        evaluate, leaves = flattened(function, *args)
-        ruled = custom_vmap(evaluate)
-        ruled.def_vmap(lambda _, varying, batch: over_batch(in_tiles, evaluate, varying[0], batch))
-        return ruled(leaves)
-
+    tiled = jax.custom_jvp(lambda *args: with_batch_rule(function, args, in_tiles))
     tiled.defjvp(partial(jax.jvp, function))
     return tiled
 
 
 def tiled_scalar(function: Callable[..., Array], item_bytes: int, *args: Any) -> Array:
     """A scalar `function(*args)` whose gradient, too, is finished within each tile of a batch."""
-    flat, inputs = flattened(function, *args)
+    inputs, structure = jax.tree.flatten(args)
+
+    def flat(leaves: Leaves) -> Array:
+        return function(*jax.tree.unflatten(structure, leaves))
 
     def derivative(primals: tuple[Leaves], tangents: tuple[Leaves]) -> tuple[Array, Array]:
         moving = [not isinstance(tangent, SymbolicZero) for tangent in tangents[0]]

@@ -10,7 +10,6 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from splinterjax.core.batching import Leaves, flattened, over_batch
-from splinterjax.core.checks import is_concrete
 from splinterjax.core.tiles import batch_size, tile_length
 
 State = TypeVar("State")
@@ -40,20 +39,6 @@ def _take_turns(
     return drain(carry, width, leave=0)[0]
 
 
-def _hoisted(evaluate: Callable[[Leaves], Any], leaves: Leaves) -> tuple[Callable, Leaves]:
-    """Put any traced values in the closure before `leaves`, where a batch rule can see them."""
-    traced, shapes = jax.make_jaxpr(evaluate, return_shape=True)(leaves)
-    if is_concrete(traced.consts):
-        return evaluate, leaves  # a jaxpr is tied to its mesh; a function can be traced again
-
-    def replay(leaves: Leaves) -> Any:
-        outputs = jax.core.eval_jaxpr(traced.jaxpr, leaves[:split], *leaves[split:])
-        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
-
-    split = len(traced.consts)
-    return replay, [*traced.consts, *leaves]
-
-
 def pooled_loop(
     turn: Callable[[Any, State], tuple[State, Array]], inputs: Any, state: State, item_bytes: int
 ) -> State:
@@ -68,7 +53,7 @@ def pooled_loop(
         state, again = turn(inputs, state)
         return jax.tree.leaves(state), again
 
-    evaluate, leaves = _hoisted(*flattened(flat_turn, inputs, state))
+    evaluate, leaves = flattened(flat_turn, inputs, state)
     split = len(leaves) - len(start)
 
     @custom_vmap

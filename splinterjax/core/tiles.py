@@ -12,7 +12,8 @@ _ACCELERATOR_TILE_BYTES = 2**28
 
 def on_cpu() -> bool:
     """Whether programs traced now will run on a CPU by default."""
-    return jax.default_backend() == "cpu"
+    chosen = jax.default_device.value or jax.default_backend()
+    return getattr(chosen, "platform", chosen) == "cpu"
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

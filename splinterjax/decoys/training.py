@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from splinterjax.core.arrays import ArrayLike, as_floats
-from splinterjax.core.batching import any_in_batch
+from splinterjax.core.batching import any_in_batch, with_batch_rule
 from splinterjax.core.checks import raise_if, require_count
 from splinterjax.core.pytrees import pytree, select
 from splinterjax.decoys.certificate import require_tau
@@ -118,10 +118,13 @@ def _fit(
     max_steps: int,
     **recipe: Any,
 ) -> DecoyRun:
-    target = lax.stop_gradient(target)
-    state = state or _init(key, target, components, recipe["optimizer"])
-    step = Partial(partial(_step, **recipe), target=target, em=em)
-    return train_until_certified(key, target, state, step, tau, max_steps)
+    @jax.jit
+    def train(key: Array, target: Mixture, state: DecoyState | None, em: EmTerm) -> DecoyRun:
+        state = state or _init(key, target, components, recipe["optimizer"])
+        step = Partial(partial(_step, **recipe), target=target, em=em)
+        return train_until_certified(key, target, state, step, tau, max_steps)
+
+    return with_batch_rule(train, (key, *lax.stop_gradient((target, state, em))))
 
 
 @jax.jit

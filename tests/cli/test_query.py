@@ -10,7 +10,6 @@ from typer.testing import CliRunner
 
 import splinterjax as sj
 from benchmarks.serving import running
-from splinterjax.cli import query
 from splinterjax.cli.app import app
 from splinterjax.service.client import RemoteServer
 
@@ -52,8 +51,6 @@ def run(server, folder, monkeypatch):
     url, token = server
     monkeypatch.chdir(folder)
     monkeypatch.setenv("SPLINTERJAX_TOKEN", token)
-    # The setting would outlive the command in this process.
-    monkeypatch.setattr(query, "remember_programs", lambda: None)
 
     def invoke(line):
         task, *rest = line.split()

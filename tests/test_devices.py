@@ -1,0 +1,91 @@
+"""Devices are fixed when JAX starts, so these checks run as programs of their own."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import splinterjax as sj
+from benchmarks import reference
+from tests.mixtures import mixture
+
+DEVICES = 4
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_sharded_work_agrees_with_one_device(processes):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(DEVICES // processes)}
+    running = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.test_devices", *map(str, (port, processes, rank))],
+            env=os.environ | settings,
+        )
+        for rank in range(processes)
+    ]
+    try:
+        assert [process.wait(220) for process in running] == [0] * processes
+    finally:
+        for process in running:
+            process.kill()
+
+
+def collectives(compiled):
+    """The result type of each operation that moves data between devices."""
+    kinds = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
+    return re.findall(rf"= (.*?) (?:{kinds})(?:-start)?\(", compiled.as_text())
+
+
+def check_decoys(place, target):
+    def train(seed):
+        return sj.fit_decoy(jax.random.key(seed), target)
+
+    seeds = place(np.arange(8, dtype=np.int32))
+    compiled = jax.jit(jax.vmap(train)).lower(seeds).compile()
+    assert collectives(compiled) == []
+    runs = compiled(seeds)
+    assert all(shard.data.all() for shard in runs.converged.addressable_shards)
+    for shard in runs.mixture.means.addressable_shards:
+        assert len(shard.data) == 8 // DEVICES
+        np.testing.assert_allclose(
+            shard.data[0], train(shard.index[0].start).mixture.means, atol=0.01
+        )
+
+
+def check_em(place, rows):
+    def fit(rows):
+        return sj.fit_mixture(jax.random.key(0), rows, 2)
+
+    compiled = jax.jit(fit).lower(place(rows)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < rows.nbytes / 2
+    assert not any(str(len(rows)) in moved for moved in collectives(compiled))
+    sharded, alone = compiled(place(rows)), fit(rows)
+    assert int(sharded.steps) == int(alone.steps)
+    np.testing.assert_allclose(sharded.mixture.covariances, alone.mixture.covariances, atol=1e-4)
+
+
+def main(port, processes, rank):
+    if processes > 1:
+        address = f"127.0.0.1:{port}"
+        jax.distributed.initialize(address, processes, rank, coordinator_bind_address=address)
+    # JAX has two kinds of mesh axis; each run takes one.
+    kind = jax.sharding.AxisType.Auto if processes > 1 else jax.sharding.AxisType.Explicit
+    sharding = jax.NamedSharding(jax.make_mesh((DEVICES,), ("parts",), (kind,)), jax.P("parts"))
+
+    def place(array):
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+    rng = np.random.default_rng(0)
+    target = mixture(rng, 2, 3, spread=3)
+    check_decoys(place, target)
+    check_em(place, np.float32(reference.sample(reference.to_numpy(target), rng, 10**6)))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
