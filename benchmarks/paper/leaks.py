@@ -50,17 +50,20 @@ def portrait(key):
 
 
 def image_rows(key, rng):
-    image, options = picture(64), itertools.product((2, 16), (1.0, 1000.0), (0, 240))
-    views = [split(key, image, published.GaussianSplinters(*option))[0] for option in options]
-    default, _ = split(key, image, sj.Lattice())
-    chance = cosine(rng.standard_normal(image.size), image)
+    image = picture(64)
+    chance = np.mean([cosine(noise, image) for noise in rng.standard_normal((100, image.size))])
+    defaults = [split(k, image, sj.Lattice())[0] for k in jax.random.split(key, 100)]
     methods = {
         "Least singular vector": leaks.least_singular_vector,
         "Smoothest in the span": lambda view: leaks.smoothest_in_span(view, image.shape),
     }
     for name, method in methods.items():
-        worst = min(cosine(method(view), image) for view in views)
-        yield f"{name}, worst cosine", worst, cosine(method(default), image), chance
+        default = np.mean([cosine(method(view), image) for view in defaults])
+        for deviation in (1.0, 10.0, 1000.0):
+            sizes = itertools.product((2, 16), (0, 240))
+            schemes = [published.GaussianSplinters(d, deviation, decoys) for d, decoys in sizes]
+            worst = min(cosine(method(split(key, image, scheme)[0]), image) for scheme in schemes)
+            yield f"{name}, masks of deviation {deviation:g}, cosine", worst, default, chance
     vectors, _ = split(key, image, published.GaussianSplinters(2048))
     mixed = rng.standard_normal((2048, 2048)) @ vectors
     found = cosine(leaks.smoothest_in_span(mixed, image.shape), image)
@@ -99,12 +102,12 @@ def matrix_rows(key, rng):
     def without_top(large):
         return cosine(leaks.drop_top_singular_values(large, 16), matrix)
 
-    def spectrum_error(large):
-        return np.linalg.norm(leaks.spectrum(large) - leaks.spectrum(matrix))
-
     yield "Entries of M read from Z₁, share", *map(share_read, (printed, default, other))
     yield "Dense U, V: top 16 dropped, cosine", *map(without_top, (dense, default, other))
-    yield "M's singular values, relative error", *map(spectrum_error, (printed, default, other))
+    graded = matrix * np.geomspace(1, 0.01, len(matrix))
+    sent = [call(key, graded)[0].large for call in (published.splint_matrix, sj.splint_matrix)]
+    errors = [np.linalg.norm(leaks.spectrum(z) - leaks.spectrum(graded)) for z in (*sent, other)]
+    yield "Ratios of M's singular values, error", *errors
 
 
 def recovered(key):

@@ -7,7 +7,7 @@ from jax import Array
 from splinterjax.audit.leaks.chance import label_test
 from splinterjax.audit.leaks.classifier import classifier_test
 from splinterjax.audit.leaks.report import Leak
-from splinterjax.decoys import fit_decoy, init_decoy
+from splinterjax.decoys import DecoyRun, fit_decoy, init_decoy
 from splinterjax.published import modified_em
 from splinterjax.stats import Mixture, fit_mixture
 
@@ -16,6 +16,10 @@ _COMPONENTS = 4
 _DRAWS = 2**13
 _EM_DRAWS = 2**16
 _LABEL_ROWS = 1024
+
+
+def _titled(name: str, run: DecoyRun) -> str:
+    return name if run.converged else f"{name} (uncertified)"
 
 
 def decoy_leaks(
@@ -33,12 +37,15 @@ def decoy_leaks(
         return Leak(name, "server", "which draws are decoys", "accuracy", *found)
 
     draws = target.sample(for_em, _EM_DRAWS)
-    run = modified_em(for_training, target, rows, tau=_TAU, labels=labels, em_data=draws)
+    run = modified_em(
+        for_training, target, rows, tau=_TAU, labels=labels, em_data=draws, max_steps=100
+    )
     samples = np.asarray(run.state.samples[run.mixture.weights.argmax()])
+    trained = fit_decoy(for_training, target, tau=_TAU)
     leaks = [
         told_apart("Untrained decoys", init_decoy(for_training, target).mixture),
-        told_apart("Decoys of fit_decoy", fit_decoy(for_training, target, tau=_TAU).mixture),
-        told_apart("Paper §6.3, modified EM", run.mixture),
+        told_apart(_titled("Decoys of fit_decoy", trained), trained.mixture),
+        told_apart(_titled("Paper §6.3, modified EM", run), run.mixture),
     ]
     if labels is not None:
         test = label_test(samples[:_LABEL_ROWS], labels[:_LABEL_ROWS], permutations=999)

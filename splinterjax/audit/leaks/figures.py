@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from splinterjax.audit.leaks.report import Leak
+from splinterjax.core.tiles import ceil_div
 
 _MOST_CLASSES = 4
 
@@ -29,9 +30,9 @@ def scores(leaks: Sequence[Leak]) -> Figure:
 def estimates(vectors: dict[str, np.ndarray]) -> Figure:
     """The first vector or image, beside estimates of it that are right up to a factor."""
     truth = next(iter(vectors.values()))
-    figure = Figure(figsize=(10, 2.8 * -(-len(vectors) // 3)), layout="constrained")
+    figure = Figure(figsize=(10, 2.8 * ceil_div(len(vectors), 3)), layout="constrained")
     for index, (title, vector) in enumerate(vectors.items()):
-        axes = figure.add_subplot(-(-len(vectors) // 3), 3, index + 1, title=title)
+        axes = figure.add_subplot(ceil_div(len(vectors), 3), 3, index + 1, title=title)
         scale = np.linalg.norm(truth) / (np.linalg.norm(vector) or 1)
         shown = vector * np.copysign(scale, np.vdot(vector, truth))
         if truth.ndim == 2:
@@ -45,7 +46,9 @@ def estimates(vectors: dict[str, np.ndarray]) -> Figure:
     return figure
 
 
-def classes(data: np.ndarray, samples: np.ndarray, labels: np.ndarray) -> Figure:
+def classes(
+    data: np.ndarray, samples: np.ndarray, labels: np.ndarray, columns: np.ndarray | None = None
+) -> Figure:
     """The commonest classes, along the column that parts them most, in the data and the samples."""
     names, counts = np.unique(labels, return_counts=True)
     names = names[np.argsort(-counts, kind="stable")[:_MOST_CLASSES]]
@@ -59,6 +62,10 @@ def classes(data: np.ndarray, samples: np.ndarray, labels: np.ndarray) -> Figure
             # A dollar sign would start a formula.
             label = "class " + str(name)[:30].replace("$", r"\$")
             axes.hist(rows[labels == name, column], bins, density=True, alpha=0.5, label=label)
-        axes.set(title=title, xlabel=f"Column {column}", ylabel="Density")
+        axes.set(
+            title=title,
+            xlabel=f"Column {column if columns is None else columns[column]}",
+            ylabel="Density",
+        )
     axes.legend()
     return figure

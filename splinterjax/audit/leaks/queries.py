@@ -15,14 +15,14 @@ from splinterjax.audit.leaks.report import Leak
 from splinterjax.published import DecoySplinters, GaussianSplinters, MixtureSplinters
 from splinterjax.schemes.database import Database
 from splinterjax.schemes.lattice import Lattice, LatticeSplinters, Layout, ring
-from splinterjax.schemes.protocol import respond, unsplint
+from splinterjax.schemes.protocol import ask, unsplint
 from splinterjax.schemes.splint import splint
 from splinterjax.schemes.statistical import Statistical
 from splinterjax.stats.mixture import Mixture, random_mixture
 
 # The paper asks for masks of large variance. This is in deviations of the data.
 _MASK_DEVIATION = 100.0
-_CLIENT_MARGIN = 0.01
+_ROUNDING = 1e-4
 
 
 def real_splinters(dim: int) -> int:
@@ -107,11 +107,11 @@ def _share_recovered(vectors: np.ndarray, products: np.ndarray, records: np.ndar
 def client_leaks(name: str, scheme: Any, key: Array, database: Database) -> list[Leak]:
     """What a client that follows the protocol learns of the records, beyond one answer."""
     records, dim = np.asarray(database.records, np.float64), database.info.dim
-    queries = np.linalg.qr(np.asarray(jax.random.normal(key, (dim, dim))))[0]
+    queries = np.linalg.qr(np.random.default_rng(0).standard_normal((dim, dim), np.float32))[0]
 
     def equations(query: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         splinters, secret = splint(key, query, database.info, scheme)
-        reply = respond(jax.random.fold_in(key, 0), database, splinters)
+        reply = ask(key, database, splinters)
         if isinstance(splinters, LatticeSplinters):
             return query[None], np.asarray(unsplint(secret, reply), np.float64)[None]
         return seen_vectors(splinters), np.asarray(reply.products, np.float64)
@@ -121,7 +121,7 @@ def client_leaks(name: str, scheme: Any, key: Array, database: Database) -> list
     def leak(recovers: str, count: int, by_design: bool) -> Leak:
         vectors, products = map(np.vstack, zip(*map(equations, queries[:count]), strict=True))
         score = _share_recovered(vectors, products, records)
-        broken = score > answer + _CLIENT_MARGIN * (1 - answer) / dim
+        broken = score > answer + _ROUNDING
         return Leak(name, "client", recovers, "share", score, answer, broken, by_design)
 
     leaks = [leak("records, from one reply", 1, isinstance(scheme, Statistical))]

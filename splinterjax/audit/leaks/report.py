@@ -44,7 +44,7 @@ class LeakReport:
     notes: tuple[str, ...]
     # For the pictures: one row and each scheme's estimate of it, and rows with their classes.
     example: dict[str, np.ndarray] = dataclasses.field(repr=False)
-    labelled: tuple[np.ndarray, np.ndarray, np.ndarray] | None = dataclasses.field(repr=False)
+    labelled: tuple[np.ndarray, ...] | None = dataclasses.field(repr=False)
 
     def __str__(self) -> str:
         table = [("Scheme", "Party", "Recovers", "Measure", "Score", "Chance", "Verdict")]

@@ -18,7 +18,8 @@ from splinterjax.audit.leaks.queries import (
 )
 from splinterjax.audit.leaks.report import LeakReport
 from splinterjax.core.arrays import ArrayLike, as_real
-from splinterjax.core.checks import raise_if, require_count
+from splinterjax.core.checks import require_count
+from splinterjax.core.tiles import ceil_div
 from splinterjax.keys import secret_key
 from splinterjax.published.labels import as_classes
 from splinterjax.schemes.database import Database
@@ -29,15 +30,23 @@ _MOST_ROWS = 16_384
 _MOST_COLUMNS = 1024
 _DECOY_COLUMNS = 16
 _RECORDS = 256
+_MOST_CLASSES = 16
 
 
 def _standardised(rows: np.ndarray, as_images: bool) -> np.ndarray:
-    """Columns about their medians at a spread near 1. Images keep their looks, at one scale."""
+    """Columns at mean 0 and deviation 1, outliers aside. Images keep their looks, at one scale."""
     if as_images:
         return rows / (np.sqrt(np.mean(rows**2)) or 1)
-    low, middle, high = np.quantile(rows, [0.05, 0.5, 0.95], axis=0)
-    spread = np.where(high > low, (high - low) / 3.3, rows.std(axis=0))
-    return (rows - middle) / np.where(np.ptp(rows, axis=0) > 0, spread, 1)
+    low, high = np.quantile(rows, [0.01, 0.99], axis=0)
+    bulk = np.where(high > low, rows.clip(low, high), rows)
+    return (rows - bulk.mean(axis=0)) / np.where(np.ptp(rows, axis=0) > 0, bulk.std(axis=0), np.inf)
+
+
+def _pooled(labels: np.ndarray) -> np.ndarray:
+    """The rarer classes as one, since the label test's time grows with their number."""
+    codes, shares = as_classes(labels, len(labels))
+    rank = np.argsort(-shares, kind="stable").argsort()
+    return np.where(rank[codes] < _MOST_CLASSES, labels, "(others)")
 
 
 def audit_leaks(
@@ -63,8 +72,8 @@ def audit_leaks(
     shape = (dim,) if image_shape is None else tuple(image_shape)
     if image_shape is not None and (len(shape) != 2 or min(shape) < 1 or math.prod(shape) != dim):
         raise ValueError(f"`image_shape` must be a height and width of {dim} pixels, not {shape}.")
-    if labels is not None:
-        as_classes(labels, count)
+    if labels is not None and np.shape(labels) != (count,):
+        raise ValueError(f"`labels` must have shape ({count},), not {np.shape(labels)}.")
     rng = np.random.default_rng(require_count(seed, "seed", 0))
     chosen = rng.choice(count, min(count, _MOST_ROWS), replace=False)
     rows = values[chosen].astype(np.float64)
@@ -73,19 +82,33 @@ def audit_leaks(
     rows = _standardised(rows, image_shape is not None).astype(np.float32)
     # A row of zeros has no direction to recover.
     chosen, rows = chosen[rows.any(axis=1)], rows[rows.any(axis=1)]
-    varying = np.flatnonzero(np.ptp(rows, axis=0)) if len(rows) >= _LEAST_ROWS else chosen[:0]
-    raise_if(
-        np.array(not varying.size), f"`table` needs {_LEAST_ROWS} rows that are not all alike."
-    )
-    classes = None if labels is None else np.asarray(labels)[chosen].astype(str)
-    key = secret_key(rng.bytes(32))
+    if len(rows) < _LEAST_ROWS or not np.ptp(rows, axis=0).any():
+        raise ValueError(f"`table` needs {_LEAST_ROWS} rows that are not all alike.")
+    classes = None if labels is None else _pooled(np.asarray(labels)[chosen].astype(str))
+    from threadpoolctl import threadpool_limits
 
+    # On busy cores, threads make the many small decompositions a hundred times slower.
+    with threadpool_limits(1, "blas"):
+        return _audit(count, rows, classes, shape, rng, progress)
+
+
+def _audit(
+    count: int,
+    rows: np.ndarray,
+    classes: np.ndarray | None,
+    shape: tuple[int, ...],
+    rng: np.random.Generator,
+    progress: Callable[[str], object],
+) -> LeakReport:
+    # Mixtures hide nothing, and an ordinary key compiles faster.
+    key, plain_key = secret_key(rng.bytes(32)), jax.random.key(int(rng.integers(2**31)))
+    dim, varying = rows.shape[1], np.flatnonzero(np.ptp(rows, axis=0))
     trials = min(len(rows), 200 if dim <= 128 else 32)
     queries, marks = rows[:trials], None if classes is None else classes[:trials]
     database = Database.from_records(rows[-_RECORDS:], public=True)
     keys = list(jax.random.split(key, trials))
     leaks, example = [], {"A row of the table": queries[0].reshape(shape)}
-    for name, scheme in query_schemes(jax.random.key(seed), dim).items():
+    for name, scheme in query_schemes(plain_key, dim).items():
         progress(name)
         sent = (splint(*pair, database.info, scheme)[0] for pair in zip(keys, queries, strict=True))
         found, example[name] = server_leaks(name, map(seen_vectors, sent), queries, marks, shape)
@@ -93,8 +116,9 @@ def audit_leaks(
     progress("Matrices")
     leaks += matrix_leaks(key, gram_matrices(rows, rng))
     progress("Decoys")
-    narrow = rows[:, varying[:: -(-len(varying) // _DECOY_COLUMNS)]]
-    found, samples = decoy_leaks(jax.random.key(seed), narrow, classes)
+    columns = varying[:: ceil_div(len(varying), _DECOY_COLUMNS)]
+    narrow = rows[:, columns]
+    found, samples = decoy_leaks(plain_key, narrow, classes)
 
     real = real_splinters(dim)
     notes = (
@@ -104,5 +128,5 @@ def audit_leaks(
         "A server's chance is the score with rows shuffled; a client's, what one answer gives.",
         "A scheme that is not broken by these tests may be broken by another.",
     )
-    labelled = None if classes is None else (narrow, samples, classes)
+    labelled = None if classes is None else (narrow, samples, classes, columns)
     return LeakReport(count, dim, (*leaks, *found), notes, example, labelled)
