@@ -118,8 +118,9 @@ def labels(cases):
             run = case.modified_em(labels=penalty)
             samples[penalty is not None] = run.state.samples[run.mixture.weights.argmax()]
         # Each statistic is quadratic in the rows.
-        permutations = int(np.clip(5e10 / len(case.rows) ** 2, 4, 99))
+        permutations = int(np.clip(1e10 / len(case.rows) ** 2, 3, 99))
         test = label_test(samples[True], case.labels, permutations=permutations, seed=case.seed)
+        as_high = round(test.p_value * (permutations + 1)) - 1
         one_hot = case.labels[:, None] == np.unique(case.labels)
         table.append(
             {
@@ -128,7 +129,7 @@ def labels(cases):
                 "Without the penalty": float(sj.distance_correlation(samples[False], one_hot)),
                 "With it": test.score,
                 "Mean with labels shuffled": test.chance,
-                "Shuffles": permutations,
+                "Shuffles that score as high": f"{as_high} of {permutations}",
             }
         )
     return table, figures.classes(case.rows, np.asarray(samples[True]), case.labels)

@@ -97,7 +97,7 @@ def matrix_rows(key, rng):
 
     def share_read(large):
         ratios = leaks.read_entries(large, 16) / matrix
-        return np.mean(np.isclose(ratios, np.median(ratios), rtol=1e-4, atol=0))
+        return np.mean(np.isclose(ratios, np.median(ratios[ratios != 0]), rtol=1e-4, atol=0))
 
     def without_top(large):
         return cosine(leaks.drop_top_singular_values(large, 16), matrix)

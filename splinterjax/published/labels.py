@@ -20,7 +20,8 @@ from splinterjax.stats.linalg import factor_and_whitener
 
 _BINS = 256
 _WIDTH = 0.04  # of a bin, in deviations
-_GOAL = 0.6
+# Well below the null, since one direction, or a stretched Z_b, can show more than the mean.
+_GOAL = 0.4
 _MAX_STEPS = 1000
 
 

@@ -24,11 +24,13 @@ from splinterjax.keys import secret_key
 from splinterjax.published.labels import as_classes
 from splinterjax.schemes.database import Database
 from splinterjax.schemes.splint import splint
+from splinterjax.schemes.statistical import Statistical
 
 _LEAST_ROWS = 32
 _MOST_ROWS = 16_384
 _MOST_COLUMNS = 1024
 _DECOY_COLUMNS = 16
+_QUERIES = 200
 _RECORDS = 256
 _MOST_CLASSES = 16
 
@@ -103,14 +105,15 @@ def _audit(
     # Mixtures hide nothing, and an ordinary key compiles faster.
     key, plain_key = secret_key(rng.bytes(32)), jax.random.key(int(rng.integers(2**31)))
     dim, varying = rows.shape[1], np.flatnonzero(np.ptp(rows, axis=0))
-    trials = min(len(rows), 200 if dim <= 128 else 32)
-    queries, marks = rows[:trials], None if classes is None else classes[:trials]
     database = Database.from_records(rows[-_RECORDS:], public=True)
-    keys = list(jax.random.split(key, trials))
-    leaks, example = [], {"A row of the table": queries[0].reshape(shape)}
+    keys = list(jax.random.split(key, min(len(rows), _QUERIES)))
+    leaks, example = [], {"A row of the table": rows[0].reshape(shape)}
     for name, scheme in query_schemes(plain_key, dim).items():
         progress(name)
-        sent = (splint(*pair, database.info, scheme)[0] for pair in zip(keys, queries, strict=True))
+        # Each set of statistical splinters takes time cubic in the columns.
+        trials = _LEAST_ROWS if isinstance(scheme, Statistical) and dim > 128 else len(keys)
+        queries, marks = rows[:trials], None if classes is None else classes[:trials]
+        sent = (splint(keys[i], query, database.info, scheme)[0] for i, query in enumerate(queries))
         found, example[name] = server_leaks(name, map(seen_vectors, sent), queries, marks, shape)
         leaks += found + client_leaks(name, scheme, key, database)
     progress("Matrices")
@@ -122,7 +125,7 @@ def _audit(
 
     real = real_splinters(dim)
     notes = (
-        f"Measured on {trials} queries, {database.info.count} records, and decoys for "
+        f"Measured on up to {len(keys)} queries, {database.info.count} records, and decoys for "
         f"{narrow.shape[1]} columns. The paper's schemes sent {real} splinters, and §5 "
         f"{real - 1} more as decoys.",
         "A server's chance is the score with rows shuffled; a client's, what one answer gives.",
