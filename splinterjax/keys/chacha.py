@@ -8,14 +8,15 @@ from jaxtyping import UInt32
 from splinterjax.core.tiles import ceil_div, tile_length
 
 _CONSTANTS = np.frombuffer(b"expand 32-byte k", "<u4")
-_Rows = tuple[Array, Array, Array, Array]
+# Word i of row r moves to place r − i, which turns columns into diagonals, and back again.
+_TURN = np.array([4 * row + (row - i) % 4 for row in range(4) for i in range(4)], np.int32)
 
 
 def _rotate(words: Array, bits: int) -> Array:
     return (words << bits) | (words >> (32 - bits))
 
 
-def _quarter_rounds(a: Array, b: Array, c: Array, d: Array) -> _Rows:
+def _quarter_rounds(a: Array, b: Array, c: Array, d: Array) -> tuple[Array, ...]:
     for first, second in ((16, 12), (8, 7)):
         a = a + b
         d = _rotate(d ^ a, first)
@@ -24,24 +25,16 @@ def _quarter_rounds(a: Array, b: Array, c: Array, d: Array) -> _Rows:
     return a, b, c, d
 
 
-def _shift_rows(rows: _Rows, sign: int) -> _Rows:
-    a, b, c, d = rows
-    return a, jnp.roll(b, sign, 0), jnp.roll(c, 2 * sign, 0), jnp.roll(d, 3 * sign, 0)
-
-
-def _double_round(rows: _Rows, _: None) -> tuple[_Rows, None]:
-    # Without the barrier XLA recomputes the column round for every row that it writes.
-    diagonals = lax.optimization_barrier(_shift_rows(_quarter_rounds(*rows), -1))
-    return _shift_rows(_quarter_rounds(*diagonals), 1), None
+def _round(state: UInt32[Array, "16 n"], _: None) -> tuple[Array, None]:
+    mixed = jnp.concatenate(_quarter_rounds(*jnp.split(state, 4)))
+    return mixed.at[_TURN].get(mode="promise_in_bounds"), None
 
 
 def blocks(key: UInt32[Array, " 8"], inputs: UInt32[Array, "4 n"]) -> UInt32[Array, "n 16"]:
     """One block per column of `inputs`, which holds a counter and three nonce words."""
     fixed = jnp.concatenate([_CONSTANTS, key])
     state = jnp.concatenate([jnp.broadcast_to(fixed[:, None], (12, inputs.shape[1])), inputs])
-    rows = state[:4], state[4:8], state[8:12], state[12:]
-    rows, _ = lax.scan(_double_round, rows, length=10)
-    return (jnp.concatenate(rows) + state).T
+    return (lax.scan(_round, state, length=20)[0] + state).T
 
 
 def keystream(key: UInt32[Array, " 8"], nonce: Array, count: int) -> UInt32[Array, " count"]:
