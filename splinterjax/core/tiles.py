@@ -51,3 +51,8 @@ def map_tiles(function: Callable[[Any], Any], items: Any, length: int) -> Any:
 
     tiles = jax.lax.map(function, jax.tree.map(cut, items))
     return jax.tree.map(lambda leaf: leaf.reshape(count + spare, *leaf.shape[2:])[:count], tiles)
+
+
+def materialise(array: jax.Array) -> jax.Array:
+    """`array`, computed once and stored. A barrier alone does not stop jax 0.10 from fusing."""
+    return jax.lax.optimization_barrier(jax.lax.fori_loop(0, 2, lambda _, value: -value, array))

@@ -13,7 +13,7 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, as_floats, as_real, matmul
 from splinterjax.core.checks import raise_if
-from splinterjax.core.tiles import ceil_div, on_cpu
+from splinterjax.core.tiles import ceil_div, materialise, on_cpu
 
 _LANDMARKS = 32
 _UNROLLED_COLUMNS = 32
@@ -58,7 +58,8 @@ def _tiles(rows: Float[Array, "n dim"]) -> _Tile:
 
 
 def _take(tiles: _Tile, index: Array) -> _Tile:
-    return jax.tree.map(lambda leaf: leaf[index], tiles)
+    # Stored, because XLA does not vectorise a loop into which it has fused a dynamic slice.
+    return jax.tree.map(lambda leaf: materialise(leaf[index]), tiles)
 
 
 def _shifted(distances: Array, a: _Tile, b: _Tile) -> Array:

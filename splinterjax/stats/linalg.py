@@ -20,6 +20,7 @@ from splinterjax.core.tiles import ceil_div, map_tiles, tile_length
 
 Matrices = Float[Array, "*batch p p"]
 
+_TINY_DIM = 6
 _SWEEP_DIM = 16
 _MAX_SWEEPS = 8  # each one is compiled separately
 
@@ -99,6 +100,19 @@ def _decompose(matrices: Matrices, wanted: tuple[str, ...]) -> list[Array]:
     return flattened(matrices)
 
 
+def _contract(a: Array, b: Array) -> Array:
+    """Σ_j a[j]·b[j]. Spelt out, since jax 0.10 reduces a broadcast product far slower."""
+    return sum(map(jnp.multiply, a, b), jnp.zeros((), a.dtype))
+
+
+def product(a: Float[Array, "*batch m p"], b: Float[Array, "*batch p n"]) -> Array:
+    """`a @ b` for equal leading axes. Tiny matrices share vector lanes, not a call each."""
+    if a.shape[-1] > _TINY_DIM:
+        return matmul(a, b)
+    left, right = (jnp.moveaxis(x, (-2, -1), (0, 1)) for x in (a.mT, b))
+    return jnp.moveaxis(_contract(left[:, :, None], right[:, None]), (0, 1), (-2, -1))
+
+
 def _symmetric(matrices: Matrices) -> Matrices:
     return (matrices + matrices.mT) / 2
 
@@ -118,7 +132,7 @@ def inverse_and_logdet(covariances: Matrices) -> tuple[Matrices, Array]:
 @inverse_and_logdet.defjvp
 def _inverse_and_logdet_jvp(primals: tuple, tangents: tuple) -> tuple:
     (inverse, logdet), (change,) = inverse_and_logdet(*primals), tangents
-    return (inverse, logdet), (-matmul(matmul(inverse, change), inverse), inner(inverse, change))
+    return (inverse, logdet), (-product(product(inverse, change), inverse), inner(inverse, change))
 
 
 @jax.custom_jvp
@@ -137,22 +151,24 @@ def _factor_and_whitener_jvp(primals: tuple, tangents: tuple) -> tuple:
 
 
 @jax.custom_jvp
-def logdet_plus_mahalanobis(covariances: Matrices, offsets: Float[Array, "*batch p"]) -> Array:
+def logdet_plus_mahalanobis(covariances: Float[Array, "n p p"], offsets: Array) -> Array:
     """log|Σ| + dᵀΣ⁻¹d, the part of a Gaussian's log density that varies."""
-    return _solve(covariances, offsets)[0]
-
-
-def _solve(covariances: Matrices, offsets: Array) -> tuple[Array, Matrices, Array]:
-    inverse, logdet = inverse_and_logdet(covariances)
-    solved = jnp.sum(inverse * offsets[..., None, :], axis=-1)
-    return logdet + jnp.sum(solved * offsets, axis=-1), inverse, solved
+    return _logdet_plus_mahalanobis_jvp((covariances, offsets), (covariances, offsets))[0]
 
 
 @logdet_plus_mahalanobis.defjvp
-def _logdet_plus_mahalanobis_jvp(primals: tuple, tangents: tuple) -> tuple:
-    value, inverse, solved = _solve(*primals)
-    slope = inverse - solved[..., :, None] * solved[..., None, :]
-    return value, inner(slope, tangents[0]) + 2 * jnp.sum(solved * tangents[1], axis=-1)
+def _logdet_plus_mahalanobis_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (inverse, logdet), offsets, change = inverse_and_logdet(primals[0]), primals[1], tangents[0]
+    if offsets.shape[1] > _SWEEP_DIM:
+        solved = matmul(inverse, offsets[:, :, None])
+        along_matrix, solved = inner(inverse - solved * solved.mT, change), solved[:, :, 0].T
+    else:
+        # The sweep left the batch last, and it is fastest to keep it there.
+        inverse, change = jnp.moveaxis(inverse, 0, -1), jnp.moveaxis(change, 0, -1)
+        solved = _contract(inverse, offsets.T[:, None])
+        along_matrix = jnp.sum((inverse - solved[:, None] * solved[None]) * change, axis=(0, 1))
+    value = logdet + jnp.sum(solved * offsets.T, axis=0)
+    return value, along_matrix + 2 * jnp.sum(solved * tangents[1].T, axis=0)
 
 
 @jax.custom_jvp

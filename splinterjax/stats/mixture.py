@@ -12,7 +12,7 @@ from jaxtyping import Float
 from splinterjax.core.arrays import ArrayLike, as_floats, matmul
 from splinterjax.core.checks import raise_if, require_count
 from splinterjax.core.pytrees import pytree
-from splinterjax.core.tiles import map_tiles, tile_length
+from splinterjax.core.tiles import map_tiles, materialise, tile_length
 from splinterjax.keys import require_key
 from splinterjax.stats.linalg import factor_and_whitener
 
@@ -155,11 +155,12 @@ def _log_prob(mixture: Mixture, points: Array) -> Array:
 
 def draw_noise(key: Array, n: int, like: Mixture, uniforms: int = 1) -> tuple[Array, Array]:
     """What `n` draws need, from one call of the generator: rows of uniforms, and of normals."""
-    dtype, width = like.means.dtype, uniforms + like.dim
-    # Drawn flat: XLA unrolls the generator over a short last axis, and takes seconds to compile it.
-    flat = jax.random.uniform(key, (n * width,), dtype, jnp.finfo(dtype).epsneg - 1, 1)
-    signed = flat.reshape(n, width)
-    return (signed[:, :uniforms] + 1) / 2, math.sqrt(2) * lax.erf_inv(signed[:, uniforms:])
+    dtype, split = like.means.dtype, n * uniforms
+    # Kept flat and stored: over a short last axis, XLA compiles for seconds and does not vectorise.
+    signed = jax.random.uniform(key, (split + n * like.dim,), dtype, jnp.finfo(dtype).epsneg - 1, 1)
+    signed = materialise(signed)
+    normals = materialise(math.sqrt(2) * lax.erf_inv(signed[split:]))
+    return (signed[:split].reshape(n, uniforms) + 1) / 2, normals.reshape(n, like.dim)
 
 
 def choose_components(weights: Array, uniform: Array) -> Array:
@@ -171,7 +172,9 @@ def choose_components(weights: Array, uniform: Array) -> Array:
     )
 
 
-def colour(means: Array, factors: Array, chosen: Array, normals: Array) -> Float[Array, "n dim"]:
+def colour(
+    means: Array, factors: Array, chosen: Array, normals: Float[Array, "n dim"]
+) -> Float[Array, "n dim"]:
     """Turn rows of standard normals into draws from the `chosen` components."""
     k, dim = means.shape
     # A product with every factor beats gathering one per row, until the factors are many.

@@ -8,12 +8,12 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
 from splinterjax.core.tiles import map_tiles, tile_length
-from splinterjax.stats.linalg import inverse_and_logdet, logdet_plus_mahalanobis
+from splinterjax.stats.linalg import inverse_and_logdet, logdet_plus_mahalanobis, product
 from splinterjax.stats.mixture import LOG_2PI, Mixture
 
 Table = Float[Array, "rows components"]
 
-_MAX_KEPT_BYTES = 2**28  # past this, a gradient recomputes the pairs' inverses
+_MAX_KEPT_BYTES = 2**26  # past this, pairs are taken in tiles, and a gradient recomputes them
 _MAX_SELECTED = 64
 
 
@@ -26,7 +26,7 @@ def kl_table(mixture: Mixture, rows: int) -> tuple[Table, Float[Array, " rows"]]
     """KL from each of the first `rows` components to every component, and their entropies."""
     precisions, logdets = inverse_and_logdet(mixture.covariances)
     offsets = mixture.means[None, :rows] - mixture.means[:, None]
-    squares = jnp.sum(matmul(offsets, precisions) * offsets, axis=-1).T
+    squares = jnp.sum(product(offsets, precisions) * offsets, axis=-1).T
     spread = traces(mixture.covariances[:rows], precisions) - mixture.dim
     table = (spread + squares + (logdets[None] - logdets[:rows, None])) / 2
     entropies = (logdets[:rows] + mixture.dim * (LOG_2PI + 1)) / 2
@@ -36,6 +36,7 @@ def kl_table(mixture: Mixture, rows: int) -> tuple[Table, Float[Array, " rows"]]
 def overlap_table(mixture: Mixture, rows: int) -> Table:
     """log ∫ f_a f_b for each of the first `rows` components against every component."""
     k, dim = mixture.means.shape
+    means, covariances = mixture.means, mixture.covariances
     # The table is symmetric, so each unordered pair is worked out once.
     first, second = np.triu_indices(rows, m=k)
     position = np.empty((k, k), np.int32)
@@ -43,20 +44,18 @@ def overlap_table(mixture: Mixture, rows: int) -> Table:
 
     def tile(pairs: tuple[Array, Array]) -> Array:
         a, b = pairs
-        if k <= _MAX_SELECTED:
-            # Selecting by a product leaves the pairs last, as the kernel wants them.
-            from_a, from_b = (jax.nn.one_hot(i, k, dtype=mixture.means.dtype).T for i in pairs)
-            sums = matmul(mixture.covariances.reshape(k, -1).T, from_a + from_b)
-            covariances = sums.T.reshape(-1, dim, dim)
-            offsets = matmul(mixture.means.T, from_a - from_b).T
-        else:
-            covariances = mixture.covariances[a] + mixture.covariances[b]
-            offsets = mixture.means[a] - mixture.means[b]
-        return logdet_plus_mahalanobis(covariances, offsets)
+        if k > _MAX_SELECTED or dim > 16:
+            return logdet_plus_mahalanobis(covariances[a] + covariances[b], means[a] - means[b])
+        # Selecting by a product is faster than a gather, and leaves the pairs in the vector lanes.
+        from_a, from_b = ((jnp.arange(k)[:, None] == i[None]).astype(means.dtype) for i in pairs)
+        sums = matmul(covariances.reshape(k, -1).T, from_a + from_b).reshape(dim, dim, -1)
+        offsets = matmul(means.T, from_a - from_b)
+        return logdet_plus_mahalanobis(jnp.moveaxis(sums, -1, 0), offsets.T)
 
-    pair_bytes = dim * dim * mixture.means.itemsize
-    if len(first) * pair_bytes > _MAX_KEPT_BYTES:
-        tile = jax.checkpoint(tile)
-    length = max(tile_length(len(first), pair_bytes // 4), k)
-    values = map_tiles(tile, (jnp.asarray(first), jnp.asarray(second)), length)
+    a, b = (jnp.asarray(np.pad(index, (0, -len(index) % 16))) for index in (first, second))
+    if len(a) * covariances[0].nbytes <= _MAX_KEPT_BYTES:
+        values = tile((a, b))
+    else:
+        length = max(tile_length(len(a), covariances[0].nbytes // 4), k)
+        values = map_tiles(jax.checkpoint(tile), (a, b), length)
     return -(dim * LOG_2PI + values[position[:rows]]) / 2

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int, UInt32
 
+from splinterjax.core.tiles import materialise
 from splinterjax.keys import bind_key
 from splinterjax.keys.secret import KEY_WORDS
 from splinterjax.schemes.lattice import ring
@@ -20,7 +21,7 @@ def encrypt(
     """
     packing = layout.packing(len(integers))
     # One evaluation for both uses: fused copies of the caller's rounding could differ.
-    integers = ring.materialise(integers)
+    integers = materialise(integers)
     bound = bind_key(key, f"lattice {layout.operation} {packing} {shift}", integers, *also)
     bits = jax.random.bits(bound, (2 * KEY_WORDS + ring.DEGREE,), jnp.uint32)
     # The first seed is sent, and gives a. The second is kept, and gives e.

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Complex, Float, Int, UInt32
 
-from splinterjax.core.tiles import ceil_div, on_cpu
+from splinterjax.core.tiles import ceil_div, materialise, on_cpu
 from splinterjax.keys.secret import Use, stream
 
 DEGREE = 2048
@@ -41,11 +41,6 @@ def wide(function: Callable[..., Any], *arguments: Any) -> Any:
             return function(*arguments)
 
     return scoped(*arguments)
-
-
-def materialise(array: Array) -> Array:
-    """`array`, computed once and stored. A barrier alone does not stop jax 0.10 from fusing."""
-    return lax.optimization_barrier(lax.fori_loop(0, 2, lambda _, value: -value, array))
 
 
 def in_tiles(function: Callable[[Array, int], Any], count: int, longest: int, axis: int = 0) -> Any:

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Float, UInt32
 
 from splinterjax.core.arrays import matmul
-from splinterjax.core.tiles import ceil_div
+from splinterjax.core.tiles import ceil_div, materialise
 from splinterjax.keys import bind_key, require_secret_key
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.client import receipt
@@ -54,7 +54,7 @@ def _multiply(packing: Packing, matrices: Array, spectrum: Array) -> _Answers:
 
     def tile(start: Array, length: int) -> _Answers:
         # Copied out first: fused into the transpose, these strided reads would miss the cache.
-        taken = ring.materialise(lax.dynamic_slice_in_dim(products, start, length, axis=2))
+        taken = materialise(lax.dynamic_slice_in_dim(products, start, length, axis=2))
         re, im = jnp.split(taken, 2, axis=1)
         masks, bodies = jnp.split(lax.complex(re, im).transpose(2, 1, 0), 2, axis=1)
         masks = ring.from_spectrum(masks).swapaxes(1, 2).reshape(length, ring.DEGREE)

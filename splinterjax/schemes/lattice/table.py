@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Float, Int, Real, UInt32
 
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.core.tiles import ceil_div, on_cpu
+from splinterjax.core.tiles import ceil_div, materialise, on_cpu
 from splinterjax.keys import bind_key, key_from_words
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.meshes import jit_on_any_mesh
@@ -87,7 +87,7 @@ def transform_blocks(
     scales = power_of_two(RECORD_BITS - exponents.astype(jnp.int32), jnp.float64)
     scaled = jnp.where(scales[:, None] > 0, rows * scales[:, None], 0)
     integers = jnp.floor(scaled + _dither(packing.dim)[None]).astype(jnp.int32)
-    polynomials = packing.record_polynomials(ring.materialise(integers))
+    polynomials = packing.record_polynomials(materialise(integers))
 
     def tile(start: Array, length: int) -> Array:
         spectra = ring.to_spectrum(lax.dynamic_slice_in_dim(polynomials, start, length))
