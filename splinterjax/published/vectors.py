@@ -17,6 +17,7 @@ from splinterjax.core.pytrees import pytree, static
 from splinterjax.keys import bind_key
 from splinterjax.published.coefficients import draw_coefficients
 from splinterjax.schemes.database import DatabaseInfo
+from splinterjax.schemes.lattice.ring import materialise
 from splinterjax.schemes.vectors import VectorSecret, VectorSplinters, rounding_error
 from splinterjax.stats.linalg import factor_and_whitener
 from splinterjax.stats.mixture import Mixture, choose_components, colour, draw_noise
@@ -98,7 +99,9 @@ class GaussianSplinters(_Published):
             ) from None
         for_draws, for_coefficients = jax.random.split(key)
         alphas = draw_coefficients(for_coefficients, (queries, drawn + 1), self.bits, rows.dtype)
-        normals = jax.random.normal(for_draws, (queries, drawn, dim), rows.dtype)
+        # Fused into a loop over a short last axis, drawing is three times slower.
+        normals = materialise(jax.random.normal(for_draws, (queries * drawn * dim,), rows.dtype))
+        normals = normals.reshape(queries, drawn, dim)
         real = jnp.concatenate([alphas[:, :masks], alphas[:, -1:]], axis=1)
         return _Draws(normals * deviations[None] / alphas[:, :-1, None], real)
 
