@@ -14,10 +14,10 @@ from jaxtyping import Float
 from splinterjax.core.arrays import ArrayLike, as_floats
 from splinterjax.core.checks import raise_if, require_count
 from splinterjax.core.pytrees import pytree, static
+from splinterjax.core.tiles import materialise
 from splinterjax.keys import bind_key
 from splinterjax.published.coefficients import draw_coefficients
 from splinterjax.schemes.database import DatabaseInfo
-from splinterjax.schemes.lattice.ring import materialise
 from splinterjax.schemes.vectors import VectorSecret, VectorSplinters, rounding_error
 from splinterjax.stats.linalg import factor_and_whitener
 from splinterjax.stats.mixture import Mixture, choose_components, colour, draw_noise

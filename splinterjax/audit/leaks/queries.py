@@ -48,15 +48,18 @@ def query_schemes(key: Array, dim: int) -> dict[str, Any]:
 @jax.jit
 def _lattice_vectors(splinters: LatticeSplinters) -> Array:
     packing = Layout(splinters.operation, splinters.count, splinters.dim).packing(1)
+    # Packing the numbers 1 to dim shows where each coordinate lies, and with which sign.
+    numbers = packing.query_chunks(jnp.arange(1, packing.dim + 1)[None])
+    numbers = packing.query_polynomials(numbers).reshape(-1)
+    places = jnp.flatnonzero(numbers, size=packing.dim)
+    places = places[jnp.abs(numbers[places]).argsort()]
 
-    def carriers(seed: Array, bodies: Array) -> Array:
+    def coefficients(seed: Array, bodies: Array) -> Array:
         both = jnp.stack([ring.uniform(seed, jnp.arange(len(bodies))), ring.unpack(bodies)])
-        return ring.centred(both[:, :, : packing.width]).astype(jnp.float32).reshape(2, -1)
+        return ring.centred(both).astype(jnp.float32).reshape(2, -1)
 
-    places = packing.query_polynomials(jnp.arange(-packing.dim, 0)[None]).reshape(-1)
-    return ring.wide(carriers, splinters.seed, splinters.bodies[0])[
-        :, places.argsort()[: packing.dim]
-    ]
+    both = ring.wide(coefficients, splinters.seed, splinters.bodies[0])
+    return both[:, places] * jnp.sign(numbers[places])[None]
 
 
 def seen_vectors(splinters: Any) -> np.ndarray:

@@ -38,8 +38,8 @@ def test_lattice_splinters_would_show_a_query_if_they_had_no_mask():
     like = info_for(64).layout("scores").splinters_like(1)
     packing = info_for(64).layout("scores").packing(1)
     with jax.enable_x64(True):
-        message = np.asarray(packing.query_polynomials((DIGITS[7:8] - 8).astype(np.int64) << 20))
-        bodies = ring.pack(np.pad(message, ((0, 0), (0, ring.DEGREE - message.shape[1]))))
+        chunks = packing.query_chunks((DIGITS[7:8] - 8).astype(np.int64) << 20)
+        bodies = ring.pack(packing.query_polynomials(chunks))
     bare = LatticeSplinters(np.ones(8, np.uint32), bodies[None], "scores", like.count, like.dim, 1)
     assert leaks.record_in_span(leaks.seen_vectors(bare), DIGITS - 8) == 7
 
