@@ -22,6 +22,22 @@ def cells(row):
     return [row.work, *times, ratio, target, row.note]
 
 
+def plot(rows, path):
+    from matplotlib.figure import Figure
+
+    rows = [row for row in reversed(rows) if row["peer_time"] and row["target"]]
+    figure = Figure(figsize=(10, 1.2 + 0.24 * len(rows)), layout="constrained")
+    axes, places = figure.subplots(), range(len(rows))
+    ratios = [row["peer_time"] / row["ours"] for row in rows]
+    axes.barh(places, [ratio - 1 for ratio in ratios], left=1, label="measured")
+    axes.scatter([row["target"] for row in rows], places, c="black", marker="|", label="target")
+    axes.set_yticks(places, [row["work"] for row in rows], fontsize=8)
+    axes.set(xscale="log", xlabel="The peer's time over ours", ylim=(-1, len(rows)))
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.legend()
+    figure.savefig(path, dpi=100)
+
+
 def main():
     subjects = [module.name for module in pkgutil.iter_modules(speed.__path__)]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -29,6 +45,7 @@ def main():
     parser.add_argument("--data", type=Path, help="a folder with the real data sets")
     parser.add_argument("--quick", action="store_true", help="only the small sizes")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
+    parser.add_argument("--plot", type=Path, help="also draw the ratios in this image")
     options = parser.parse_args()
     if unknown := set(options.subjects) - set(subjects):
         parser.error(f"unknown subject: {', '.join(sorted(unknown))}")
@@ -43,6 +60,8 @@ def main():
             report["rows"].append({"subject": subject, **dataclasses.asdict(row)})
     if options.json:
         options.json.write_text(json.dumps(report, indent=1))
+    if options.plot:
+        plot(report["rows"], options.plot)
 
 
 if __name__ == "__main__":

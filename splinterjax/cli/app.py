@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from splinterjax.cli import audit_budget, demo, query, serve, token, train
+from splinterjax.cli import audit_budget, audit_leaks, demo, query, serve, token, train
 from splinterjax.cli.runtime import remember_programs
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 audit = typer.Typer(help="Measure what each party can learn.", no_args_is_help=True)
+audit.command()(audit_leaks.leaks)
 audit.command()(audit_budget.budget)
 
 app.command()(demo.demo)

@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 _FILE = "state.sqlite"
-_SCHEMA = """
+_FORMAT_VERSION = 1
+_SCHEMA = f"""
     PRAGMA journal_mode = WAL;
+    PRAGMA user_version = {_FORMAT_VERSION};
     CREATE TABLE IF NOT EXISTS server (id INTEGER PRIMARY KEY, key BLOB NOT NULL);
     CREATE TABLE IF NOT EXISTS tokens (
         id INTEGER PRIMARY KEY,
@@ -57,6 +59,8 @@ class State:
             # SQLite gives its journal the same permissions.
             self._path.touch(0o600)
         try:
+            if self._sql.execute("PRAGMA user_version").fetchone()[0] > _FORMAT_VERSION:
+                raise OSError(f"{self._path} is from a later version; upgrade splinterjax.")
             self._sql.executescript(_SCHEMA)
             self._sql.execute(
                 "INSERT OR IGNORE INTO server VALUES (1, ?)", [secrets.token_bytes(32)]

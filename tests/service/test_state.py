@@ -68,3 +68,9 @@ def test_a_damaged_file_is_an_error_and_not_a_fresh_budget(tmp_path):
     (tmp_path / "state.sqlite").write_bytes(b"not a database, but long enough to have a header")
     with pytest.raises(OSError, match="Cannot use"):
         State(tmp_path)
+
+
+def test_a_state_from_a_later_version_is_refused(tmp_path):
+    State(tmp_path)._sql.execute("PRAGMA user_version = 2")
+    with pytest.raises(OSError, match="later version"):
+        State(tmp_path)

@@ -132,13 +132,13 @@ def test_total_variation_has_the_gradient_of_the_closed_form(key):
         means, unit = jnp.array([[0.0], [50.0]]), jnp.ones((2, 1, 1))
         f = sj.Mixture(jnp.stack([weight, 1 - weight]), means, unit)
         g = sj.Mixture(jnp.array([1.0, 0.0]), means + shift, unit)
-        return sj.total_variation(key, f, g).estimate
+        return sj.total_variation(key, f, g, draws=2**19).estimate
 
     # TV = 1 − wΦ(−t) − Φ(t − s), where the densities cross at −t.
     weight, shift = 0.6, 1.0
     t = -(shift / 2 + np.log(weight) / shift)
     expected = -jax.scipy.stats.norm.cdf(t), jax.scipy.stats.norm.pdf(t + shift)
-    np.testing.assert_allclose(jax.grad(estimate, (0, 1))(weight, shift), expected, atol=0.015)
+    np.testing.assert_allclose(jax.grad(estimate, (0, 1))(weight, shift), expected, atol=0.007)
 
 
 def test_a_decoy_of_nan_is_never_certified(rng):

@@ -1,0 +1,60 @@
+"""Promises about the package as a whole."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+import splinterjax as sj
+
+LAYERS = ["core", "keys", "stats", "decoys", "schemes", "tasks", "published", "audit"]
+LAYERS += ["service", "cli"]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_one_way(layer):
+    allowed = LAYERS[: LAYERS.index(layer) + 1]
+    for file in Path(sj.__file__).with_name(layer).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not getattr(node, "level", 0), file
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for root, *rest in ((prefix + alias.name).split(".") for alias in node.names):
+                    assert root != "splinterjax" or (rest and rest[0] in allowed), file
+
+
+def test_importing_loads_no_extras_and_touches_no_device():
+    program = """
+import sys, splinterjax, jax
+assert not {"fastapi", "uvicorn", "matplotlib", "duckdb", "xgboost", "typer"} & set(sys.modules)
+assert not jax.config.jax_enable_x64
+jax.config.update("jax_num_cpu_devices", 3)  # refused once a device is in use
+assert jax.device_count("cpu") == 3
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_every_product_states_its_precision(key):
+    """Otherwise a GPU multiplies float32 with three digits."""
+
+    def everything(rows):
+        target = sj.fit_mixture(key, rows, 2).mixture
+        decoy = sj.fit_decoy(key, target, data=rows).mixture
+        database = sj.Database.from_records(rows, public=True)
+        square = rows[: rows.shape[1]]
+        return (
+            sj.inner_products(key, rows, database, sj.Statistical(target, decoy)),
+            sj.inner_products(key, rows[0], database),
+            sj.solve(key, square, square, sj.Inverter()),
+            jax.grad(sj.kl_surrogate)(target, decoy),
+            jax.grad(sj.distance_correlation)(rows, rows),
+        )
+
+    for dim in (8, 70):
+        program = jax.jit(everything).lower(jax.ShapeDtypeStruct((100, dim), "float32")).as_text()
+        products = [line for line in program.splitlines() if "dot_general" in line]
+        assert products
+        assert [line for line in products if "HIGHEST" not in line] == []
