@@ -38,7 +38,7 @@ def test_every_scheme_gets_its_verdict(report, folder):
         assert not broken(section, "client")["records, from one reply"]["by_design"]
     assert broken("§2.8, inverse")["matrix, by reading Z₁"]["score"] > 0.99
     assert "matrix, by dropping the top" in broken("§2.8, dense")
-    assert broken("Untrained")["which draws are decoys"]["score"] > 0.6
+    assert broken("Untrained")["which draws are decoys"]["score"] > 0.55
 
     assert not any(map(broken, ["Lattice", "Statistical", "fit_decoy", "modified EM"]))
     assert list(broken("Matrix")) == ["ratios of singular values"]

@@ -8,6 +8,7 @@ from splinterjax.published import DecoySplinters, GaussianSplinters, MixtureSpli
 from splinterjax.published.coefficients import draw_coefficients
 
 RECORDS, QUERIES = np.split(np.random.default_rng(0).standard_normal((1007, 2), np.float32), [7])
+QUERIES += np.sign(QUERIES)  # a query near zero would be refused, as lost in the masks
 
 
 def mixtures_at(*centres):
@@ -98,3 +99,13 @@ def test_a_query_that_is_not_finite_is_named(key, database):
     queries = np.where(np.arange(len(QUERIES))[:, None] == 3, np.float32("nan"), QUERIES)
     with pytest.raises(ValueError, match="Query 3"):
         sj.splint(key, queries, database.info, GAUSSIAN)
+
+
+def test_64_bit_coefficients_carry_far_larger_masks(key, x64):
+    records, queries = RECORDS.astype(float), QUERIES[:3].astype(float)
+    database, scheme = (
+        sj.Database.from_records(records, public=True),
+        GaussianSplinters(4, 1e7, 0, 64),
+    )
+    scores = sj.inner_products(key, queries, database, scheme)
+    np.testing.assert_allclose(scores, queries @ records.T, atol=1e-6)
