@@ -1,7 +1,7 @@
 """One kernel for the factors, inverses and log-determinants of many small covariances.
 
-It calls no LAPACK: that takes small matrices one at a time, and two batched calls in one
-program can deadlock jax 0.10.2. A matrix that is not positive definite gives NaN.
+LAPACK is slow on small matrices, and two batched calls of it in one program can deadlock jax
+0.10.2, so it gets only large ones, singly. A matrix that is not positive definite gives NaN.
 """
 
 from functools import partial
@@ -11,18 +11,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, as_floats, matmul
 from splinterjax.core.checks import raise_if
 from splinterjax.core.shards import on_shards
-from splinterjax.core.tiles import ceil_div, map_tiles, tile_length
+from splinterjax.core.tiles import map_tiles, on_cpu, tile_length
 
 Matrices = Float[Array, "*batch p p"]
 
 _TINY_DIM = 6
 _SWEEP_DIM = 16
-_MAX_SWEEPS = 8  # each one is compiled separately
+_HALVED_DIM = 64  # each half's sweep is compiled separately
+_FEW_MATRICES = 32  # too few to fill the vector lanes
 
 
 class _Parts(NamedTuple):
@@ -59,16 +61,15 @@ def _sweep(matrices: Matrices) -> _Parts:
     return _Parts(factor, -jnp.tril(rows), -jnp.moveaxis(table, -1, 0), logdet)
 
 
-def _halve(matrices: Matrices, sweep_dim: int | None = None) -> _Parts:
+def _halve(matrices: Matrices) -> _Parts:
     """Halve large matrices, so that most of their work is matrix products."""
     dim = matrices.shape[-1]
-    sweep_dim = sweep_dim or max(_SWEEP_DIM, ceil_div(dim, _MAX_SWEEPS))
-    if dim <= sweep_dim:
+    if dim <= _SWEEP_DIM:
         return _sweep(matrices)
     half = dim // 2
-    top = _halve(matrices[:, :half, :half], sweep_dim)
+    top = _halve(matrices[:, :half, :half])
     across = matmul(top.whitener, matrices[:, :half, half:])
-    bottom = _halve(matrices[:, half:, half:] - matmul(across.mT, across), sweep_dim)
+    bottom = _halve(matrices[:, half:, half:] - matmul(across.mT, across))
     corner = -matmul(bottom.whitener, matmul(across.mT, top.whitener))
     zeros = jnp.zeros_like(across)
     factor = jnp.block([[top.factor, zeros], [across.mT, bottom.factor]])
@@ -76,12 +77,23 @@ def _halve(matrices: Matrices, sweep_dim: int | None = None) -> _Parts:
     return _Parts(factor, whitener, matmul(whitener.mT, whitener), top.logdet + bottom.logdet)
 
 
+def _by_cholesky(matrices: Matrices) -> _Parts:
+    def one(matrix: Array) -> _Parts:
+        factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
+        whitener = solve_triangular(factor, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True)
+        logdet = 2 * jnp.sum(jnp.log(jnp.diagonal(factor)))
+        return _Parts(factor, whitener, matmul(whitener.T, whitener), logdet)
+
+    return lax.map(one, matrices) if on_cpu() else jax.vmap(one)(matrices)
+
+
 @partial(jax.jit, static_argnums=1)
 def _decompose(matrices: Matrices, wanted: tuple[str, ...]) -> list[Array]:
     """The named parts, for any leading axes. Work that only the others need is dropped."""
 
     def one_tile(tile: Matrices) -> list[Array]:
-        parts = _halve(tile)
+        largest = _SWEEP_DIM if len(tile) < _FEW_MATRICES else _HALVED_DIM
+        parts = _by_cholesky(tile) if tile.shape[-1] > largest else _halve(tile)
         return [getattr(parts, name) for name in wanted]
 
     @custom_vmap
@@ -89,7 +101,7 @@ def _decompose(matrices: Matrices, wanted: tuple[str, ...]) -> list[Array]:
         *batch, dim, _ = matrices.shape
         flat = matrices.reshape(-1, dim, dim)
         length = tile_length(len(flat), dim * min(dim, _SWEEP_DIM) * flat.itemsize)
-        parts = map_tiles(one_tile, flat, length)
+        parts = map_tiles(one_tile, flat, len(flat) if dim > _HALVED_DIM else length)
         return [part.reshape((*batch, *part.shape[1:])) for part in parts]
 
     # A vmap axis joins the lanes.

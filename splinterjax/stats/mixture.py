@@ -12,11 +12,12 @@ from jaxtyping import Float
 from splinterjax.core.arrays import ArrayLike, as_floats, matmul
 from splinterjax.core.checks import raise_if, require_count
 from splinterjax.core.pytrees import pytree
-from splinterjax.core.tiles import map_tiles, materialise, tile_length
+from splinterjax.core.tiles import ceil_div, map_tiles, materialise, on_cpu, tile_length
 from splinterjax.keys import require_key
 from splinterjax.stats.linalg import factor_and_whitener
 
 LOG_2PI = math.log(2 * math.pi)
+_SAMPLE_TILE = 2**14  # values; the same on every device, so that a key gives the same draws
 _MAX_ASYMMETRY = 0.01  # as a correlation
 
 
@@ -194,10 +195,18 @@ def colour(
 
 @partial(jax.jit, static_argnums=2)
 def _sample(mixture: Mixture, key: Array, n: int) -> Array:
-    uniform, normals = draw_noise(key, n, mixture)
     factors, _ = factor_and_whitener(mixture.covariances)
-    chosen = choose_components(mixture.weights, uniform[:, 0])
-    return colour(mixture.means, factors, chosen, normals)
+    length = min(n, 64 * ceil_div(_SAMPLE_TILE, 64 * mixture.dim))
+
+    def tile(key: Array) -> Array:
+        uniform, normals = draw_noise(key, length, mixture)
+        chosen = choose_components(mixture.weights, uniform[:, 0])
+        return colour(mixture.means, factors, chosen, normals)
+
+    if length == n:
+        return tile(key)
+    keys = jax.random.split(key, ceil_div(n, length))
+    return lax.map(tile, keys, batch_size=None if on_cpu() else 1024).reshape(-1, mixture.dim)[:n]
 
 
 def random_mixture(key: Array, dim: int, components: int) -> Mixture:
