@@ -8,6 +8,8 @@ import jax.numpy as jnp
 
 _CPU_TILE_BYTES = 2**19
 _ACCELERATOR_TILE_BYTES = 2**28
+# Work that passes over its tile in place is faster on tiles this many times longer.
+SHARED_CACHE = 4
 
 
 def on_cpu() -> bool:

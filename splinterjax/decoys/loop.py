@@ -9,6 +9,7 @@ from jax.tree_util import Partial
 from jaxtyping import Float
 
 from splinterjax.core.pool import pooled_loop
+from splinterjax.core.tiles import SHARED_CACHE
 from splinterjax.decoys.certificate import LOOK_EVERY, look
 from splinterjax.stats.mixture import Mixture
 
@@ -74,7 +75,7 @@ def train_until_certified(
         turn,
         (key, target, step if isinstance(step, Partial) else Partial(step), state.steps),
         (state, History(blank, blank), blank[0], state.steps),
-        item_bytes=pairs * target.covariances[0].nbytes // 4,
+        item_bytes=pairs * target.covariances[0].nbytes // SHARED_CACHE,
     )
     history = History(history.objective[:max_steps], history.tv[:max_steps])
     return DecoyRun(state.mixture, bound, bound <= tau, state.steps, state, history)

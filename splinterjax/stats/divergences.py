@@ -10,6 +10,7 @@ from jax import Array, lax
 from splinterjax.core.arrays import matmul
 from splinterjax.core.batching import tiled_scalar
 from splinterjax.core.checks import require_choice, require_count
+from splinterjax.core.tiles import SHARED_CACHE
 from splinterjax.stats.linalg import inner
 from splinterjax.stats.mixture import Mixture, join, log_weighted_sum, require_mixture
 from splinterjax.stats.pairs import Table, kl_table, overlap_table, traces
@@ -83,7 +84,7 @@ def _coupled(f: Mixture, g: Mixture, rounds: int) -> Array:
 @partial(jax.jit, static_argnums=(0, 1))
 def _compiled(formula: Callable[..., Array], options: tuple, f: Mixture, g: Mixture) -> Array:
     pair_bytes = f.components * (f.covariances.nbytes // 2 + g.covariances.nbytes)
-    return tiled_scalar(lambda f, g: formula(f, g, *options), pair_bytes, f, g)
+    return tiled_scalar(lambda f, g: formula(f, g, *options), pair_bytes // SHARED_CACHE, f, g)
 
 
 def _evaluate(formula: Callable[..., Array], f: Mixture, g: Mixture, *options: object) -> Array:

@@ -17,7 +17,7 @@ from jaxtyping import Float
 from splinterjax.core.arrays import ArrayLike, as_floats, matmul
 from splinterjax.core.checks import raise_if
 from splinterjax.core.shards import on_shards
-from splinterjax.core.tiles import map_tiles, on_cpu, tile_length
+from splinterjax.core.tiles import SHARED_CACHE, map_tiles, on_cpu, tile_length
 
 Matrices = Float[Array, "*batch p p"]
 
@@ -100,7 +100,7 @@ def _decompose(matrices: Matrices, wanted: tuple[str, ...]) -> list[Array]:
     def flattened(matrices: Matrices) -> list[Array]:
         *batch, dim, _ = matrices.shape
         flat = matrices.reshape(-1, dim, dim)
-        length = tile_length(len(flat), dim * min(dim, _SWEEP_DIM) * flat.itemsize)
+        length = tile_length(len(flat), dim * min(dim, _SWEEP_DIM) * flat.itemsize // SHARED_CACHE)
         parts = map_tiles(one_tile, flat, len(flat) if dim > _HALVED_DIM else length)
         return [part.reshape((*batch, *part.shape[1:])) for part in parts]
 

@@ -7,7 +7,7 @@ from jax import Array
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.core.tiles import map_tiles, tile_length
+from splinterjax.core.tiles import SHARED_CACHE, map_tiles, tile_length
 from splinterjax.stats.linalg import inverse_and_logdet, logdet_plus_mahalanobis, product
 from splinterjax.stats.mixture import LOG_2PI, Mixture
 
@@ -56,6 +56,6 @@ def overlap_table(mixture: Mixture, rows: int) -> Table:
     if len(a) * covariances[0].nbytes <= _MAX_KEPT_BYTES:
         values = tile((a, b))
     else:
-        length = max(tile_length(len(a), covariances[0].nbytes // 4), k)
+        length = max(tile_length(len(a), covariances[0].nbytes // SHARED_CACHE), k)
         values = map_tiles(jax.checkpoint(tile), (a, b), length)
     return -(dim * LOG_2PI + values[position[:rows]]) / 2
