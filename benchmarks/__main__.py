@@ -1,25 +1,14 @@
 """Print a Markdown table of splinterjax's speed beside its peers."""
 
 import argparse
-import dataclasses
-import importlib
 import json
+import multiprocessing
 import pkgutil
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks import speed
-from benchmarks.harness import duration, environment
-
-HEADER = ["Work", "Ours", "First call", "Peer", "Peer's time", "Ratio", "Target", "Note"]
-
-
-def cells(row):
-    ratio = "" if row.ratio is None else f"{float(f'{row.ratio:.3g}'):g}×"
-    target = "" if row.target is None else f"{row.target:g}×"
-    if ratio and target and row.ratio < row.target:
-        target += " (missed)"
-    times = [duration(row.ours), duration(row.first_call), row.peer, duration(row.peer_time)]
-    return [row.work, *times, ratio, target, row.note]
+from benchmarks.harness import HEADER, environment, print_cells, run_subject
 
 
 def plot(rows, path):
@@ -53,11 +42,11 @@ def main():
     report = {"environment": environment(), "rows": []}
     print(json.dumps(report["environment"]), end="\n\n")
     for line in (HEADER, ["---"] * len(HEADER)):
-        print("|", " | ".join(line), "|")
+        print_cells(line)
     for subject in options.subjects or subjects:
-        for row in importlib.import_module(f"benchmarks.speed.{subject}").rows(options):
-            print("|", " | ".join(cells(row)), "|", flush=True)
-            report["rows"].append({"subject": subject, **dataclasses.asdict(row)})
+        # A process each, so that no subject inherits another's programs, memory or threads.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            report["rows"] += process.submit(run_subject, subject, options).result()
     if options.json:
         options.json.write_text(json.dumps(report, indent=1))
     if options.plot:

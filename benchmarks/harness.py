@@ -1,6 +1,7 @@
 """Timing the product beside its peers, in one process and on one input."""
 
 import dataclasses
+import importlib
 import os
 import platform
 import statistics
@@ -9,6 +10,8 @@ from importlib import metadata
 from pathlib import Path
 
 import jax
+
+HEADER = ["Work", "Ours", "First call", "Peer", "Peer's time", "Ratio", "Target", "Note"]
 
 
 @dataclasses.dataclass
@@ -82,3 +85,25 @@ def duration(seconds):
         if seconds >= size:
             return f"{float(f'{seconds / size:.3g}'):g} {unit}"
     return f"{float(f'{seconds * 1e6:.3g}'):g} µs"
+
+
+def cells(row):
+    ratio = "" if row.ratio is None else f"{float(f'{row.ratio:.3g}'):g}×"
+    target = "" if row.target is None else f"{row.target:g}×"
+    if ratio and target and row.ratio < row.target:
+        target += " (missed)"
+    times = [duration(row.ours), duration(row.first_call), row.peer, duration(row.peer_time)]
+    return [row.work, *times, ratio, target, row.note]
+
+
+def print_cells(line):
+    print("|", " | ".join(line), "|", flush=True)
+
+
+def run_subject(subject, options):
+    """Print one subject's rows as they come, and return them."""
+    rows = []
+    for row in importlib.import_module(f"benchmarks.speed.{subject}").rows(options):
+        print_cells(cells(row))
+        rows.append({"subject": subject, **dataclasses.asdict(row)})
+    return rows

@@ -15,7 +15,7 @@ from sklearn.mixture import GaussianMixture
 
 import splinterjax as sj
 from benchmarks import reference
-from benchmarks.harness import duration, environment, race
+from benchmarks.harness import duration, environment, print_cells, race
 
 # Dimension, components and rows.
 SHAPES = [(1, 1, 101), (7, 200, 10_007), (23, 5, 100_003), (100, 13, 5_003), (384, 2, 1_009)]
@@ -76,7 +76,7 @@ def main():
     print(json.dumps(environment()), end="\n\n")
     header = ["p, k, rows", *(", ".join(map(str, shape)) for shape in SHAPES)]
     for line in [header, ["---"] * len(header), *([name, *cells] for name, cells in table.items())]:
-        print("|", " | ".join(line), "|")
+        print_cells(line)
 
 
 if __name__ == "__main__":

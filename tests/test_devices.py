@@ -59,13 +59,15 @@ def check_decoys(place, target):
 
 
 def check_em(place, rows):
-    def fit(rows):
-        return sj.fit_mixture(jax.random.key(0), rows, 2)
+    def fit(rows, weights):
+        return sj.fit_mixture(jax.random.key(0), rows, 2, weights)
 
-    compiled = jax.jit(fit).lower(place(rows)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < rows.nbytes / 2
-    assert not any(str(len(rows)) in moved for moved in collectives(compiled))
-    sharded, alone = compiled(place(rows)), fit(rows)
+    weights = np.float32(np.arange(len(rows)) % 2)
+    compiled = jax.jit(fit).lower(place(rows), place(weights)).compile()
+    assert not any(f"[{len(rows)},3]" in moved for moved in collectives(compiled))
+    assert compiled.memory_analysis().argument_size_in_bytes < rows.nbytes / 2
+    sharded, alone = compiled(place(rows), place(weights)), fit(rows, weights)
+    assert len(sharded.mixture.log_prob(place(rows)).addressable_data(0)) == len(rows) // DEVICES
     assert int(sharded.steps) == int(alone.steps)
     np.testing.assert_allclose(sharded.mixture.covariances, alone.mixture.covariances, atol=1e-4)
 

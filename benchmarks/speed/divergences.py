@@ -1,5 +1,6 @@
 """Divergences and log-determinants against the same formulas in textbook JAX."""
 
+import os
 from functools import partial
 
 import jax
@@ -54,6 +55,9 @@ def agree(ours, theirs):
 
 
 def rows(options):
+    # With few threads, the peer's batched LAPACK calls deadlock jax 0.10.
+    if jax.__version_info__ < (0, 11):
+        os.environ.setdefault("PJRT_NPROC", str(max(16, os.cpu_count())))
     for dim, count, target in SIZES[:2] if options.quick else SIZES:
         keys = jax.random.split(jax.random.key(0), (2, count))
         f, g = (

@@ -37,8 +37,17 @@ def on_shards(function: Callable[[Any, Any], Any], items: Any, shared: Any = ())
     return jax.shard_map(function, mesh=mesh, check_vma=False, **specs)(items, shared)
 
 
+def _whole(array: jax.Array) -> jax.NamedSharding | None:
+    """Replication, where types must name it. On automatic axes the compiler sees to it."""
+    mesh = jax.typeof(array).sharding.mesh
+    return jax.NamedSharding(mesh, PartitionSpec()) if mesh.explicit_axes else None
+
+
+def replicated(array: jax.Array) -> jax.Array:
+    """All of `array` on every device."""
+    return jax.sharding.reshard(array, whole) if (whole := _whole(array)) else array
+
+
 def take_rows(array: jax.Array, indices: Any) -> jax.Array:
     """`array[indices]` on every device, without gathering the rest of a sharded array."""
-    mesh = jax.typeof(array).sharding.mesh
-    whole = jax.NamedSharding(mesh, PartitionSpec()) if mesh.explicit_axes else None
-    return array.at[indices].get(out_sharding=whole)
+    return array.at[indices].get(out_sharding=_whole(array))

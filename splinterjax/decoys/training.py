@@ -211,7 +211,8 @@ def fit_decoy(
     default objective is `kl_symmetric`, and from step 40 `kl_coupled`; one that you give, a
     function of target and decoy, is never switched. `data` adds `em_weight` (1 unless given)
     times its mean negative log-likelihood. With `state`, this takes up to `max_steps` more steps.
-    `jax.vmap` over keys trains many decoys, and each pays only for its own steps.
+    `jax.vmap` over keys trains many decoys, and each pays only for its own steps. The result is
+    a constant to `jax.grad`.
 
     >>> target = sj.random_mixture(jax.random.key(0), dim=3, components=4)
     >>> run = sj.fit_decoy(jax.random.key(1), target)

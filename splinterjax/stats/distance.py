@@ -13,6 +13,7 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, as_floats, as_real, matmul
 from splinterjax.core.checks import raise_if
+from splinterjax.core.shards import replicated
 from splinterjax.core.tiles import ceil_div, materialise, on_cpu
 
 _LANDMARKS = 32
@@ -161,7 +162,7 @@ def _normalised(rows: Array) -> tuple[Array, Array]:
 @partial(jax.jit, static_argnums=0)
 def _compiled(finish: Finish, x: Array, y: Array) -> tuple[Array, list[Array]]:
     dtype = jnp.result_type(x, y)
-    samples = [side.reshape(len(side), -1).astype(dtype) for side in (x, y)]
+    samples = [replicated(side).reshape(len(side), -1).astype(dtype) for side in (x, y)]
     (x, x_scale), (y, y_scale) = map(_normalised, samples)
     value = _statistic(finish, x, y)
     if finish is _covariance:

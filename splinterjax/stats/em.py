@@ -148,6 +148,7 @@ def fit_mixture(
 
     host = HostRows(rows, dtype) if isinstance(rows, np.ndarray) else None
     options["centre"] = host.centre if host else np.zeros(dim, dtype)
+    # Under jit even a new constant is traced, and a Python loop could not stop.
     if host and host.is_large and is_concrete(key, weights, init, max_steps, tol, jnp.zeros(())):
         expect = partial(host.moments, weights=weights)
         iterate = partial(_iterate, _python_while, expect, max_steps=max_steps, tol=tol)
@@ -159,5 +160,5 @@ def fit_mixture(
     if is_concrete(fit, rows) and not np.isfinite(fit.log_likelihood):
         isfinite = np.isfinite if host else jnp.isfinite
         raise_if(~isfinite(rows).all(axis=1), "Row {index} of `data` holds NaN or infinity.")
-        raise ValueError(f"The fit overflowed {dtype}. Rescale `data`, or check `init`.")
+        raise ValueError(f"The fit left the range of {dtype}. Rescale `data`, or check `init`.")
     return fit

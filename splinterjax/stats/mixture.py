@@ -12,6 +12,7 @@ from jaxtyping import Float
 from splinterjax.core.arrays import ArrayLike, as_floats, matmul
 from splinterjax.core.checks import raise_if, require_count
 from splinterjax.core.pytrees import pytree
+from splinterjax.core.shards import on_shards
 from splinterjax.core.tiles import ceil_div, map_tiles, materialise, on_cpu, tile_length
 from splinterjax.keys import require_key
 from splinterjax.stats.linalg import factor_and_whitener
@@ -141,8 +142,7 @@ def row_tile_length(mixture: Mixture, count: int) -> int:
     return tile_length(count, mixture.means.size * mixture.means.itemsize // 2, multiple=128)
 
 
-@jax.jit
-def _log_prob(mixture: Mixture, points: Array) -> Array:
+def _local_log_prob(rows: Array, mixture: Mixture) -> Array:
     _, whiteners = factor_and_whitener(mixture.covariances)
 
     @jax.checkpoint
@@ -150,8 +150,13 @@ def _log_prob(mixture: Mixture, points: Array) -> Array:
         terms = component_log_probs(whiteners, rows.T[None] - mixture.means[:, :, None])
         return log_weighted_sum(terms, mixture.weights[:, None], axis=0)
 
+    return map_tiles(tile, rows, row_tile_length(mixture, len(rows)))
+
+
+@jax.jit
+def _log_prob(mixture: Mixture, points: Array) -> Array:
     rows = points.reshape(-1, mixture.dim)
-    return map_tiles(tile, rows, row_tile_length(mixture, len(rows))).reshape(points.shape[:-1])
+    return on_shards(_local_log_prob, rows, mixture).reshape(points.shape[:-1])
 
 
 def draw_noise(key: Array, n: int, like: Mixture, uniforms: int = 1) -> tuple[Array, Array]:

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
+from splinterjax.core.shards import replicated
 from splinterjax.stats.mixture import Mixture, choose_components
 from splinterjax.stats.moments import maximise, offsets_from, scatter
 
@@ -20,6 +21,7 @@ _LLOYD_STEPS = 12
 
 def sample_rows(count: int, weights: Array | None, size: int) -> tuple[Array | np.ndarray, Array]:
     """The indices of at most `size` rows that stand for all `count`, and their weights."""
+    weights = None if weights is None else replicated(weights)
     if count <= size:
         return np.arange(count), jnp.ones(count) if weights is None else weights
     # Multiples of the golden ratio are evenly spread, and fall in step with no period of the data.

@@ -13,7 +13,7 @@ from benchmarks import reference
 from tests.mixtures import mixture
 
 COMMAND = [sys.executable, "-m", "splinterjax"]
-DECOYS = 600
+DECOYS = 1200
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +37,8 @@ def start(folder, output, *extra, decoys=DECOYS):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        # A shell's background jobs ignore Ctrl-C, and their children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 
