@@ -6,6 +6,8 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg  # noqa: F401  (loads the LAPACK that JAX calls)
+import threadpoolctl
 from jax.scipy.linalg import solve_triangular
 
 import splinterjax as sj
@@ -58,6 +60,8 @@ def rows(options):
     # With few threads, the peer's batched LAPACK calls deadlock jax 0.10.
     if jax.__version_info__ < (0, 11):
         os.environ.setdefault("PJRT_NPROC", str(max(16, os.cpu_count())))
+    # XLA shares out the peer's batch. Threads within each LAPACK call would slow it tenfold.
+    threadpoolctl.threadpool_limits(1, "blas")
     for dim, count, target in SIZES[:2] if options.quick else SIZES:
         keys = jax.random.split(jax.random.key(0), (2, count))
         f, g = (

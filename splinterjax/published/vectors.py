@@ -18,7 +18,7 @@ from splinterjax.core.tiles import materialise
 from splinterjax.keys import bind_key
 from splinterjax.published.coefficients import draw_coefficients
 from splinterjax.schemes.database import DatabaseInfo
-from splinterjax.schemes.vectors import VectorSecret, VectorSplinters, rounding_error
+from splinterjax.schemes.vectors import VectorSecret, VectorSplinters, random_order, rounding_error
 from splinterjax.stats.linalg import factor_and_whitener
 from splinterjax.stats.mixture import Mixture, choose_components, colour, draw_noise
 
@@ -58,7 +58,8 @@ def _splint(scheme: _Published, key: Array, queries: Array, with_norms: bool) ->
     vectors = jnp.concatenate([masks, last[:, None], decoys], axis=1)
     coefficients = jnp.pad(coefficients, ((0, 0), (0, decoys.shape[1])))
     if decoys.shape[1]:
-        order = jnp.argsort(jax.random.bits(for_order, coefficients.shape, jnp.uint32), axis=1)
+        scores = jax.random.uniform(for_order, (coefficients.size,), jnp.float32)
+        order = jax.vmap(random_order)(scores.reshape(coefficients.shape))
         vectors = jnp.take_along_axis(vectors, order[:, :, None], axis=1)
         coefficients = jnp.take_along_axis(coefficients, order, axis=1)
     error = jax.vmap(rounding_error)(rows[:, None], coefficients[:, None], vectors)

@@ -2,29 +2,30 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
 from splinterjax.core.batching import tiled_under_vmap
 from splinterjax.core.checks import raise_if, require_count
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.keys import bind_key
 from splinterjax.schemes.database import DatabaseInfo
-from splinterjax.schemes.vectors import VectorSecret, VectorSplinters, rounding_error
+from splinterjax.schemes.vectors import VectorSecret, VectorSplinters, random_order, rounding_error
 from splinterjax.stats.linalg import factor_and_whitener
 from splinterjax.stats.mixture import (
     Mixture,
     choose_components,
     colour,
     draw_noise,
-    join,
     random_mixture,
     require_mixture,
 )
 
 _MAX_ERROR = 1e-3
 _DEFAULT_COMPONENTS = 4
+# Folded into the key, or queries drawn under the same key would share the splinters' bits.
+_SUBKEY = int.from_bytes(b"splt")
 
 
 @pytree
@@ -66,28 +67,15 @@ def _pooled(decoy: Mixture) -> Mixture:
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[batch:]), decoy)
 
 
-def _random_subset(scores: Array, size: int) -> Bool[Array, " n"]:
-    """Where the `size` lowest of some random scores lie. Ties go to the earlier."""
-    place = jnp.arange(len(scores))
-    ahead = jnp.where(
-        place[:, None] < place[None],
-        scores[:, None] <= scores[None],
-        scores[:, None] < scores[None],
-    )
-    return ahead.sum(axis=0) < size
-
-
-def _draw(key: Array, sources: list[Mixture], factors: Array, real: int, total: int) -> tuple:
-    """Splinters in a random order, and which of them are real."""
-    both = join(*sources)
-    uniform, normals = draw_noise(key, total, both, uniforms=2)
-    is_real, chosen = jnp.ones(total, bool), choose_components(sources[0].weights, uniform[:, 0])
-    if total > real:
-        # Draws are independent, so shuffling their roles shuffles the splinters.
-        is_real = _random_subset(uniform[:, 1], real)
-        decoys = sources[0].components + choose_components(sources[1].weights, uniform[:, 0])
-        chosen = jnp.where(is_real, chosen, decoys)
-    return colour(both.means, factors, chosen, normals), is_real
+def _draw(key: Array, sources: list[Mixture], factors: list[Array], counts: list[int]) -> tuple:
+    """Each source's splinters, and a random order for them all."""
+    uniform, normals = draw_noise(key, sum(counts), sources[0], uniforms=2)
+    picks, normals = (jnp.split(x, np.cumsum(counts)[:-1]) for x in (uniform[:, 0], normals))
+    draws = [
+        colour(source.means, factor, choose_components(source.weights, pick), rows)
+        for source, factor, pick, rows in zip(sources, factors, picks, normals, strict=True)
+    ]
+    return draws, random_order(uniform[:, 1])
 
 
 def _whitener_of(rows: Array) -> Array:
@@ -97,9 +85,9 @@ def _whitener_of(rows: Array) -> Array:
     return factor_and_whitener(gram * (1 + shift * jnp.eye(len(gram), dtype=rows.dtype)))[1]
 
 
-def _coefficients(vectors: Array, is_real: Array, queries: Array) -> Float[Array, "queries n"]:
-    """The α with α·vectors = query, zero on decoys, of least Σα²‖z‖², which rounding follows."""
-    weights = jnp.where(is_real, lax.rsqrt(jnp.sum(vectors**2, axis=1)), 0)
+def _coefficients(vectors: Array, queries: Array) -> Float[Array, "queries n"]:
+    """The α with α·vectors = query of least Σα²‖z‖², which rounding follows."""
+    weights = lax.rsqrt(jnp.sum(vectors**2, axis=1))
     # Two rounds of Cholesky QR: one alone squares the condition number.
     first = _whitener_of(weights[:, None] * vectors)
     basis = matmul(weights[:, None] * vectors, first.T)
@@ -123,16 +111,17 @@ def _splint(
     sources = [target] if scheme.decoy is None else [target, _pooled(scheme.decoy)]
     sources = jax.tree.map(lambda leaf: lax.stop_gradient(leaf).astype(rows.dtype), sources)
     decoys = real if scheme.decoys is None else require_count(scheme.decoys, "decoys", 0)
-    total = real if scheme.decoy is None else real + decoys
-    factors, _ = factor_and_whitener(join(*sources).covariances)
+    counts = [real, decoys][: len(sources)]
+    factors = [factor_and_whitener(source.covariances)[0] for source in sources]
 
-    def one_set(key: Array, sources: list[Mixture], factors: Array, rows: Array) -> tuple:
-        # A subkey, or queries drawn under the caller's key would share the splinters' bits.
-        vectors, is_real = _draw(bind_key(key, "statistical"), sources, factors, real, total)
-        coefficients = _coefficients(vectors, is_real, rows)
-        return vectors, coefficients, rounding_error(rows, coefficients, vectors)
+    def one_set(key: Array, sources: list[Mixture], factors: list[Array], rows: Array) -> tuple:
+        draws, order = _draw(jax.random.fold_in(key, _SUBKEY), sources, factors, counts)
+        coefficients = _coefficients(draws[0], rows)
+        padded = jnp.pad(coefficients, ((0, 0), (0, len(order) - real)))
+        error = rounding_error(rows, coefficients, draws[0])
+        return jnp.concatenate(draws)[order], padded[:, order], error
 
-    set_bytes = total * (dim + len(rows)) * rows.itemsize
+    set_bytes = sum(counts) * (dim + len(rows)) * rows.itemsize
     vectors, coefficients, error = tiled_under_vmap(one_set, set_bytes)(key, sources, factors, rows)
     norms = jnp.sum(rows**2, axis=1) if with_norms else None
     secret = VectorSecret(coefficients, error, norms, tuple(query_shape), _MAX_ERROR)

@@ -53,7 +53,7 @@ def _iterate(
     def step(state: _Progress) -> _Progress:
         sums = expect(state.mixture)
         score = sums.mean_log_likelihood
-        mixture = maximise(state.mixture.means, sums.scatter, gaps)
+        mixture = maximise(state.mixture.means, sums.totals, sums.scatter, gaps)
         return _Progress(mixture, score, jnp.abs(score - state.previous), state.steps + 1)
 
     never = jnp.array(jnp.inf, gaps.dtype)

@@ -129,7 +129,7 @@ def log_weighted_sum(log_terms: Array, weights: Array, axis: int) -> Array:
 
 
 def component_log_probs(
-    whiteners: Float[Array, "k dim width"], offsets: Float[Array, "k width n"]
+    whiteners: Float[Array, "k dim dim"], offsets: Float[Array, "k dim n"]
 ) -> Float[Array, "k n"]:
     """Each component's log density, from the points' offsets from its mean."""
     log_scales = jnp.sum(jnp.log(jnp.diagonal(whiteners, axis1=1, axis2=2)), axis=1)

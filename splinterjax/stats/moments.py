@@ -19,11 +19,13 @@ _RELATIVE_FLOOR = 1e-4
 class Moments:
     """Sums over rows, which add across tiles, devices and blocks of a file.
 
-    `scatter` is Σ r·[d, 1][d, 1]ᵀ, for responsibility r and offset d from the component's mean.
-    Moments about one common centre are cheaper, but cancel for a tight, distant component.
+    `totals` is Σ r and `scatter` is Σ r·[d, 1]·dᵀ, for responsibility r and offset d from the
+    component's mean. Moments about one common centre are cheaper, but cancel for a tight,
+    distant component.
     """
 
-    scatter: Float[Array, "k dim+1 dim+1"]
+    totals: Float[Array, " k"]
+    scatter: Float[Array, "k dim+1 dim"]
     log_likelihood: Float[Array, ""]
     weight: Float[Array, ""]
 
@@ -36,71 +38,71 @@ class Moments:
         return self.log_likelihood / self.weight
 
 
-def offsets_from(means: Array, rows: Array) -> Float[Array, "k dim+1 n"]:
-    """Each row less each mean, with a 1 appended."""
-    columns = jnp.concatenate([rows.T, jnp.ones((1, len(rows)), rows.dtype)])
-    return columns[None] - jnp.pad(means, ((0, 0), (0, 1)))[:, :, None]
-
-
-def scatter(offsets: Array, shares: Float[Array, "k n"]) -> Float[Array, "k dim+1 dim+1"]:
-    """See `Moments`."""
-    return einsum("kin,kjn->kij", shares[:, None] * offsets, offsets)
+def weighted_sums(
+    offsets: Float[Array, "k dim n"], shares: Float[Array, "k n"]
+) -> tuple[Array, Array]:
+    """The `totals` and `scatter` of `Moments`."""
+    weighted = jnp.concatenate([shares[:, None] * offsets, shares[:, None]], axis=1)
+    return shares.sum(axis=1), einsum("kin,kjn->kij", weighted, offsets)
 
 
 def _local_moments(items: tuple[Array, Array | None], shared: tuple[Mixture, Array]) -> Moments:
     (rows, weights), (mixture, whiteners) = items, shared
     count, length = len(rows), min(row_tile_length(mixture, len(rows)), len(rows))
 
-    def add_tile(index: Array, carry: tuple[Moments, Moments]) -> tuple[Moments, Moments]:
+    def take(index: Array | int) -> tuple[Array, Array]:
         # The last tile steps back to fit, and gives no weight to the rows that it repeats.
         start = jnp.minimum(index * length, count - length)
         weight = (jnp.arange(length) >= index * length - start).astype(rows.dtype)
         if weights is not None:
             weight = weight * lax.dynamic_slice_in_dim(weights, start, length)
-        offsets = offsets_from(mixture.means, lax.dynamic_slice_in_dim(rows, start, length))
+        return lax.dynamic_slice_in_dim(rows, start, length).T.ravel(), weight
+
+    # Each step takes the next tile, flat, or XLA would fuse a strided slice into the arithmetic.
+    def add_tile(index: Array, carry: tuple) -> tuple:
+        total, lost, (columns, weight) = carry
+        offsets = columns.reshape(1, -1, length) - mixture.means[:, :, None]
         terms = component_log_probs(whiteners, offsets) + jnp.log(mixture.weights)[:, None]
         peak = terms.max(axis=0, keepdims=True)
         scaled = jnp.exp(terms - peak)
         density = scaled.sum(axis=0, keepdims=True)
         log_likelihood = jnp.sum(weight[None] * (peak + jnp.log(density)))
-        new = Moments(
-            scatter(offsets, scaled * (weight[None] / density)), log_likelihood, weight.sum()
-        )
+        sums = weighted_sums(offsets, scaled * (weight[None] / density))
+        new = Moments(*sums, log_likelihood, weight.sum())
         # Kahan's summation: thousands of tiles would otherwise cost float32 several digits.
-        total, lost = carry
         new = new + lost
-        return total + new, jax.tree.map(lambda a, b: b - ((a + b) - a), total, new)
+        lost = jax.tree.map(lambda a, b: b - ((a + b) - a), total, new)
+        return total + new, lost, take(index + 1)
 
-    zero, width = jnp.zeros((), rows.dtype), mixture.dim + 1
-    empty = Moments(jnp.zeros((mixture.components, width, width), rows.dtype), zero, zero)
-    total, _ = lax.fori_loop(0, ceil_div(count, length), add_tile, (empty, empty))
+    k, dim = mixture.means.shape
+    empty = Moments(*(jnp.zeros(shape, rows.dtype) for shape in (k, (k, dim + 1, dim), (), ())))
+    total = lax.fori_loop(0, ceil_div(count, length), add_tile, (empty, empty, take(0)))[0]
     return jax.tree.map(lambda leaf: leaf[None], total)
 
 
 @jax.jit
 def moments(mixture: Mixture, rows: Float[Array, "n dim"], weights: Array | None) -> Moments:
     """The E-step, in one pass and bounded memory. Sharded rows stay on their devices."""
-    whiteners = jnp.pad(factor_and_whitener(mixture.covariances)[1], ((0, 0), (0, 0), (0, 1)))
+    _, whiteners = factor_and_whitener(mixture.covariances)
     parts = on_shards(_local_moments, (rows, weights), (mixture, whiteners))
     return jax.tree.map(lambda leaf: leaf.sum(axis=0), parts)
 
 
-def _about_own_means(sums: Array) -> tuple[Array, Array, Array]:
-    """Each component's total responsibility, the step to its new mean, and its covariance."""
-    totals = sums[:, -1, -1]
-    scaled = sums / jnp.where(totals > 0, totals, 1)[:, None, None]
-    steps, second = scaled[:, :-1, -1], scaled[:, :-1, :-1]
-    return totals, steps, (second + second.mT) / 2 - steps[:, :, None] * steps[:, None]
+def _about_own_means(totals: Array, scatter: Array) -> tuple[Array, Array]:
+    """The step to each component's new mean, and its covariance about that."""
+    scaled = scatter / jnp.where(totals > 0, totals, 1)[:, None, None]
+    steps, second = scaled[:, -1], scaled[:, :-1]
+    return steps, (second + second.mT) / 2 - steps[:, :, None] * steps[:, None]
 
 
 @jax.jit
-def maximise(means: Array, sums: Array, gaps: Float[Array, " dim"]) -> Mixture:
-    """The M-step, from `Moments.scatter` about `means`.
+def maximise(means: Array, totals: Array, scatter: Array, gaps: Float[Array, " dim"]) -> Mixture:
+    """The M-step, from `weighted_sums` about `means`.
 
     Each variance gets a floor from itself, from the column's `gaps` between values, and from
     the rounding of the mean and of its step. So the fit follows the data's units.
     """
-    totals, steps, covariances = _about_own_means(sums)
+    steps, covariances = _about_own_means(totals, scatter)
     means, eps = means + steps, jnp.finfo(means.dtype).eps
     variances = jnp.abs(jnp.diagonal(covariances, axis1=1, axis2=2))
     floor = jnp.maximum(_RELATIVE_FLOOR * gaps[None] ** 2, (16 * eps * means) ** 2)
@@ -116,7 +118,7 @@ def em_loss(mixture: Mixture, rows: Float[Array, "n dim"]) -> Array:
     """
     fixed = lax.stop_gradient(mixture)
     sums = moments(fixed, lax.stop_gradient(rows), None)
-    totals, steps, spreads = _about_own_means(sums.scatter)
+    totals, (steps, spreads) = sums.totals, _about_own_means(sums.totals, sums.scatter)
     offsets = (fixed.means - mixture.means) + steps
     precisions, logdets = inverse_and_logdet(mixture.covariances)
     squares = inner(precisions, spreads + offsets[:, :, None] * offsets[:, None])

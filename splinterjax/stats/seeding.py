@@ -12,7 +12,7 @@ from jaxtyping import Float
 from splinterjax.core.arrays import matmul
 from splinterjax.core.shards import replicated
 from splinterjax.stats.mixture import Mixture, choose_components
-from splinterjax.stats.moments import maximise, offsets_from, scatter
+from splinterjax.stats.moments import maximise, weighted_sums
 
 START_ROWS = 2**14
 GAP_ROWS = 2**10
@@ -104,7 +104,8 @@ def kmeans_start(key: Array, rows: Array, weights: Array, gaps: Array, component
     )
     (centres, shares), _ = lax.scan(lloyd, start, length=_LLOYD_STEPS)
 
-    def one_cluster(cluster: tuple[Array, Array]) -> Array:
-        return scatter(offsets_from(cluster[0][None], rows), cluster[1][None])[0]
+    def one_cluster(cluster: tuple[Array, Array]) -> tuple[Array, Array]:
+        totals, scatter = weighted_sums((rows.T - cluster[0][:, None])[None], cluster[1][None])
+        return totals[0], scatter[0]
 
-    return maximise(centres, lax.map(one_cluster, (centres, shares)), gaps)
+    return maximise(centres, *lax.map(one_cluster, (centres, shares)), gaps)
