@@ -11,6 +11,8 @@ from pathlib import Path
 
 import jax
 
+# BLAS threads spin for this long after a large job, and would slow whatever is timed next.
+_SETTLE = 0.15
 HEADER = ["Work", "Ours", "First call", "Peer", "Peer's time", "Ratio", "Target", "Note"]
 
 
@@ -56,6 +58,8 @@ def race(work, ours, peers=None, *, agree=None, target=None, note="", seconds=2.
     while len(times[None]) < 3 or time.perf_counter() < deadline:
         for name, call in calls.items():
             times[name].append(timed(call)[1])
+            if times[name][-1] > _SETTLE and peers:
+                time.sleep(_SETTLE)
     medians = {name: statistics.median(values) for name, values in times.items()}
     best = min(peers, key=medians.get, default="")
     return Row(work, medians[None], first_call, best, medians.get(best), target, note)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from splinterjax.core.arrays import ArrayLike, as_floats
-from splinterjax.core.batching import any_in_batch, with_batch_rule
+from splinterjax.core.batching import any_in_batch, tiled_under_vmap, with_batch_rule
 from splinterjax.core.checks import raise_if, require_count
 from splinterjax.core.pytrees import pytree, select
 from splinterjax.decoys.certificate import require_tau
@@ -61,7 +61,9 @@ def _when(condition: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
 
 @partial(jax.jit, static_argnums=(2, 3))
 def _init(key: Array, target: Mixture, components: int, optimizer: Optimizer) -> DecoyState:
-    frame = starting_frame(jax.random.fold_in(key, 0), target, components)
+    start = partial(starting_frame, components=components)
+    draw_bytes = 4 * components * target.covariances[0].nbytes
+    frame = tiled_under_vmap(start, draw_bytes)(jax.random.fold_in(key, 0), target)
     return _state_at(frame, optimizer, jnp.zeros((), jnp.int32))
 
 

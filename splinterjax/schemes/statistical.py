@@ -70,10 +70,10 @@ def _pooled(decoy: Mixture) -> Mixture:
 def _draw(key: Array, sources: list[Mixture], factors: list[Array], counts: list[int]) -> tuple:
     """Each source's splinters, and a random order for them all."""
     uniform, normals = draw_noise(key, sum(counts), sources[0], uniforms=2)
-    picks, normals = (jnp.split(x, np.cumsum(counts)[:-1]) for x in (uniform[:, 0], normals))
+    picks, parts = (jnp.split(x, np.cumsum(counts)[:-1]) for x in (uniform[:, 0], normals))
     draws = [
         colour(source.means, factor, choose_components(source.weights, pick), rows)
-        for source, factor, pick, rows in zip(sources, factors, picks, normals, strict=True)
+        for source, factor, pick, rows in zip(sources, factors, picks, parts, strict=True)
     ]
     return draws, random_order(uniform[:, 1])
 
