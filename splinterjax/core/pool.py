@@ -20,18 +20,28 @@ _WIDE = 256
 def _take_turns(
     turn: Callable[[Leaves], Any], items: Leaves, split: int, item_bytes: int
 ) -> Leaves:
-    """Advance a tile of the unfinished members at a time. `items[split:]` is their state."""
+    """Advance a tile of the unfinished members at a time. `items[split:]` is their state.
+
+    Those with the fewest turns go first, so that a tile's members take the same branches.
+    """
     count = batch_size(items)
 
     def advance(width: int, carry: tuple[Leaves, Array]) -> tuple[Leaves, Array]:
-        (chosen,) = jnp.nonzero(carry[1], size=width, fill_value=count)
-        moved = turn([leaf.at[chosen].get(mode="clip") for leaf in items[:split] + carry[0]])
-        return jax.tree.map(lambda old, new: old.at[chosen].set(new, mode="drop"), carry, moved)
+        state, turns = carry
+        chosen = lax.top_k(-turns, width)[1]
+        idle = jnp.isinf(turns[chosen])
+        sources, places = jnp.where(idle, chosen[0], chosen), jnp.where(idle, count, chosen)
+        moved, again = turn([leaf[sources] for leaf in items[:split] + state])
+        new = moved, jnp.where(again, turns[sources] + 1, jnp.inf)
+        return jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), carry, new)
 
     def drain(carry: tuple[Leaves, Array], width: int, leave: int) -> tuple[Leaves, Array]:
-        return lax.while_loop(lambda carry: carry[1].sum() > leave, partial(advance, width), carry)
+        def busy(carry: tuple[Leaves, Array]) -> Array:
+            return jnp.isfinite(carry[1]).sum() > leave
 
-    carry = items[split:], jnp.ones(count, bool)
+        return lax.while_loop(busy, partial(advance, width), carry)
+
+    carry = items[split:], jnp.zeros(count, jnp.float32)  # infinite turns mark a finished member
     width = tile_length(count, item_bytes, multiple=1)
     if width >= _WIDE:
         # Stragglers finish in a narrow tile, rather than keep a wide one nearly idle.

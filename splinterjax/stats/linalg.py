@@ -1,7 +1,7 @@
 """One kernel for the factors, inverses and log-determinants of many small covariances.
 
-LAPACK is slow on small matrices, and two batched calls of it in one program can deadlock jax
-0.10.2, so it gets only large ones, singly. A matrix that is not positive definite gives NaN.
+It calls no LAPACK, whose threads fight XLA's, and of which two batched calls in one program can
+deadlock jax 0.10.2. A matrix that is not positive definite gives NaN.
 """
 
 from functools import partial
@@ -11,20 +11,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, as_floats, matmul
 from splinterjax.core.checks import raise_if
 from splinterjax.core.shards import on_shards
-from splinterjax.core.tiles import SHARED_CACHE, map_tiles, on_cpu, tile_length
+from splinterjax.core.tiles import SHARED_CACHE, ceil_div, map_tiles, tile_length
 
 Matrices = Float[Array, "*batch p p"]
 
 _TINY_DIM = 6
 _SWEEP_DIM = 16
-_HALVED_DIM = 64  # each half's sweep is compiled separately
-_FEW_MATRICES = 32  # too few to fill the vector lanes
+_MAX_SWEEPS = 8  # each is compiled separately
 
 
 class _Parts(NamedTuple):
@@ -61,15 +59,15 @@ def _sweep(matrices: Matrices) -> _Parts:
     return _Parts(factor, -jnp.tril(rows), -jnp.moveaxis(table, -1, 0), logdet)
 
 
-def _halve(matrices: Matrices) -> _Parts:
+def _halve(matrices: Matrices, sweep_dim: int) -> _Parts:
     """Halve large matrices, so that most of their work is matrix products."""
     dim = matrices.shape[-1]
-    if dim <= _SWEEP_DIM:
+    if dim <= sweep_dim:
         return _sweep(matrices)
     half = dim // 2
-    top = _halve(matrices[:, :half, :half])
+    top = _halve(matrices[:, :half, :half], sweep_dim)
     across = matmul(top.whitener, matrices[:, :half, half:])
-    bottom = _halve(matrices[:, half:, half:] - matmul(across.mT, across))
+    bottom = _halve(matrices[:, half:, half:] - matmul(across.mT, across), sweep_dim)
     corner = -matmul(bottom.whitener, matmul(across.mT, top.whitener))
     zeros = jnp.zeros_like(across)
     factor = jnp.block([[top.factor, zeros], [across.mT, bottom.factor]])
@@ -77,23 +75,12 @@ def _halve(matrices: Matrices) -> _Parts:
     return _Parts(factor, whitener, matmul(whitener.mT, whitener), top.logdet + bottom.logdet)
 
 
-def _by_cholesky(matrices: Matrices) -> _Parts:
-    def one(matrix: Array) -> _Parts:
-        factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
-        whitener = solve_triangular(factor, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True)
-        logdet = 2 * jnp.sum(jnp.log(jnp.diagonal(factor)))
-        return _Parts(factor, whitener, matmul(whitener.T, whitener), logdet)
-
-    return lax.map(one, matrices) if on_cpu() else jax.vmap(one)(matrices)
-
-
 @partial(jax.jit, static_argnums=1)
 def _decompose(matrices: Matrices, wanted: tuple[str, ...]) -> list[Array]:
     """The named parts, for any leading axes. Work that only the others need is dropped."""
 
     def one_tile(tile: Matrices) -> list[Array]:
-        largest = _SWEEP_DIM if len(tile) < _FEW_MATRICES else _HALVED_DIM
-        parts = _by_cholesky(tile) if tile.shape[-1] > largest else _halve(tile)
+        parts = _halve(tile, max(_SWEEP_DIM, ceil_div(tile.shape[-1], _MAX_SWEEPS)))
         return [getattr(parts, name) for name in wanted]
 
     @custom_vmap
@@ -101,7 +88,7 @@ def _decompose(matrices: Matrices, wanted: tuple[str, ...]) -> list[Array]:
         *batch, dim, _ = matrices.shape
         flat = matrices.reshape(-1, dim, dim)
         length = tile_length(len(flat), dim * min(dim, _SWEEP_DIM) * flat.itemsize // SHARED_CACHE)
-        parts = map_tiles(one_tile, flat, len(flat) if dim > _HALVED_DIM else length)
+        parts = map_tiles(one_tile, flat, length)
         return [part.reshape((*batch, *part.shape[1:])) for part in parts]
 
     # A vmap axis joins the lanes.
