@@ -32,5 +32,7 @@ def main() -> None:
     try:
         app()
     except (ValueError, TypeError, OSError, ImportError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        lacks_extra = isinstance(error, ImportError) and sys.argv[1:2] == ["audit"]
+        mend = "; install splinterjax with its `audit` extra" if lacks_extra else ""
+        print(f"error: {error}{mend}", file=sys.stderr)
         sys.exit(2)

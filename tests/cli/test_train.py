@@ -12,7 +12,13 @@ import splinterjax as sj
 from benchmarks import reference
 from tests.mixtures import mixture
 
-COMMAND = [sys.executable, "-m", "splinterjax"]
+# A shell's background jobs ignore Ctrl-C, and their children inherit that.
+LAUNCH = """
+import runpy, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+runpy.run_module("splinterjax", run_name="__main__")
+"""
+COMMAND = [sys.executable, "-c", LAUNCH]
 DECOYS = 1200
 
 
@@ -37,8 +43,6 @@ def start(folder, output, *extra, decoys=DECOYS):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        # A shell's background jobs ignore Ctrl-C, and their children inherit that.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 
@@ -50,7 +54,7 @@ def finish(process):
 def test_training_resumes_to_the_same_result_and_only_for_the_same_job(folder):
     status, output = finish(start(folder, "whole"))
     assert status == 0, output
-    assert f"{DECOYS} of {DECOYS} within 0.05" in output
+    assert f"{DECOYS:,} of {DECOYS:,} within 0.05" in output
     target, decoys = (sj.load(folder / "whole" / f"{n}.safetensors") for n in ("target", "decoys"))
     assert len(np.unique(decoys.means, axis=0)) == DECOYS
     last = reference.Moments(*(leaf[-1] for leaf in reference.to_numpy(decoys)))
