@@ -68,10 +68,10 @@ def pooled_loop(
 
     @custom_vmap
     def loop(fixed: Leaves, state: Leaves) -> Leaves:
-        first = state, jnp.array(True)
-        return lax.while_loop(lambda last: last[1], lambda last: evaluate(fixed + last[0]), first)[
-            0
-        ]
+        def repeat(last: tuple[Leaves, Array]) -> tuple[Leaves, Array]:
+            return evaluate(fixed + last[0])
+
+        return lax.while_loop(lambda last: last[1], repeat, (state, jnp.array(True)))[0]
 
     @loop.def_vmap
     def _(size: int, varying: list[list[bool]], fixed: Leaves, state: Leaves) -> tuple[Any, Any]:
