@@ -2,6 +2,8 @@
 
 import glob
 import re
+import reprlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -33,6 +35,13 @@ _EVERY_LINE_AS_TEXT: dict[str, Any] = {
     "sample_size": -1,
     "hive_partitioning": False,
 }
+
+# A missing number or a spreadsheet's error marks a row as data, to be refused, and not as a header.
+_IS_DATUM = """coalesce(
+    try_cast(columns(*) as double) is not null
+    or regexp_full_match(columns(*), '(?i)#?n/?a|null|none|[?]|#.+[!?]'), false
+)"""
+_PANDAS_INDEX = "__index_level_0__"
 
 
 class Table(NamedTuple):
@@ -97,24 +106,32 @@ def _read_columns(path: Path, label: str | None) -> Table:
     def row_text(row: int) -> tuple[Any, ...]:
         return cells.limit(1, offset=int(row)).fetchall()[0]
 
-    header, start = (None, 0) if is_parquet else _find_header(numbers, filled)
-    titles = cells.columns if is_parquet else () if header is None else row_text(header)
+    titles: Sequence[Any] = cells.columns
+    rows = np.arange(len(numbers))
+    if not is_parquet:
+        header, start = _find_header(_fetch(cells.select(_IS_DATUM)), filled)
+        titles = () if header is None else row_text(header)
+        # Spreadsheets save empty rows and columns as bare separators.
+        rows = start + np.flatnonzero(filled[start:].any(axis=1))
+        if header is None:
+            _refuse_numbered_columns(row_text(start), numbers[rows])
     named = {index: title for index, title in enumerate(titles) if title}
-    # Spreadsheets save empty rows and columns as bare separators.
-    rows = start + np.flatnonzero(filled[start:].any(axis=1))
     columns = [c for c in range(filled.shape[1]) if c in named or filled[rows, c].any()]
     labels = None
     if label is not None and rows.size:
         position = columns.pop(_label_position(label, [named.get(c, str(c)) for c in columns]))
         cell = f"coalesce(lower(nfc_normalize(#{position + 1}::varchar)), '')"
         labels = _fetch(cells.select(cell))[rows, 0].astype(str)
+    has_row_names = titles and not titles[0] and not _has_fractions(numbers[rows, 0])
+    columns = [c for c in columns if (c or not has_row_names) and named.get(c) != _PANDAS_INDEX]
     values = numbers[rows][:, columns]
     if not np.isfinite(values).all():
         row, column = divmod(int(np.isfinite(values).argmin()), len(columns))
-        name, found = named.get(columns[column], columns[column]), row_text(rows[row])
+        name = named.get(columns[column], columns[column])
+        found = row_text(rows[row])[columns[column]]
         raise ValueError(
             f"column {name!r} is not numeric: data row {row + 1} holds "
-            f"{'nothing' if found[columns[column]] is None else repr(found[columns[column]])}. "
+            f"{'nothing' if found is None else reprlib.repr(found)}. "
             "Set the column aside with --label, or give it finite numbers with a decimal point, "
             "separated by commas, semicolons or tabs."
         )
@@ -125,9 +142,24 @@ def _fetch(relation: duckdb.DuckDBPyRelation) -> np.ndarray:
     return np.column_stack([np.asarray(column) for column in relation.fetchnumpy().values()])
 
 
-def _find_header(numbers: np.ndarray, filled: np.ndarray) -> tuple[int | None, int]:
+def _refuse_numbered_columns(first_row: tuple[Any, ...], numbers: np.ndarray) -> None:
+    """pandas heads unnamed columns 0, 1, 2..., which as a record would shift every position."""
+    counted = [cell for cell in first_row if cell and cell.isdigit()]
+    is_count = len(counted) > 2 and counted == [str(number) for number in range(len(counted))]
+    if is_count and len(counted) == np.isfinite(numbers[0]).sum() and _has_fractions(numbers):
+        raise ValueError(
+            "its first row counts 0, 1, 2..., and may be a header or data. "
+            "Delete that row if it is a header, and otherwise write its 0 as 0.0."
+        )
+
+
+def _has_fractions(numbers: np.ndarray) -> bool:
+    return bool((numbers > np.floor(numbers)).any())
+
+
+def _find_header(is_datum: np.ndarray, filled: np.ndarray) -> tuple[int | None, int]:
     """The header's row, if any, and the first row of data. Titles come before both."""
-    counts = np.isfinite(numbers).sum(axis=1)
+    counts = is_datum.sum(axis=1)
     if not counts.any():
         raise ValueError("it holds no rows of numbers separated by commas, semicolons or tabs.")
     start = int(np.argmax(counts > np.median(counts[counts > 0]) / 2))

@@ -42,6 +42,20 @@ def test_ordinary_ways_to_save_a_table_agree(read, text):
     assert table.labels.tolist() == ["u", "v", "u", "v"]
 
 
+@pytest.mark.parametrize("names", [(0, 1, 2, 3), (7, 2, 9, 4), "wxyz"])
+def test_row_names_are_not_a_column_of_numbers(read, names):
+    lines = zip(["", *names], CLEAN.splitlines(), strict=True)
+    text = "".join(f"{name},{line}\n" for name, line in lines)
+    np.testing.assert_array_equal(read(text, "kind").values, VALUES)
+    table = read(",a\n" + "".join(f"{name},1.5\n" for name in names), "0")
+    assert (table.values.shape, table.labels.tolist()) == ((4, 1), list(map(str, names)))
+
+
+@pytest.mark.parametrize("text", ["0,1,2\n3,4,5\n", "0.0,1,2\n3.5,4,5\n", ",a,b\n0.5,1,2\n3,4,5\n"])
+def test_data_that_is_nearly_a_header_or_row_names_is_kept(read, text):
+    assert read(text).values.shape == (2, 3)
+
+
 @pytest.mark.parametrize("preamble", ["", "@RELATION r\n@ATTRIBUTE kind {u,v}\n\n@DATA\n"])
 @pytest.mark.parametrize("label", ["-1", "3"])
 def test_a_table_needs_no_header(read, preamble, label):
@@ -61,6 +75,10 @@ def test_a_table_needs_no_header(read, preamble, label):
         (ROWS.replace("20", "NA"), "-1", "column 1 .*row 1 holds 'NA'"),
         (CLEAN.replace(",", ";").replace(".", ","), "-1", "decimal point"),
         ("", None, "no rows"),
+        ("a,b,c\nNA,NA,3\n1,2,3\n4,5,6\n", None, "column 'a'.*row 1 holds 'NA'"),
+        *((f"{cell}\n1\n2\n", None, "row 1 holds") for cell in ("NaN", "inf", "n/a", "#REF!")),
+        ("0,1,2,kind\n" + ROWS, "-1", "may be a header"),
+        (",0,1,2\n0,1.5,2,3\n", None, "may be a header"),
     ],
 )
 def test_no_row_is_dropped_or_guessed(read, text, label, message):
@@ -83,7 +101,14 @@ def test_a_pickle_is_refused(tmp_path):
 
 
 def test_parquet(tmp_path):
-    query = "select i * 1.5 as a, 'u' as kind, i as b from range(3) as t(i)"
+    query = "select i * 1.5 as a, 'u' as kind, i as b, i as __index_level_0__ from range(3) as t(i)"
     duckdb.sql(query).write_parquet(str(tmp_path / "table.parquet"))
     table = read_table(tmp_path / "table.parquet", "kind")
     np.testing.assert_array_equal(table.values, [[0, 0], [1.5, 1], [3, 2]])
+
+
+def test_a_parquet_row_of_nulls_is_not_dropped(tmp_path):
+    query = "select nullif(i, 1) as a from range(3) as t(i)"
+    duckdb.sql(query).write_parquet(str(tmp_path / "table.parquet"))
+    with pytest.raises(ValueError, match="row 2 holds nothing"):
+        read_table(tmp_path / "table.parquet")
