@@ -102,7 +102,7 @@ def train(
     with Progress(*columns, console=Console(stderr=True)) as progress:
         if not folder.target.exists():
             save(folder.target, _fit_target(target_key, rows, components, folder, progress))
-        if not folder.certificates.exists():
+        if not folder.is_finished():
             _train_decoys(decoy_key, load(folder.target), decoys, folder, progress, **limits)
     report = folder.finish(decoys)
 
@@ -113,7 +113,7 @@ def train(
     if certified < decoys:
         typer.echo(
             f"error: τ = {tau:g} was not reached; {folder.certificates} says by which decoys. "
-            "Raise --tau or --max-steps.",
+            "Raise --tau or --max-steps, and give another folder.",
             err=True,
         )
         raise typer.Exit(1)
