@@ -1,6 +1,5 @@
 """What HTTP, the token and the durable charge add to each task, on loopback."""
 
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -8,8 +7,8 @@ import jax
 import numpy as np
 
 import splinterjax as sj
-from benchmarks.harness import Row, race, timed
-from benchmarks.serving import COMMAND, running
+from benchmarks.harness import race
+from benchmarks.serving import running
 from splinterjax.service.wire import encode
 
 
@@ -46,7 +45,6 @@ def rows(options):
     database = sj.Database.from_records(records)
     with tempfile.TemporaryDirectory() as folder:
         np.save(records_file := Path(folder, "records.npy"), records)
-        np.save(query_file := Path(folder, "query.npy"), queries[:1])
         with running(folder, records_file, "--inverter", "--budget", 10**9) as server:
             token = server.state.create_token("benchmark")
             remote = sj.connect(server.url, token=token)
@@ -69,8 +67,3 @@ def rows(options):
                 lambda key, held: sj.inverse(key, matrix, held),
                 *(remote, sj.Inverter()),
             )
-            command = [*COMMAND, "query", "nearest", server.url, query_file, "--token", token]
-            first, again = (
-                timed(lambda: subprocess.check_output(command) and None)[1] for _ in range(2)
-            )
-            yield Row("`splinterjax query nearest`, one query", again, first)

@@ -1,38 +1,92 @@
 """The `splinterjax` command: its subcommands, and how their errors reach the user."""
 
+import gc
+import importlib
+import io
 import sys
+from typing import Annotated, NoReturn
 
 import typer
 
-from splinterjax.cli import audit_budget, audit_leaks, demo, query, serve, token, train
-from splinterjax.cli.runtime import remember_programs
+# Each is the function or group of that name, in the module of that name.
+_COMMANDS = {
+    "demo": "Train a decoy for a table, and query its rows privately.",
+    "train": "Fit a target to a table, and train decoys.",
+    "serve": "Answer private queries over HTTP.",
+    "query": "Ask a server, without showing it what is asked.",
+    "token": "Create, list and revoke a server's tokens.",
+    "audit": "Measure what each party can learn.",
+}
+_WITH_EXTRA = ("serve", "audit")
 
-app = typer.Typer(
-    help="Private computation by splintering.",
-    no_args_is_help=True,
-    add_completion=False,
-    # A traceback with locals would print secrets.
-    pretty_exceptions_enable=False,
-)
-audit = typer.Typer(help="Measure what each party can learn.", no_args_is_help=True)
-audit.command()(audit_leaks.leaks)
-audit.command()(audit_budget.budget)
 
-app.command()(demo.demo)
-app.command()(train.train)
-app.command()(serve.serve)
-app.command()(query.query)
-app.add_typer(token.app, name="token")
-app.add_typer(audit, name="audit")
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib import metadata
+
+        print(metadata.version("splinterjax"))
+        raise typer.Exit
+
+
+def _overview(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print it and exit.")
+    ] = False,
+) -> None:
+    """Private computation by splintering."""
+
+
+def create_app(command: str | None) -> typer.Typer:
+    """An app that runs `command`. The others are only listed, since imports take a while."""
+    app = typer.Typer(
+        callback=_overview,
+        no_args_is_help=True,
+        add_completion=False,
+        # A traceback with locals would print secrets.
+        pretty_exceptions_enable=False,
+    )
+    for name, summary in _COMMANDS.items():
+        found = typer.Typer()
+        if name == command:
+            found = getattr(importlib.import_module(f"splinterjax.cli.{name}"), name)
+        if isinstance(found, typer.Typer):
+            app.add_typer(found, name=name, help=summary)
+        else:
+            app.command(short_help=summary)(found)
+    return app
+
+
+def _start(command: str | None) -> typer.Typer:
+    # Imports make no garbage, and searching their objects for some would take a quarter longer.
+    gc.disable()
+    app = create_app(command)
+    gc.freeze()
+    gc.enable()
+    if command not in (None, "token"):
+        from splinterjax.cli.runtime import remember_programs
+
+        remember_programs()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A result that was paid for must print, whatever the terminal can show.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    return app
+
+
+def _fail(cause: object) -> NoReturn:
+    print(f"error: {cause}", file=sys.stderr)
+    sys.exit(2)
 
 
 def main() -> None:
     """Run the command. Bad input gives one line and exit status 2."""
-    remember_programs()
+    command = next((word for word in sys.argv[1:] if word in _COMMANDS), None)
     try:
-        app()
-    except (ValueError, TypeError, OSError, ImportError) as error:
-        lacks_extra = isinstance(error, ImportError) and sys.argv[1:2] == ["audit"]
-        mend = "; install splinterjax with its `audit` extra" if lacks_extra else ""
-        print(f"error: {error}{mend}", file=sys.stderr)
-        sys.exit(2)
+        _start(command)()
+    except (ValueError, TypeError, OSError) as error:
+        _fail(error)
+    except ModuleNotFoundError as error:
+        if command not in _WITH_EXTRA:
+            raise
+        _fail(f"This needs {error.name}, from an extra: pip install 'splinterjax[{command}]'")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -14,15 +14,13 @@ from splinterjax.cli.results import Output, Result
 from splinterjax.cli.tables import LabelOption, read_table
 from splinterjax.core.checks import raise_if
 from splinterjax.keys import secret_key
-from splinterjax.schemes.database import DatabaseInfo
-from splinterjax.schemes.protocol import server_info
 from splinterjax.service.catalogue import SMALL_SLOTS
 from splinterjax.service.client import TIMEOUT, RemoteServer, connect
 from splinterjax.tasks.inverse import inverse, solve
 from splinterjax.tasks.nearest import nearest
 from splinterjax.tasks.products import inner_products
-from splinterjax.tasks.retrieval import ItemTableInfo, retrieve
-from splinterjax.tasks.sets import ItemSetInfo, contains
+from splinterjax.tasks.retrieval import retrieve
+from splinterjax.tasks.sets import contains
 
 Task = Literal["scores", "nearest", "retrieve", "contains", "inverse", "solve"]
 _DEFAULT_K = 10
@@ -73,13 +71,13 @@ def query(
     asked = read_members(file) if task == "contains" else read_table(file, label).values
     server = connect(url, token, timeout=timeout, ca_file=ca_file)
     if task == "scores":
-        result = _in_batches(inner_products, _as_queries(asked, server), server, DatabaseInfo)
+        result = _in_batches(inner_products, _as_queries(asked, server), server, "database")
     elif task == "nearest":
         result = _search(_as_queries(asked, server), server, k or _DEFAULT_K, fetch)
     elif task == "retrieve":
         result = _fetch(asked.reshape(-1), server)
     elif task == "contains":
-        result = _in_batches(contains, asked, server, ItemSetInfo)
+        result = _in_batches(contains, asked, server, "item_set")
     else:
         result = _invert(asked, None if rhs is None else read_table(rhs).values, server)
     out.write(result)
@@ -94,13 +92,13 @@ def _require_budget(server: RemoteServer, slots: int) -> None:
         )
 
 
-def _in_batches(task: Callable[..., Any], rows: Any, server: RemoteServer, kind: type) -> Any:
+def _in_batches(task: Callable[..., Any], rows: Any, server: RemoteServer, holding: str) -> Any:
     """`task` on batches of `rows` that fit the server's limits, with the results joined."""
-    info: Any = server_info(server, kind)
+    info = server.catalogue.info(holding)
     _require_budget(server, len(rows))
     total, most = max(len(rows), 1), server.limits.batch
     # Set items go in larger batches, unless each needs a query for its bucket.
-    is_small = kind is ItemSetInfo and info.downloads(min(total, SMALL_SLOTS * most))
+    is_small = holding == "item_set" and info.downloads(min(total, SMALL_SLOTS * most))
     length = min(total, SMALL_SLOTS * most if is_small else most)
     while length > 1 and max(info.traffic(length)) > server.limits.body:
         length //= 2
@@ -109,22 +107,26 @@ def _in_batches(task: Callable[..., Any], rows: Any, server: RemoteServer, kind:
 
 
 def _as_queries(table: np.ndarray, server: RemoteServer) -> np.ndarray:
-    dim = server_info(server, DatabaseInfo).dim
+    dim = server.catalogue.info("database").dim
     # A .npy file of one vector is read as a column.
     queries = table.T if table.shape == (dim, 1) else table
+    if queries.shape[1] != dim:
+        raise ValueError(
+            f"The queries have {queries.shape[1]} columns, and the server's records have {dim}."
+        )
     raise_if(~np.isfinite(queries).all(axis=1), "Query {index} holds NaN or infinity.")
     return queries
 
 
 def _search(queries: np.ndarray, server: RemoteServer, k: int, fetch: bool) -> Result:
     if fetch:
-        records, items = server_info(server, DatabaseInfo), server_info(server, ItemTableInfo)
+        records, items = map(server.catalogue.info, ("database", "items"))
         if items.count != records.count:
             raise ValueError(
                 f"--fetch needs {records.count} items, one a record, not {items.count}."
             )
         _require_budget(server, len(queries) * (1 + k))
-    indices, scores = _in_batches(partial(nearest, k=k), queries, server, DatabaseInfo)
+    indices, scores = _in_batches(partial(nearest, k=k), queries, server, "database")
     result = {"index": indices, "score": scores}
     if fetch:
         result["item"] = _fetch(indices.reshape(-1), server).reshape(indices.shape)
@@ -136,15 +138,16 @@ def _fetch(indices: np.ndarray, server: RemoteServer) -> np.ndarray:
         items = retrieve(*arguments)
         return np.array([item.decode(errors="backslashreplace") for item in items], object)
 
-    count = server_info(server, ItemTableInfo).count
+    count = server.catalogue.info("items").count
     raise_if(
         ~((indices >= 0) & (indices < count) & (indices == np.floor(indices))),
         f"The index at position {{index}} is not a whole number from 0 to {count - 1}.",
     )
-    return _in_batches(texts, indices.astype(np.int64), server, ItemTableInfo)
+    return _in_batches(texts, indices.astype(np.int64), server, "items")
 
 
 def _invert(matrix: np.ndarray, rhs: np.ndarray | None, server: RemoteServer) -> np.ndarray:
+    server.catalogue.info("inverter")
     # Text and float64 files keep all their digits.
     with jax.enable_x64(True):
         if rhs is None:

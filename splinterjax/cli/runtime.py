@@ -9,6 +9,7 @@ import jax
 
 def remember_programs() -> None:
     """Keep compiled programs in the user's cache, unless it is read-only or JAX has another."""
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
     with contextlib.suppress(OSError, RuntimeError):
@@ -16,7 +17,6 @@ def remember_programs() -> None:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             jax.config.update("jax_compilation_cache_dir", str(folder))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def use_every_core() -> None:

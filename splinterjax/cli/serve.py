@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -39,7 +39,9 @@ def serve(
         typer.Argument(exists=True, dir_okay=False, help="A table with one record in each row."),
     ] = None,
     label: LabelOption = None,
-    metric: Annotated[str, _option(_HOLDS, "How records score: dot, cosine or l2.")] = "dot",
+    metric: Annotated[
+        Literal["dot", "cosine", "l2"], _option(_HOLDS, "How records score.")
+    ] = "dot",
     items: Annotated[Path | None, _file(_HOLDS, "Items to retrieve, one on each line.")] = None,
     members: Annotated[
         Path | None, _file(_HOLDS, "A set: lines of text, or a .npy file.", "--set")
@@ -87,8 +89,10 @@ def serve(
         raise ValueError("There is nothing to serve. Give RECORDS, --items, --set or --inverter.")
     if not records and (gradients or noise or label or metric != "dot"):
         raise ValueError("--gradients, --noise, --label and --metric need RECORDS.")
+    if public and noise:
+        raise ValueError("--noise would hide nothing of --public records; drop one of them.")
     exposure = Exposure(host, port, tls_cert, tls_key, behind_proxy)
-    from splinterjax.service.server import serve as run
+    from splinterjax.service.server import serve as run  # --help needs no extra
 
     log = _start_log()
     with exposure.bind() as listener:
@@ -116,8 +120,6 @@ def serve(
 def _database(
     path: Path, label: str | None, metric: str, public: bool, gradients: bool, noise: float
 ) -> Any:
-    if public and noise:
-        raise ValueError("--noise would hide nothing of --public records; drop one of them.")
     values = read_table(path, label).values
     # Made with public=True, it would skip the preparation that makes lattice queries fast.
     database = Database.from_records(values, metric, gradients=gradients, noise=noise)

@@ -16,16 +16,16 @@ StateOption = Annotated[
 ]
 Name = Annotated[str, typer.Argument(help="Who holds the token.")]
 
-app = typer.Typer(help="Create, list and revoke a server's tokens.", no_args_is_help=True)
+token = typer.Typer(no_args_is_help=True)
 
 
-@app.command()
+@token.command()
 def create(name: Name, state: StateOption) -> None:
     """Print a new token. Only its hash is stored, so it cannot be shown again."""
     print(State(state).create_token(name))
 
 
-@app.command("list")
+@token.command("list")
 def list_tokens(
     state: StateOption,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
@@ -33,8 +33,8 @@ def list_tokens(
     """Show each token's name and the slots that it has spent."""
     columns = "name", "created", "spent", "status"
     rows = [
-        (token.name, token.created, token.spent, "revoked" if token.revoked else "valid")
-        for token in State(state, create=False).tokens()
+        (each.name, each.created, each.spent, "revoked" if each.revoked else "valid")
+        for each in State(state, create=False).tokens()
     ]
     if as_json:
         print(json.dumps([dict(zip(columns, row, strict=True)) for row in rows]))
@@ -45,7 +45,7 @@ def list_tokens(
     Console(width=120).print(table)
 
 
-@app.command()
+@token.command()
 def revoke(name: Name, state: StateOption) -> None:
     """End a token. A running server refuses it from the next request."""
     State(state, create=False).revoke_token(name)

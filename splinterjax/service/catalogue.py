@@ -74,13 +74,17 @@ class Catalogue:
     limits: Limits
     edition: str = static()
 
+    def info(self, holding: str) -> Any:
+        """The description of one holding, or an error that says how a server gets it."""
+        if (info := getattr(self, holding)) is None:
+            option = _OPTION_FOR[holding]
+            raise ValueError(f"This server cannot answer that: it was started without {option}.")
+        return info
+
     def plan(self, request: Any) -> Plan:
         """Refuse `request` or say how it is answered, from its shapes and types alone."""
         holding = _holding_for(request)
-        info, most = getattr(self, holding), self.limits.batch
-        if info is None:
-            option = _OPTION_FOR[holding]
-            raise ValueError(f"This server cannot answer that: it was started without {option}.")
+        info, most = self.info(holding), self.limits.batch
         _require_permission(request, info)
         if isinstance(request, MatrixSplinters):
             reply, slots = self._matrix_reply(request), math.prod(request.large.shape[:-2])

@@ -43,9 +43,9 @@ class RemoteServer:
         self._transport, self._max_reply = transport, max_reply
         body = transport.exchange("/v1/info", max_reply + FRAME_BYTES)
         try:
-            self._catalogue: Catalogue = decode(body, [Catalogue])
-            self._catalogue.check()
-            for info in (self._catalogue.items, self._catalogue.item_set):
+            self.catalogue: Catalogue = decode(body, [Catalogue])
+            self.catalogue.check()
+            for info in (self.catalogue.items, self.catalogue.item_set):
                 if info is not None:
                     self._require_fit(info.grid.traffic(1).down)
         except ValueError as error:
@@ -57,14 +57,14 @@ class RemoteServer:
     @property
     def info(self) -> tuple[Any, ...]:
         """The public description of each thing that it holds."""
-        held = self._catalogue
+        held = self.catalogue
         infos = held.database, held.items, held.item_set, held.inverter
         return tuple(info for info in infos if info is not None)
 
     @property
     def limits(self) -> Limits:
         """The most that one request may ask."""
-        return self._catalogue.limits
+        return self.catalogue.limits
 
     def remaining(self) -> int | None:
         """How many slots this token has left, or None if the server keeps no budget."""
@@ -77,7 +77,7 @@ class RemoteServer:
 
     def respond(self, key: Array, splinters: Any) -> Any:
         """Have the server answer, under its own key. A traced call is sent when it is run."""
-        expected = self._catalogue.plan(splinters).reply
+        expected = self.catalogue.plan(splinters).reply
         self._require_fit(size_of(expected))
         if is_concrete(splinters, _probe()):
             return self._ask(splinters, expected)
@@ -88,7 +88,7 @@ class RemoteServer:
 
     @jax.jit
     def _ask_when_run(self, splinters: Any) -> Any:
-        expected = self._catalogue.plan(splinters).reply
+        expected = self.catalogue.plan(splinters).reply
         sent = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), splinters)
         returned = jax.eval_shape(_to_words, expected)
 
@@ -107,7 +107,7 @@ class RemoteServer:
             )
 
     def _ask(self, splinters: Any, expected: Any) -> Any:
-        most, edition = size_of(expected) + FRAME_BYTES, self._catalogue.edition
+        most, edition = size_of(expected) + FRAME_BYTES, self.catalogue.edition
         body = self._transport.exchange("/v1/respond", most, encode(splinters), edition)
         try:
             return read_reply(body, expected)

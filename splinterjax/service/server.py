@@ -6,15 +6,10 @@ import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-try:
-    import uvicorn
+import uvicorn
 
-    from splinterjax.service.app import create_app
-except ModuleNotFoundError as error:
-    raise ImportError(
-        f"Serving needs {error.name}, from the `serve` extra: pip install 'splinterjax[serve]'"
-    ) from None
-
+from splinterjax.service.app import create_app
+from splinterjax.service.connections import Connection
 from splinterjax.service.exposure import Exposure
 from splinterjax.service.holdings import Holdings
 
@@ -53,7 +48,7 @@ def serve(
             access_log=False,
             server_header=False,
             loop="asyncio",
-            http="h11",
+            http=Connection,
             lifespan="off",
             ws="none",
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,

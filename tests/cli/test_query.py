@@ -1,5 +1,6 @@
 """Each task from files, against a public server with TLS that takes one query at a time."""
 
+import dataclasses
 import json
 import subprocess
 
@@ -10,7 +11,7 @@ from typer.testing import CliRunner
 
 import splinterjax as sj
 from benchmarks.serving import running
-from splinterjax.cli.app import app
+from splinterjax.cli.app import create_app
 from splinterjax.service.client import RemoteServer
 
 RECORDS = np.random.default_rng(1).normal(size=(4, 3)).astype(np.float32)
@@ -55,7 +56,7 @@ def run(server, folder, monkeypatch):
     def invoke(line):
         task, *rest = line.split()
         command = ["query", task, url, *rest, "--ca-file", "certificate.pem"]
-        result = CliRunner().invoke(app, command, catch_exceptions=False)
+        result = CliRunner().invoke(create_app("query"), command, catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return result.output
 
@@ -105,7 +106,7 @@ def test_text_matrices_keep_float64_digits(run, folder):
     [
         ("scores queries.npy -o out.csv", "must end in"),
         ("scores queries.npy -o missing/out.npy", "Cannot write"),
-        ("scores set.npy", r"shape \(..., 3\)"),
+        ("scores set.npy", "have 1 columns, and the server's records have 3"),
         ("scores queries.npy --fetch", "belong to"),
         ("solve queries.npy", "two files"),
         ("retrieve one.npy", "whole number from 0 to 3"),
@@ -121,6 +122,18 @@ def test_a_job_that_the_budget_cannot_finish_is_not_begun(run, monkeypatch):
     monkeypatch.setattr(RemoteServer, "remaining", lambda self: 8)
     with pytest.raises(PermissionError, match="needs 9 slots"):
         run("nearest queries.npy -k 2 --fetch")
+
+
+def test_a_task_that_the_server_lacks_names_the_option(run, monkeypatch):
+    def connect(*arguments, **options):
+        remote = sj.connect(*arguments, **options)
+        remote.catalogue = dataclasses.replace(remote.catalogue, item_set=None, inverter=None)
+        return remote
+
+    monkeypatch.setattr("splinterjax.cli.query.connect", connect)
+    for line, option in [("contains set.npy", "--set"), ("inverse queries.npy", "--inverter")]:
+        with pytest.raises(ValueError, match=f"started without {option}"):
+            run(line)
 
 
 def test_an_unknown_certificate_is_refused(server):

@@ -3,7 +3,7 @@
 import pytest
 from typer.testing import CliRunner
 
-from splinterjax.cli.app import app
+from splinterjax.cli.app import create_app
 
 
 @pytest.mark.parametrize(
@@ -18,5 +18,5 @@ from splinterjax.cli.app import app
 def test_an_unsafe_or_empty_server_does_not_start(tmp_path, options, cause):
     command = ["serve", "--state", str(tmp_path / "state"), "--port", "0", *options.split()]
     with pytest.raises(ValueError, match=cause):
-        CliRunner().invoke(app, command, catch_exceptions=False)
+        CliRunner().invoke(create_app("serve"), command, catch_exceptions=False)
     assert not (tmp_path / "state").exists()

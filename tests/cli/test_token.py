@@ -4,13 +4,13 @@ import re
 import pytest
 from typer.testing import CliRunner
 
-from splinterjax.cli.app import app
+from splinterjax.cli.app import create_app
 from splinterjax.service.state import State
 
 
 def run(*arguments, state):
     command = ["token", *arguments, "--state", str(state)]
-    return CliRunner().invoke(app, command, catch_exceptions=False).output
+    return CliRunner().invoke(create_app("token"), command, catch_exceptions=False).output
 
 
 def test_create_prints_the_token_alone_and_list_never_does(tmp_path):

@@ -52,8 +52,6 @@ import sys
 import splinterjax
 assert not {"fastapi", "starlette", "uvicorn", "splinterjax.service.transport"} & set(sys.modules)
 sys.modules["uvicorn"] = sys.modules["fastapi"] = None
-import splinterjax.cli.app, splinterjax.service.transport
-import splinterjax.service.server
+import splinterjax.cli.query, splinterjax.cli.serve
 """
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "splinterjax[serve]" in result.stderr.splitlines()[-1]
+    subprocess.run([sys.executable, "-c", script], check=True)

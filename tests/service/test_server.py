@@ -196,7 +196,7 @@ def test_charges_and_replies_survive_a_kill_but_not_a_change_of_data(tmp_path):
         for turn, reply in answered.items():
             assert server.post(token, body(turn)) == (200, reply)
         assert server.spent(token) == spent
-        edition = sj.connect(server.url, token=token)._catalogue.edition
+        edition = sj.connect(server.url, token=token).catalogue.edition
     assert server.process.returncode == 0
 
     with start(tmp_path, records=-RECORDS) as server:
