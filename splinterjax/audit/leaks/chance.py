@@ -1,45 +1,59 @@
 """Scores beside what chance gives, by shuffling which estimate or label goes with which row."""
 
+import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from splinterjax.audit.leaks.reconstruction import unit_rows
-from splinterjax.core.arrays import as_real
-from splinterjax.core.checks import raise_if, require_count
-from splinterjax.stats.distance import distance_correlation
+from splinterjax.audit.leaks.reconstruction import as_matrix, unit_rows
+from splinterjax.audit.leaks.shuffles import shuffled_correlations
+from splinterjax.core.checks import require_count
 
 LEVEL = 0.001
 PERMUTATIONS = 1999
 
 
 class PermutationTest(NamedTuple):
-    """A score, its mean over shuffles, and the chance that a shuffle scores as high."""
+    """A score, its mean over shuffles, and the chance that a shuffle scores as high.
+
+    `conclusive` is false if the rows or shuffles were too few for any score to count as broken.
+    """
 
     score: float
     chance: float
     p_value: float
+    conclusive: bool = True
 
     @property
     def broken(self) -> bool:
         """Whether chance would score this high at most once in a thousand times."""
+        if not self.conclusive:
+            raise ValueError(
+                f"This test could not have reached a p-value of {LEVEL}, whatever leaked. It needs "
+                "999 `permutations`, and rows or labels with 1,000 distinct orders."
+            )
         return self.p_value <= LEVEL
 
 
-def _against(score: float, null: np.ndarray) -> PermutationTest:
+def _against(scores: np.ndarray, rounding: float, groups: Iterable[int]) -> PermutationTest:
+    """The first score against the rest. Shuffling within one of `groups` changes nothing."""
     # A tie that rounding has broken is still a tie.
-    as_high = int(np.sum(null >= score - 1e-6 * abs(score)))
-    return PermutationTest(float(score), float(null.mean()), (1 + as_high) / (1 + len(null)))
+    as_high = int(np.sum(scores >= scores[0] - rounding))
+    sizes = list(groups)
+    log_orders = math.lgamma(sum(sizes) + 1) - sum(math.lgamma(size + 1) for size in sizes)
+    conclusive = 1 / len(scores) <= LEVEL and math.exp(-log_orders) <= LEVEL
+    found = float(scores[0]), float(scores[1:].mean())
+    return PermutationTest(*found, as_high / len(scores), conclusive)
 
 
 def _orders(count: int, permutations: int, seed: int) -> np.ndarray:
-    start = np.tile(
-        np.arange(count, dtype=np.int32), (require_count(permutations, "permutations"), 1)
-    )
-    return np.random.default_rng(seed).permuted(start, axis=1)
+    """The given order, then the shuffles."""
+    shuffles = require_count(permutations, "permutations")
+    orders = np.tile(np.arange(count, dtype=np.int32), (1 + shuffles, 1))
+    np.random.default_rng(seed).permuted(orders[1:], axis=1, out=orders[1:])
+    return orders
 
 
 def pairing_test(
@@ -49,11 +63,11 @@ def pairing_test(
 
     Rows that all look alike give a high score to any estimate, and so a high chance level too.
     """
-    table = np.asarray(agreement, np.float64)
-    if table.ndim != 2 or not table.shape[0] == table.shape[1] > 1 or not np.isfinite(table).all():
-        raise ValueError(f"`agreement` must be a finite square table, not of shape {table.shape}.")
-    orders = _orders(len(table), permutations, seed)
-    return _against(np.diagonal(table).mean(), table[np.arange(len(table)), orders].mean(axis=1))
+    table = as_matrix(agreement, "agreement")
+    if not (count := len(table)) == table.shape[1] > 1:
+        raise ValueError(f"`agreement` must be square, with two rows or more, not {table.shape}.")
+    scores = table[np.arange(count), _orders(count, permutations, seed)].mean(axis=1)
+    return _against(scores, 1e-14 * np.abs(table).max(), [1] * count)
 
 
 def cosine_test(estimates: ArrayLike, truths: ArrayLike, **options: Any) -> PermutationTest:
@@ -63,16 +77,23 @@ def cosine_test(estimates: ArrayLike, truths: ArrayLike, **options: Any) -> Perm
     >>> cosine_test(-3 * truths, truths).broken, cosine_test(truths[::-1], truths).broken
     (True, False)
     """
-    pair = [np.asarray(side, np.float64) for side in (estimates, truths)]
-    if pair[0].shape != pair[1].shape:
-        raise ValueError(f"`estimates` is {pair[0].shape}, but `truths` is {pair[1].shape}.")
-    first, second = (unit_rows(side.reshape(len(side), -1)) for side in pair)
+    if np.shape(estimates) != np.shape(truths):
+        raise ValueError(
+            f"`estimates` is {np.shape(estimates)}, but `truths` is {np.shape(truths)}."
+        )
+    first, second = unit_rows(_flat(estimates, "estimates")), unit_rows(_flat(truths, "truths"))
     return pairing_test(np.abs(first @ second.T), **options)
 
 
-@jax.jit
-def _correlations(rows: Array, labels: Array, orders: Array) -> Array:
-    return lax.map(lambda order: distance_correlation(rows, labels[order]), orders)
+def _flat(values: ArrayLike, name: str) -> np.ndarray:
+    array = np.asarray(values)
+    return as_matrix(array.reshape(*array.shape[:1], math.prod(array.shape[1:])), name)
+
+
+def _near_origin(rows: np.ndarray) -> np.ndarray:
+    """Distance correlation ignores an offset and a scale, but float32 would not."""
+    offsets = rows - np.median(rows, axis=0)
+    return offsets / (np.abs(offsets).max() or 1)
 
 
 def label_test(
@@ -86,14 +107,18 @@ def label_test(
     >>> label_test(rows, rows[:, 0] > 0).broken
     True
     """
-    values, marks = np.asarray(as_real(rows, "rows"), np.float64), np.asarray(labels)  # type: ignore[arg-type]
-    if not values.ndim or marks.shape[:1] != values.shape[:1]:
-        raise ValueError(f"`rows` is {values.shape} and `labels` {marks.shape}; they must pair up.")
-    if marks.dtype.kind != "f":
-        marks = marks.reshape(len(values), 1) == np.unique(marks)
-    sides = [side.reshape(len(side), -1).astype(np.float64) for side in (values, marks)]
-    for name, side in zip(("rows", "labels"), sides, strict=True):
-        raise_if(~np.isfinite(side).all(axis=1), f"Row {{index}} of `{name}` is not finite.")
-    orders = np.vstack([np.arange(len(values)), _orders(len(values), permutations, seed)])
-    scores = np.asarray(_correlations(*(side - np.median(side, axis=0) for side in sides), orders))
-    return _against(scores[0], scores[1:])
+    values, marks = _flat(rows, "rows"), np.asarray(labels)
+    classes = marks.dtype.kind != "f"
+    if marks.shape[:1] != values.shape[:1] or (classes and marks.size != len(values)):
+        raise ValueError(
+            f"`rows` is {values.shape} and `labels` {marks.shape}; they must pair up, with one "
+            "class or some floats to a row."
+        )
+    marks = marks.reshape(-1) if classes else _flat(marks, "labels")
+    _, codes, sizes = np.unique(
+        marks, return_inverse=True, return_counts=True, axis=None if classes else 0
+    )
+    marks = np.eye(len(sizes))[codes] if classes else _near_origin(marks)
+    orders = _orders(len(values), permutations, seed)
+    scores = np.asarray(shuffled_correlations(_near_origin(values), marks, orders, classes))
+    return _against(scores, 1e-6 * scores[0], sizes)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from splinterjax.core.checks import raise_if
+from splinterjax.audit.leaks.reconstruction import as_matrix
 
 _LEAST_ROWS = 50
 # The depth and learning rate. Early stopping picks the number of trees.
@@ -36,27 +36,26 @@ def classifier_test(
     """
     import xgboost
 
-    sides = [np.asarray(side, np.float64) for side in (real, decoys)]
+    sides = as_matrix(real, "real"), as_matrix(decoys, "decoys")
     shapes = [side.shape for side in sides]
-    if any(len(s) != 2 or s[0] < _LEAST_ROWS or s[1] != shapes[0][1] for s in shapes):
+    if any(s[0] < _LEAST_ROWS or s[1] != shapes[0][1] for s in shapes):
         raise ValueError(
             f"`real` and `decoys` must each have {_LEAST_ROWS} rows or more, of one width, "
             f"not shapes {shapes[0]} and {shapes[1]}."
         )
-    for name, side in zip(("real", "decoys"), sides, strict=True):
-        raise_if(~np.isfinite(side).all(axis=1), f"Row {{index}} of `{name}` is not finite.")
     if not 0 < confidence < 1:
         raise ValueError(f"`confidence` must lie in (0, 1), not {confidence}.")
 
     rng = np.random.default_rng(seed)
     parts = [np.split(rng.permutation(s), [len(s) // 2, 2 * len(s) // 3]) for s in sides]
-    centre, axes = _principal_axes(np.vstack([part[0] for part in parts]))
+    centre, units, axes = _principal_axes(np.vstack([part[0] for part in parts]))
 
     def table(pair: tuple[np.ndarray, np.ndarray]) -> xgboost.DMatrix:
         rows, sizes = np.vstack(pair) - centre, [len(side) for side in pair]
         # Trees split along columns, so they also get the principal axes and the distance.
         turned = rows @ axes
-        features = np.column_stack([rows, turned, np.linalg.norm(turned, axis=1)])
+        features = np.column_stack([rows / units, turned, np.linalg.norm(turned, axis=1)])
+        features = features.clip(-1e38, 1e38)  # XGBoost reads float32
         weights = np.repeat(len(rows) / 2 / np.array(sizes), sizes)
         return xgboost.DMatrix(features, np.repeat([0, 1], sizes), weight=weights, nthread=1)
 
@@ -84,8 +83,9 @@ def classifier_test(
     return ClassifierTest(accuracy, max(accuracy - margin, 0), min(accuracy + margin, 1))
 
 
-def _principal_axes(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The centre and whitening axes of the rows' bulk, which outliers do not sway."""
+def _principal_axes(rows: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The centre, units and whitening axes of the rows' bulk, which outliers do not sway."""
     low, centre, high = np.quantile(rows, [0.001, 0.5, 0.999], axis=0)
     _, values, axes = np.linalg.svd(rows.clip(low, high) - centre, full_matrices=False)
-    return centre, axes.T * math.sqrt(len(rows)) / np.where(values > 1e-9 * values[0], values, 1)
+    axes = axes.T * math.sqrt(len(rows)) / np.where(values > 1e-9 * values[0], values, 1)
+    return centre, np.ldexp(1.0, np.frexp(high - low)[1]), axes

@@ -49,5 +49,5 @@ def decoy_leaks(
     ]
     if labels is not None:
         test = label_test(samples[:_LABEL_ROWS], labels[:_LABEL_ROWS], permutations=999)
-        leaks.append(Leak.of(leaks[-1].scheme, "labels, from samples", "distance corr.", test))
+        leaks += Leak.of_labels(leaks[-1].scheme, "labels, from samples", test)
     return leaks, samples

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from splinterjax.audit.leaks import reconstruction
 from splinterjax.audit.leaks.chance import cosine_test, label_test, pairing_test
-from splinterjax.audit.leaks.reconstruction import unit_rows
+from splinterjax.audit.leaks.reconstruction import every_estimate, unit_rows
 from splinterjax.audit.leaks.report import Leak
 from splinterjax.published import DecoySplinters, GaussianSplinters, MixtureSplinters
 from splinterjax.schemes.database import Database
@@ -18,6 +17,7 @@ from splinterjax.schemes.lattice import Lattice, LatticeSplinters, Layout, ring
 from splinterjax.schemes.protocol import ask, unsplint
 from splinterjax.schemes.splint import splint
 from splinterjax.schemes.statistical import Statistical
+from splinterjax.schemes.vectors import VectorSplinters
 from splinterjax.stats.mixture import Mixture, random_mixture
 
 # The paper asks for masks of large variance. This is in deviations of the data.
@@ -64,8 +64,14 @@ def _lattice_vectors(splinters: LatticeSplinters) -> Array:
 
 def seen_vectors(splinters: Any) -> np.ndarray:
     """One query's splinters as vectors. For the lattice: a and b, where b carries the query."""
-    is_lattice = isinstance(splinters, LatticeSplinters)
-    return np.asarray(_lattice_vectors(splinters) if is_lattice else splinters.vectors, np.float64)
+    if isinstance(splinters, VectorSplinters):
+        return np.asarray(splinters.vectors, np.float64)
+    if not isinstance(splinters, LatticeSplinters):
+        raise TypeError(f"`splinters` must hide a query, not be {type(splinters).__name__}.")
+    # A batch is packed otherwise, and reading it as one query would hide any leak.
+    if splinters.queries != 1 or splinters.seed.ndim != 1:
+        raise ValueError("`splinters` hold a batch of queries; splint each one by itself.")
+    return np.asarray(_lattice_vectors(splinters), np.float64)
 
 
 def server_leaks(
@@ -76,18 +82,12 @@ def server_leaks(
     shape: tuple[int, ...],
 ) -> tuple[list[Leak], np.ndarray]:
     """Score each method on what was seen of each query. Also the best method's first estimate."""
-    found = [
-        (
-            reconstruction.least_singular_vector(view),
-            reconstruction.smoothest_in_span(view, shape),
-            reconstruction.record_in_span(view, queries),
-        )
-        for view in views
-    ]
+    units = unit_rows(queries)
+    found = [every_estimate(view, shape, units) for view in views]
     singular, smoothest, picks = map(np.array, zip(*found, strict=True))
     tests = cosine_test(singular, queries), cosine_test(smoothest, queries)
     # Multiples of one record share every span, so picking any of them is right.
-    alike = np.abs(unit_rows(queries[picks]) @ unit_rows(queries).T) > 1 - 1e-9
+    alike = np.abs(units[picks] @ units.T) > 1 - 1e-9
     leaks = [
         Leak.of(name, "query, by least singular vector", "cosine", tests[0]),
         Leak.of(name, "query, by smoothness", "cosine", tests[1]),
@@ -96,7 +96,7 @@ def server_leaks(
     if labels is not None:
         signs = np.sign(singular @ np.linalg.svd(singular, full_matrices=False)[2][0])
         test = label_test(singular * signs[:, None], labels)
-        leaks.append(Leak.of(name, "query's label", "distance corr.", test))
+        leaks += Leak.of_labels(name, "query's label", test)
     gains = [test.score - test.chance for test in tests]
     return leaks, (singular, smoothest)[int(np.argmax(gains))][0].reshape(shape)
 

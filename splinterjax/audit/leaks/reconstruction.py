@@ -9,11 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from splinterjax.core.arrays import as_real
 from splinterjax.core.checks import raise_if, require_count
 
 
-def _matrix(values: ArrayLike, name: str) -> np.ndarray:
-    rows = np.asarray(values, np.float64)
+def as_matrix(values: ArrayLike, name: str) -> np.ndarray:
+    """Finite rows of real numbers, in float64."""
+    rows = np.asarray(as_real(np.asarray(values), name), np.float64)
     if rows.ndim != 2 or not rows.size:
         raise ValueError(f"`{name}` must be one matrix, not have shape {rows.shape}.")
     raise_if(~np.isfinite(rows).all(axis=1), f"Row {{index}} of `{name}` holds NaN or infinity.")
@@ -29,7 +31,7 @@ def unit_rows(values: ArrayLike) -> np.ndarray:
 
 def _span(vectors: ArrayLike) -> np.ndarray:
     """Orthonormal rows that span the splinters, by falling singular value."""
-    rows = unit_rows(_matrix(vectors, "vectors"))
+    rows = unit_rows(as_matrix(vectors, "vectors"))
     _, values, basis = np.linalg.svd(rows, full_matrices=False)
     return basis[values >= 1e-13 * values[0]]
 
@@ -50,7 +52,10 @@ def smoothest_in_span(vectors: ArrayLike, shape: Sequence[int] | None = None) ->
 
     Masks are rough, so this finds a picture or a signal, however the splinters were mixed.
     """
-    basis = _span(vectors)
+    return _smoothest(_span(vectors), shape)
+
+
+def _smoothest(basis: np.ndarray, shape: Sequence[int] | None) -> np.ndarray:
     shape = (basis.shape[1],) if shape is None else tuple(shape)
     if math.prod(shape) != basis.shape[1]:
         raise ValueError(f"`shape` {shape} does not hold the splinters' {basis.shape[1]} entries.")
@@ -67,27 +72,39 @@ def record_in_span(vectors: ArrayLike, candidates: ArrayLike) -> int:
     >>> record_in_span([[1.0, 0.0, 5.0], [0.0, 0.0, 1.0]], [[1.0, 1.0, 0.0], [2.0, 0.0, 1.0]])
     1
     """
-    basis, rows = _span(vectors), unit_rows(_matrix(candidates, "candidates"))
+    return _nearest(_span(vectors), unit_rows(as_matrix(candidates, "candidates")))
+
+
+def _nearest(basis: np.ndarray, rows: np.ndarray) -> int:
     if rows.shape[1] != basis.shape[1]:
         raise ValueError(f"`candidates` must have {basis.shape[1]} columns, not {rows.shape[1]}.")
     misses = np.linalg.norm(rows - rows @ basis.T @ basis, axis=1)
     return int(np.where(rows.any(axis=1), misses, np.inf).argmin())
 
 
+def every_estimate(
+    vectors: ArrayLike, shape: Sequence[int], unit_candidates: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """The three methods above, from one decomposition."""
+    basis = _span(vectors)
+    # A view would keep the whole basis alive.
+    return basis[-1].copy(), _smoothest(basis, shape), _nearest(basis, unit_candidates)
+
+
 def read_entries(large: ArrayLike, rank: int) -> np.ndarray:
     """Z₁ itself, with zeros in the `rank` × `rank` corner that §2.8 masks."""
-    entries = _matrix(large, "large").copy()
+    entries = as_matrix(large, "large").copy()
     entries[: require_count(rank, "rank", 0), :rank] = 0
     return entries
 
 
 def drop_top_singular_values(large: ArrayLike, rank: int) -> np.ndarray:
     """Z₁ without its `rank` largest singular values, which hold a dense mask of that rank."""
-    left, values, right = np.linalg.svd(_matrix(large, "large"), full_matrices=False)
+    left, values, right = np.linalg.svd(as_matrix(large, "large"), full_matrices=False)
     kept = slice(require_count(rank, "rank", 0), None)
     return left[:, kept] * values[kept] @ right[kept]
 
 
 def spectrum(large: ArrayLike) -> np.ndarray:
     """The singular values, scaled to norm 1. No rotation hides them."""
-    return unit_rows(np.linalg.svd(_matrix(large, "large"), compute_uv=False))
+    return unit_rows(np.linalg.svd(as_matrix(large, "large"), compute_uv=False))

@@ -28,6 +28,11 @@ class Leak(NamedTuple):
         found = test.score, test.chance, test.broken, False, test.p_value
         return cls(scheme, "server", recovers, measure, *found)
 
+    @classmethod
+    def of_labels(cls, scheme: str, recovers: str, test: PermutationTest) -> list["Leak"]:
+        """A label test's result, or none if nearly all the rows that it took were of one class."""
+        return [cls.of(scheme, recovers, "distance corr.", test)] if test.conclusive else []
+
     @property
     def verdict(self) -> str:
         """These tests can show a leak, and never that there is none."""

@@ -124,12 +124,14 @@ def _audit(
     found, samples = decoy_leaks(plain_key, narrow, classes)
 
     real = real_splinters(dim)
-    notes = (
+    notes: tuple[str, ...] = (
         f"Measured on up to {len(keys)} queries, {database.info.count} records, and decoys for "
         f"{narrow.shape[1]} columns. The paper's schemes sent {real} splinters, and §5 "
         f"{real - 1} more as decoys.",
         "A server's chance is the score with rows shuffled; a client's, what one answer gives.",
         "A scheme that is not broken by these tests may be broken by another.",
     )
+    if classes is not None and not any(leak.recovers == "query's label" for leak in leaks):
+        notes += ("Queries' labels were not tested: nearly all the rows are of one class.",)
     labelled = None if classes is None else (narrow, samples, classes, columns)
     return LeakReport(count, dim, (*leaks, *found), notes, example, labelled)

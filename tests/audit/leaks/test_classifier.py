@@ -30,3 +30,9 @@ def test_a_perfect_score_still_has_an_interval():
 def test_bad_input_is_named(decoys, message):
     with pytest.raises(ValueError, match=message):
         classifier_test(np.ones((60, 2)), decoys)
+
+
+@pytest.mark.parametrize("unit", [1e-50, 1e50])
+def test_a_column_counts_in_any_units(rng, unit):
+    real, decoys = rng.standard_normal((2, 300, 2))
+    assert classifier_test(real * [unit, 1], (decoys + np.array([3, 0])) * [unit, 1]).low > 0.8

@@ -72,3 +72,8 @@ def test_zero_splinters_and_candidates_do_no_harm():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_lattice_batch_is_not_read_as_one_query():
+    with pytest.raises(ValueError, match="batch of queries"):
+        leaks.seen_vectors(info_for(64).layout("scores").splinters_like(2))

@@ -1,0 +1,48 @@
+"""Distance correlations under many shuffles of the labels, with the rows' distances found once."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from splinterjax.core.tiles import materialise
+from splinterjax.stats.distance import _correlation, _distances, _moments, _shifted, _take, _tiles
+
+
+@jax.jit(static_argnames="classes")
+def shuffled_correlations(
+    rows: Float[Array, "n dim"],
+    labels: Float[Array, "n width"],
+    orders: Int[Array, "shuffles n"],
+    classes: bool,
+) -> Float[Array, " shuffles"]:
+    """`distance_correlation(rows, labels[order])` for each order, on values near the origin.
+
+    With `classes` the labels are one-hot, and a shuffle costs the same however many there are.
+    """
+    n = len(rows)
+    squared, (tiles, others) = _moments(_tiles(rows), _tiles(labels), n)
+    count, length = tiles.shift.shape
+    marks = labels.argmax(axis=1, keepdims=True).astype(labels.dtype) if classes else labels
+    places = jnp.pad(orders, ((0, 0), (0, count * length - n))).reshape(-1, count, length)
+    shuffled = marks[places].transpose(1, 0, 3, 2)
+    # The rows' distances are centred, so this changes nothing but the rounding.
+    typical = 2 * jnp.sum(others.shift * others.present) / n
+
+    def tile_row(i: Array) -> Array:
+        def block(j: Array, total: Array) -> Array:
+            u, v = _take(tiles, i), _take(tiles, j)
+            centred = materialise(_shifted(_distances(u.columns, v.columns), u, v))
+
+            def product(pair: tuple[Array, Array]) -> Array:
+                a, b = map(materialise, pair)
+                gaps = 2**0.5 * (b != a.T) if classes else _distances(a, b)
+                return jnp.sum(centred * (gaps - typical), axis=0).sum()
+
+            # A block off the diagonal also stands for its mirror image.
+            return total + (1 + (j > i)) * lax.map(product, (shuffled[i], shuffled[j]))
+
+        return lax.fori_loop(i, count, block, jnp.zeros(len(orders), rows.dtype))
+
+    crossed = lax.map(tile_row, jnp.arange(count)).sum(axis=0) / n / n
+    return jax.vmap(lambda cross: _correlation(squared.at[0].set(cross)))(crossed)
