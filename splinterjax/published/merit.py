@@ -11,21 +11,36 @@ from jaxtyping import Bool, Float
 
 from splinterjax.core.arrays import ArrayLike, as_floats, matmul
 from splinterjax.core.checks import raise_if, require_count
+from splinterjax.core.tiles import map_tiles, tile_length
 from splinterjax.keys import require_key
 from splinterjax.stats.linalg import logdet
 from splinterjax.stats.mixture import Mixture, require_mixture
+from splinterjax.stats.pairs import overlap_table
 from splinterjax.stats.variation import total_variation
+
+_SLACK = 1e-3  # for rounding in a closed-form bound
 
 
 @jax.jit(static_argnums=2)
 def _condition_number(key: Array, mixture: Mixture, draws: int) -> Array:
-    def distance(pair: Array) -> Array:
-        one = jnp.ones_like(mixture.weights[:1])
-        f, g = (Mixture(one, mixture.means[i][None], mixture.covariances[i][None]) for i in pair)
-        return total_variation(key, f, g, draws=draws).estimate
+    def lower(least: Array, pair: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        one, floor = jnp.ones_like(mixture.weights[:1]), pair[2]
+        f, g = (
+            Mixture(one, mixture.means[i][None], mixture.covariances[i][None]) for i in pair[:2]
+        )
 
-    pairs = np.column_stack(np.triu_indices(mixture.components, 1))
-    return 1 / jnp.concatenate([mixture.weights, lax.map(distance, pairs)]).min()
+        def estimate() -> Array:
+            return jnp.minimum(least, total_variation(key, f, g, draws=draws).estimate)
+
+        return lax.cond(floor > least, lambda: least, estimate), None
+
+    # Total variation is at least 1 − ∫√(fg), which spares most pairs their draws.
+    k, dim = mixture.means.shape
+    halves = logdet(mixture.covariances) / 4 + dim * math.log(8 * math.pi) / 4
+    roots = Mixture(mixture.weights, mixture.means, 2 * mixture.covariances)
+    floors = -jnp.expm1(overlap_table(roots, k) + halves[:, None] + halves[None])
+    a, b = np.triu_indices(k, 1)
+    return 1 / lax.scan(lower, mixture.weights.min(), (a, b, floors[a, b] - _SLACK))[0]
 
 
 def condition_number(key: Array, mixture: Mixture, *, draws: int = 2**14) -> Array:
@@ -37,7 +52,8 @@ def condition_number(key: Array, mixture: Mixture, *, draws: int = 2**14) -> Arr
     >>> round(float(condition_number(jax.random.key(0), f)))
     10
     """
-    return _condition_number(require_key(key), require_mixture(mixture, "mixture"), draws)
+    mixture, draws = require_mixture(mixture, "mixture"), require_count(draws, "draws")
+    return _condition_number(require_key(key), mixture, draws)
 
 
 def log10_sample_bound(
@@ -51,12 +67,18 @@ def log10_sample_bound(
     >>> round(float(log10_sample_bound(10, dim=10, epsilon=0.1, delta=0.1, exponent=2)))
     8
     """
-    kappa = as_floats(condition, "condition")
-    raise_if(~(kappa >= 1), "`condition` must be at least 1.")
     if not (0 < epsilon < 1 and 0 < delta < 1 and exponent > 0):
         raise ValueError("`epsilon` and `delta` must lie in (0, 1), and `exponent` be positive.")
     rest = math.log10(require_count(dim, "dim")) - math.log10(epsilon) - math.log10(delta)
-    return exponent * (jnp.log10(kappa) + rest)
+    bound, bad = _sample_bound(as_floats(condition, "condition"), rest, exponent)
+    raise_if(bad, "`condition` must be at least 1.")
+    return bound
+
+
+@jax.jit
+def _sample_bound(kappa: Array, rest: float, exponent: float) -> tuple[Array, Array]:
+    bad = ~(kappa >= 1)
+    return jnp.where(bad, jnp.nan, exponent * (jnp.log10(kappa) + rest)), bad
 
 
 def log2_guessing_odds(splinters: int, decoys: int, bits: int) -> float:
@@ -80,19 +102,28 @@ def pinsker_bound(kl: ArrayLike) -> Array:
     >>> float(pinsker_bound(0.5))
     0.5
     """
-    divergence = as_floats(kl, "kl")
-    bad = ~(divergence >= -1e-4)
+    bound, bad = _pinsker_bound(as_floats(kl, "kl"))
     raise_if(bad, "`kl` is negative or NaN, so it bounds no divergence. Use kl_coupled.")
-    return jnp.where(bad, jnp.nan, jnp.sqrt(jnp.clip(divergence / 2, 0, 1)))
+    return bound
+
+
+@jax.jit
+def _pinsker_bound(kl: Array) -> tuple[Array, Array]:
+    bad = ~(kl >= -1e-4)
+    return jnp.where(bad, jnp.nan, jnp.sqrt(jnp.clip(kl / 2, 0, 1))), bad
 
 
 def mixture_moments(mixture: Mixture) -> tuple[Float[Array, " dim"], Float[Array, "dim dim"]]:
     """§5.2's mean and covariance of a whole mixture, with the weights that the paper omits."""
-    weights = require_mixture(mixture, "mixture").weights
-    mean = matmul(weights, mixture.means)
+    return _moments(require_mixture(mixture, "mixture"))
+
+
+@jax.jit
+def _moments(mixture: Mixture) -> tuple[Array, Array]:
+    mean = matmul(mixture.weights, mixture.means)
     offsets = mixture.means - mean[None]
     spreads = mixture.covariances + offsets[:, :, None] * offsets[:, None]
-    return mean, jnp.sum(weights[:, None, None] * spreads, axis=0)
+    return mean, jnp.sum(mixture.weights[:, None, None] * spreads, axis=0)
 
 
 class Convexity(NamedTuple):
@@ -108,9 +139,20 @@ def convexity_condition(target: Mixture, decoy: Mixture) -> Convexity:
     The paper's trace form has ω^(1/p), which drops the square root and so is not sufficient.
     The term is in fact always convex, and enters the objective with a minus sign.
     """
-    dim = require_mixture(decoy, "decoy", require_mixture(target, "target").dim).dim
-    sums, weights = target.covariances[:, None] + decoy.covariances[None], decoy.weights[None]
-    return Convexity(
-        logdet(sums) / 2 <= jnp.log(weights),
-        jnp.trace(sums, axis1=2, axis2=3) <= dim * weights ** (2 / dim),
-    )
+    require_mixture(decoy, "decoy", require_mixture(target, "target").dim)
+    return _convexity(target, decoy)
+
+
+@jax.jit
+def _convexity(target: Mixture, decoy: Mixture) -> Convexity:
+    dim, weights = decoy.dim, decoy.weights[None]
+
+    def tile(covariances: Array) -> Convexity:
+        sums = covariances[:, None] + decoy.covariances[None]
+        return Convexity(
+            logdet(sums) / 2 <= jnp.log(weights),
+            jnp.trace(sums, axis1=2, axis2=3) <= dim * weights ** (2 / dim),
+        )
+
+    length = tile_length(target.components, decoy.covariances.nbytes, multiple=1)
+    return map_tiles(tile, target.covariances, length)

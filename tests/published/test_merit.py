@@ -75,3 +75,21 @@ def test_the_printed_trace_condition_is_not_sufficient():
     holds = published.convexity_condition(f, f)
     assert np.trace(2 * f.covariances[0]) <= 2 * 0.25 ** (1 / 2)
     assert holds.trace.tolist() == holds.determinant.tolist() == [[False, True]] * 2
+
+
+def test_skipped_pairs_cannot_change_the_condition_number():
+    key = jax.random.key(0)
+    _, means, covariances = jax.tree.leaves(sj.random_mixture(key, 3, 4))
+    for shrink in (1, 0.3, 0.03):
+        close = np.eye(3, dtype=np.float32) + shrink * (np.asarray(covariances) - np.eye(3))
+        parts = [
+            sj.Mixture.from_moments([1], shrink * means[None, i], close[None, i]) for i in range(4)
+        ]
+        pairs = itertools.combinations(parts, 2)
+        least = min(0.25, *(sj.total_variation(key, *p, draws=2**14).estimate for p in pairs))
+        mixture = sj.Mixture.from_moments([0.25] * 4, shrink * means, close)
+        assert published.condition_number(key, mixture) == pytest.approx(1 / least, 1e-4)
+
+
+def test_a_bad_condition_is_nan_under_jit():
+    assert np.isnan(jax.jit(lambda c: published.log10_sample_bound(c, 10, 0.1, 0.1, 1))(0.5))
