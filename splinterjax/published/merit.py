@@ -39,7 +39,7 @@ def _condition_number(key: Array, mixture: Mixture, draws: int) -> Array:
     halves = logdet(mixture.covariances) / 4 + dim * math.log(8 * math.pi) / 4
     roots = Mixture(mixture.weights, mixture.means, 2 * mixture.covariances)
     floors = -jnp.expm1(overlap_table(roots, k) + halves[:, None] + halves[None])
-    a, b = np.triu_indices(k, 1)
+    a, b = map(jnp.asarray, np.triu_indices(k, 1))
     return 1 / lax.scan(lower, mixture.weights.min(), (a, b, floors[a, b] - _SLACK))[0]
 
 

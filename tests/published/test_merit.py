@@ -88,7 +88,7 @@ def test_skipped_pairs_cannot_change_the_condition_number():
         pairs = itertools.combinations(parts, 2)
         least = min(0.25, *(sj.total_variation(key, *p, draws=2**14).estimate for p in pairs))
         mixture = sj.Mixture.from_moments([0.25] * 4, shrink * means, close)
-        assert published.condition_number(key, mixture) == pytest.approx(1 / least, 1e-4)
+        assert published.condition_number(key, mixture) == pytest.approx(1 / float(least), 1e-4)
 
 
 def test_a_bad_condition_is_nan_under_jit():

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from splinterjax.audit.leaks.reconstruction import as_matrix, unit_rows
+from splinterjax.audit.inputs import as_matrix
+from splinterjax.audit.leaks.reconstruction import unit_rows
 from splinterjax.audit.leaks.shuffles import shuffled_correlations
 from splinterjax.core.checks import require_count
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from splinterjax.audit.leaks.reconstruction import as_matrix
+from splinterjax.audit.inputs import as_matrix
 
 _LEAST_ROWS = 50
 # The depth and learning rate. Early stopping picks the number of trees.

@@ -9,17 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from splinterjax.core.arrays import as_real
-from splinterjax.core.checks import raise_if, require_count
-
-
-def as_matrix(values: ArrayLike, name: str) -> np.ndarray:
-    """Finite rows of real numbers, in float64."""
-    rows = np.asarray(as_real(np.asarray(values), name), np.float64)
-    if rows.ndim != 2 or not rows.size:
-        raise ValueError(f"`{name}` must be one matrix, not have shape {rows.shape}.")
-    raise_if(~np.isfinite(rows).all(axis=1), f"Row {{index}} of `{name}` holds NaN or infinity.")
-    return rows
+from splinterjax.audit.inputs import as_matrix
+from splinterjax.core.checks import require_count
 
 
 def unit_rows(values: ArrayLike) -> np.ndarray:

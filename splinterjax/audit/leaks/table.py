@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from splinterjax.audit.inputs import as_matrix
 from splinterjax.audit.leaks.decoys import decoy_leaks
 from splinterjax.audit.leaks.matrices import gram_matrices, matrix_leaks
 from splinterjax.audit.leaks.queries import (
@@ -17,7 +18,7 @@ from splinterjax.audit.leaks.queries import (
     server_leaks,
 )
 from splinterjax.audit.leaks.report import LeakReport
-from splinterjax.core.arrays import ArrayLike, as_real
+from splinterjax.core.arrays import ArrayLike
 from splinterjax.core.checks import require_count
 from splinterjax.core.tiles import ceil_div
 from splinterjax.keys import secret_key
@@ -64,8 +65,8 @@ def audit_leaks(
     The rows serve as queries, as records, as matrices and as data for decoys. `labels` are their
     classes, and `image_shape` says that each row is a picture. Nothing leaves the process.
     """
-    values = np.asarray(as_real(table, "table"))
-    if values.ndim != 2 or len(values) < _LEAST_ROWS or not 2 <= values.shape[1] <= _MOST_COLUMNS:
+    values = as_matrix(table, "table", None)
+    if len(values) < _LEAST_ROWS or not 2 <= values.shape[1] <= _MOST_COLUMNS:
         raise ValueError(
             f"`table` needs at least {_LEAST_ROWS} rows, and from 2 to {_MOST_COLUMNS:,} columns, "
             f"not shape {values.shape}."
@@ -78,10 +79,9 @@ def audit_leaks(
         raise ValueError(f"`labels` must have shape ({count},), not {np.shape(labels)}.")
     rng = np.random.default_rng(require_count(seed, "seed", 0))
     chosen = rng.choice(count, min(count, _MOST_ROWS), replace=False)
-    rows = values[chosen].astype(np.float64)
-    if bad := chosen[~np.isfinite(rows).all(axis=1)].tolist():
-        raise ValueError(f"Row {min(bad)} of `table` holds NaN or infinity.")
-    rows = _standardised(rows, image_shape is not None).astype(np.float32)
+    rows = _standardised(values[chosen].astype(np.float64), image_shape is not None).astype(
+        np.float32
+    )
     # A row of zeros has no direction to recover.
     chosen, rows = chosen[rows.any(axis=1)], rows[rows.any(axis=1)]
     if len(rows) < _LEAST_ROWS or not np.ptp(rows, axis=0).any():

@@ -83,7 +83,8 @@ def _nudged(client: Client, queries: np.ndarray, terms: int) -> np.ndarray:
     batch = math.ceil(prior.count * math.log(100 * prior.count * (len(queries) + 1)))
     anchor = client.rng.uniform(-1, 1, (1, prior.dim))
     names = denoise(client, anchor, batch)
-    size = 4 * terms * max(-prior.low, prior.high)
+    # Only differences between records can reorder them, so an offset costs no digits here.
+    size = 4 * terms * max(prior.high - prior.low, 1)
     nudge = np.diff(np.unique(names)).min(initial=size) / size
     scores = denoise(client, (anchor + nudge * queries) / (1 + nudge), batch) * (1 + nudge)
     if np.isnan(scores - names).any():

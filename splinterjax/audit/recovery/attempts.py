@@ -8,6 +8,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from splinterjax.audit.recovery.oracle import Client, Failure, Oracle
+from splinterjax.core.checks import require_count
 
 Method = Callable[[Client, int], np.ndarray]
 
@@ -38,6 +39,7 @@ def attempt(oracle: Oracle, method: Method, effort: int, tolerance: float = 0.0)
     >>> attempt(Oracle([[1, 0, 1, 1], [0, 1, 1, 0]]), packing, 4)
     Attempt(queries=1, error=0.0, median_error=0.0, failure=None)
     """
+    require_count(effort, "effort")
     before, truth = oracle.queries, oracle.records
     try:
         estimates = method(oracle, effort)

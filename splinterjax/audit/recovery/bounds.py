@@ -8,6 +8,13 @@ import math
 import numpy as np
 from scipy import optimize, special
 
+from splinterjax.core.checks import require_count
+
+
+def _require_counts(**counts: int) -> None:
+    for name, count in counts.items():
+        require_count(count, name)
+
 
 def lower_bound(sparsity: int, count: int, probability: float = 0.05) -> int:
     """Mixture replies until one given record has answered 2k times, with this probability.
@@ -17,6 +24,9 @@ def lower_bound(sparsity: int, count: int, probability: float = 0.05) -> int:
     >>> lower_bound(5, 3)
     19
     """
+    _require_counts(sparsity=sparsity, count=count)
+    if not 0 < probability < 1:
+        raise ValueError(f"`probability` must lie in (0, 1), not {probability}.")
     misses = special.nbdtrik(probability, 2 * sparsity, 1 / count) if count > 1 else 0
     return 2 * sparsity + math.ceil(misses)
 
@@ -29,6 +39,9 @@ def paper_bound(sparsity: int, count: int, dim: int, noise: float = 0.0) -> floa
     >>> round(paper_bound(5, 2, 100)), round(paper_bound(5, 2, 100, noise=8))
     (46, 26662)
     """
+    _require_counts(sparsity=sparsity, count=count, dim=dim)
+    if not noise >= 0:
+        raise ValueError(f"`noise` must be zero or more, not {noise}.")
     if not noise:
         return 2 * sparsity * count * max(math.log(sparsity * count), 1)
     with np.errstate(over="ignore"):
@@ -57,6 +70,7 @@ def proof_constants(count: int) -> tuple[float, int]:
     >>> proof_constants(2)[1]
     10045
     """
+    require_count(count, "count")
     delta = math.sqrt(2) - 1
     room = delta**2 / 16 - delta**3 / 48
     alpha = optimize.brentq(lambda a: a * math.log(a) + special.entr(a - 1) - room, 1, 2)

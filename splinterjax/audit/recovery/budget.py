@@ -2,15 +2,17 @@
 
 import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from splinterjax.audit.recovery.attempts import attempt
+from splinterjax.audit.inputs import as_matrix
+from splinterjax.audit.recovery.attempts import Attempt, Method, attempt
 from splinterjax.audit.recovery.bounds import paper_bound
 from splinterjax.audit.recovery.lattice import LatticeOracle
-from splinterjax.audit.recovery.oracle import Oracle, as_records
+from splinterjax.audit.recovery.oracle import Oracle
 from splinterjax.audit.recovery.plans import plans
 from splinterjax.audit.recovery.report import BudgetReport, Finding
 from splinterjax.core.arrays import ArrayLike
@@ -49,7 +51,7 @@ def audit_budget(
         )
     require_count(max_queries, "max_queries")
     rng = np.random.default_rng(require_count(seed, "seed", 0))
-    rows = as_records(records)
+    rows = as_matrix(records, "records", None)
     count, dim = rows.shape
     if dim > _MOST_COLUMNS:
         raise ValueError(f"The audit takes at most {_MOST_COLUMNS:,} columns, not {dim:,}.")
@@ -72,13 +74,11 @@ def audit_budget(
     def search(oracle: Oracle) -> Iterator[Finding]:
         for plan in plans(oracle.prior, max_queries):
             progress(plan.name)
-            server, attempts = copy.copy(oracle), []
+            server = copy.copy(oracle)
             server.records = _sample(rng, oracle.records, plan.most_records)
-            for effort in [] if plan.obstacle else plan.efforts:
-                server.queries, server.budget = 0, max_queries
-                attempts.append(attempt(server, plan.method, effort, tolerance))
-                if attempts[-1].recovered:
-                    break
+            efforts = [] if plan.obstacle else plan.efforts
+            run = functools.partial(_attempt, server, plan.method, max_queries, tolerance)
+            attempts = _until_recovered(run, efforts, plan.stride)
             yield Finding(plan.name, len(server.records), tuple(attempts), plan.obstacle)
 
     served = count if mode == "labelled" else prior.count
@@ -96,6 +96,25 @@ def audit_budget(
         reply_bytes=lattice.reply_bytes(count),
         content_bytes=lattice.content_bytes(count),
     )
+
+
+def _attempt(server: Oracle, method: Method, budget: int, tolerance: float, effort: int) -> Attempt:
+    server.queries, server.budget = 0, budget
+    return attempt(server, method, effort, tolerance)
+
+
+def _until_recovered(
+    run: Callable[[int], Attempt], efforts: list[int], stride: int
+) -> list[Attempt]:
+    """Attempts by rising effort, up to the first success. The last of each `stride` goes first."""
+    attempts: list[Attempt] = []
+    for start in range(0, len(efforts), stride):
+        *cheaper, dearest = efforts[start : start + stride]
+        if (last := run(dearest)).recovered:
+            attempts += _until_recovered(run, cheaper, 1)
+            return attempts if attempts and attempts[-1].recovered else [*attempts, last]
+        attempts.append(last)
+    return attempts
 
 
 def _sample(rng: np.random.Generator, rows: np.ndarray, most: float) -> np.ndarray:

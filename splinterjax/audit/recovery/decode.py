@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import cho_factor, cho_solve
 
+from splinterjax.audit.inputs import as_matrix
+from splinterjax.core.checks import require_count
 from splinterjax.core.pytrees import select
 from splinterjax.core.tiles import on_cpu
 
@@ -35,13 +37,19 @@ def basis_pursuit(rows: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 def subspace_pursuit(rows: np.ndarray, values: np.ndarray, sparsity: int) -> np.ndarray:
     """For each column of noisy `values`, a greedy fit with `sparsity` non-zeros."""
-    return in_float64(_subspace_pursuit, *_padded(rows, values), sparsity)
+    padded = _padded(rows, values)
+    if require_count(sparsity, "sparsity") > (dim := padded[0].shape[1]):
+        raise ValueError(f"`sparsity` must be at most the {dim} columns, not {sparsity}.")
+    return in_float64(_subspace_pursuit, *padded, sparsity)
 
 
 def _padded(rows: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    rows, values = as_matrix(rows, "rows"), as_matrix(values, "values")
+    if len(rows) != len(values):
+        raise ValueError(f"`values` must have {len(rows)} rows like `rows`, not {len(values)}.")
     # Rows of zeros change no answer, and let nearby sizes share one compiled program.
     padding = ((0, -len(rows) % max(32, 2 ** (len(rows).bit_length() - 1))), (0, 0))
-    return np.pad(rows.astype(float), padding), np.pad(values.astype(float), padding).T
+    return np.pad(rows, padding), np.pad(values, padding).T
 
 
 @jax.jit

@@ -9,10 +9,13 @@ import numpy as np
 from jax import Array
 from scipy.special import ndtr
 
+from splinterjax.audit.inputs import as_matrix
 from splinterjax.audit.recovery.decode import each, in_float64
 from splinterjax.audit.recovery.oracle import Client
+from splinterjax.core.checks import require_count
 
 _CHUNK = 8
+_MOST_MEANS = 10  # each step tries 3^count shifts
 
 
 def denoise(client: Client, queries: np.ndarray, batch: int) -> np.ndarray:
@@ -51,6 +54,11 @@ def grid_likelihood(replies: np.ndarray, count: int, noise: float) -> np.ndarray
     >>> grid_likelihood(replies, 2, 1.0)
     array([[-1.,  2.]])
     """
+    replies = as_matrix(replies, "replies")
+    if not (require_count(count, "count") <= _MOST_MEANS and noise > 0):
+        raise ValueError(
+            f"`count` must be at most {_MOST_MEANS} and `noise` positive, not {count} and {noise}."
+        )
     reach = 2 if noise > 2 and count <= 5 else 1
     shifts = np.array(list(itertools.product(range(-reach, reach + 1), repeat=count)))
     starts = np.round(

@@ -1,6 +1,5 @@
 """The library's own protocol as an oracle, and what the size of its replies allows."""
 
-import dataclasses
 import math
 
 import numpy as np
@@ -9,6 +8,7 @@ from scipy.special import entr
 from splinterjax.audit.recovery.oracle import Oracle
 from splinterjax.keys import secret_key
 from splinterjax.schemes.database import Database
+from splinterjax.schemes.lattice import Layout
 from splinterjax.tasks.products import inner_products
 
 _BATCH = 64
@@ -39,8 +39,7 @@ class LatticeOracle(Oracle):
 
     def reply_bytes(self, count: int) -> int:
         """The size of the reply to one query, from a database of `count` such records."""
-        info = Database.from_records(self.records * self.step).info
-        return dataclasses.replace(info, count=count).traffic(1).down
+        return Layout("scores", count, self.prior.dim).traffic(1).down
 
     def content_bytes(self, count: int) -> int:
         """The size of `count` such records, with each entry coded by how often its value occurs."""

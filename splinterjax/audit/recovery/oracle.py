@@ -6,8 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
-from splinterjax.core.arrays import ArrayLike, as_real
-from splinterjax.core.checks import raise_if, require_choice
+from splinterjax.audit.inputs import as_matrix
+from splinterjax.core.arrays import ArrayLike
+from splinterjax.core.checks import require_choice, require_count
 
 MODES = ("labelled", "shuffled", "mixture")
 
@@ -71,7 +72,7 @@ class Oracle:
         for name, value in (("grid", grid), ("cap", cap)):
             if value is not None and not 0 < value < math.inf:
                 raise ValueError(f"`{name}` must be positive and finite, not {value}.")
-        rows = as_records(records).astype(np.float64)
+        rows = as_matrix(records, "records")
         if not np.abs(rows).max() > (grid or 0) / 2:
             raise ValueError("Every record is zero on this grid, so there is nothing to recover.")
 
@@ -90,7 +91,10 @@ class Oracle:
 
     def ask(self, queries: np.ndarray, repeats: int = 1) -> np.ndarray:
         """Send each query `repeats` times. Labelled replies are averaged, and others pooled."""
-        cap = self.prior.cap
+        queries, cap, dim = np.asarray(queries), self.prior.cap, self.prior.dim
+        if queries.ndim != 2 or queries.shape[1] != dim:
+            raise ValueError(f"`queries` must have shape (queries, {dim}), not {queries.shape}.")
+        require_count(repeats, "repeats")
         if cap is not None and np.abs(queries).max(initial=0) > cap * (1 + 1e-12):
             raise Failure(f"its queries exceed the cap of {cap:g}")
         if self.queries + len(queries) * repeats > self.budget:
@@ -111,15 +115,6 @@ class Oracle:
         return scores + self.rng.normal(0, noise, scores.shape) if noise else scores
 
 
-def as_records(records: ArrayLike) -> np.ndarray:
-    """Check a table of one record per row."""
-    rows = np.asarray(as_real(records, "records"))
-    if rows.ndim != 2 or 0 in rows.shape:
-        raise ValueError(f"`records` must have shape (records, dim), not {rows.shape}.")
-    raise_if(~np.isfinite(rows).all(axis=1), "Record {index} holds NaN or infinity.")
-    return rows
-
-
 def find_grid(records: np.ndarray) -> float | None:
     """The widest step of which every entry is a multiple, up to 2²⁴ steps and float32 rounding.
 
@@ -129,9 +124,12 @@ def find_grid(records: np.ndarray) -> float | None:
     values = np.unique(np.abs(records))
     top, gap = values[-1], np.diff(np.union1d(values, 0)).min()
     steps = [base ** (np.floor(math.log(top, base)) - np.arange(25)) for base in (2.0, 10.0)]
-    for step in sorted([top / np.round(top / gap), *np.concatenate(steps)], reverse=True):
+    # Under a large offset, a step wider than the records' differences would pass as rounding.
+    widest = 1.01 * (np.ptp(records, axis=0).max() or top)
+    candidates = [top / np.round(top / gap), *np.concatenate(steps)]
+    for step in sorted((s for s in candidates if top / 2**24 <= s <= widest), reverse=True):
         # A few values rule out most steps.
-        if top <= step * 2**24 and _on_grid(values[-64:] / step) and _on_grid(values / step):
+        if _on_grid(values[-64:] / step) and _on_grid(values / step):
             return float(step * np.gcd.reduce(np.round(values / step).astype(int)))
     return None
 

@@ -18,13 +18,17 @@ _SLOW = "too slow to simulate at this size"
 
 
 class Plan(NamedTuple):
-    """A method and its efforts, or the obstacle to trying it. Some take only a sample."""
+    """A method and its efforts, or the obstacle to trying it. Some take only a sample.
+
+    Where more effort only helps, `stride` efforts at a time are passed over until one succeeds.
+    """
 
     name: str
     method: Method
     efforts: list[int]
     obstacle: str | None
     most_records: float = math.inf
+    stride: int = 1
 
 
 def plans(prior: Prior, most_queries: int) -> Iterator[Plan]:
@@ -58,9 +62,9 @@ def _labelled(prior: Prior, most_queries: int) -> Iterator[Plan]:
     yield Plan("sparse recovery", sparse_recovery, rows, obstacle, min(max(200 // sparsity, 4), 32))
 
     order = 1 << (dim - 1).bit_length()
-    repeats = _ladder(1, most_queries / order, 1.3) if prior.noise else []
+    repeats = _ladder(1, most_queries // order, 1.3) if prior.noise else []
     queries = {-(-dim * part // 4) for part in range(1, 5)} | {order * count for count in repeats}
-    yield Plan("least squares", least_squares, sorted(queries), None)
+    yield Plan("least squares", least_squares, sorted(queries), None, stride=4 if repeats else 1)
 
 
 def _unlabelled(prior: Prior, most_queries: int) -> Iterator[Plan]:

@@ -33,8 +33,11 @@ class Finding:
         if not self.attempts:
             return f"not tried: {self.obstacle}"
         if self.queries:
-            error = self.attempts[-1].error
-            return f"{_queries(self.queries)} gave {self.count:,} records, worst error {error:.1g}"
+            error, records = (
+                self.attempts[-1].error,
+                f"{self.count:,} record{'s' * (self.count > 1)}",
+            )
+            return f"{_queries(self.queries)} gave {records}, worst error {error:.1g}"
         if not self.finished:
             return f"failed: {self.attempts[-1].failure}"
         best = min(self.finished, key=lambda attempt: attempt.error)

@@ -74,6 +74,11 @@ def test_exact_methods_return_any_small_table(seed, count, dim, low):
     np.testing.assert_allclose(result.records, records / 4)
 
 
+def test_an_offset_does_not_protect_shuffled_replies(rng):
+    oracle = Oracle(rng.normal(1e6, 1, (50, 8)), "shuffled")
+    assert attempt(oracle, recovery.fourier, 8, tolerance=0.01).recovered
+
+
 def test_fourier_rows_separate_adjacent_non_zeros():
     records = np.zeros((2, 1000))
     records[0, 500:505], records[1, :2] = [1, -2, 3, -4, 5], 1

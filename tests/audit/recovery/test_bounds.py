@@ -27,3 +27,10 @@ def test_proof_constants_are_the_least_that_meet_the_proof():
 
 def test_the_paper_sets_no_limit_on_a_fine_grid():
     assert paper_bound(5, 2, 100, noise=1e9) == np.inf
+
+
+def test_bad_input_is_named():
+    with pytest.raises(ValueError, match="`probability`"):
+        lower_bound(5, 3, probability=5)
+    with pytest.raises(ValueError, match="`count`"):
+        paper_bound(5, 0, 100)

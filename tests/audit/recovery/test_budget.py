@@ -6,6 +6,8 @@ from sklearn.datasets import load_digits
 import splinterjax as sj
 from benchmarks.recovery import sparse_records
 from splinterjax.audit import audit_budget
+from splinterjax.audit.recovery import Attempt
+from splinterjax.audit.recovery.budget import _until_recovered
 
 SHAPE = (50, 40)
 
@@ -52,6 +54,16 @@ def test_noise_slows_a_client_only_under_a_cap(rng):
     # Least squares errs by noise / √queries in each entry, and lattice noise grows with ‖query‖.
     assert 400 < capped.plain_cheapest.queries < 1600
     assert 16_000 < capped.lattice_cheapest.queries < 64_000
+
+
+@pytest.mark.parametrize("needed", range(1, 12))
+def test_passing_over_efforts_still_finds_the_cheapest(needed):
+    def run(effort):
+        return Attempt(effort, failure=None if effort >= needed else "too few")
+
+    *failed, last = _until_recovered(run, list(range(1, 11)), stride=4)
+    assert (last.queries, last.recovered) == (min(needed, 10), needed <= 10)
+    assert not any(attempt.recovered for attempt in failed)
 
 
 def test_failure_is_never_called_safety(rng):

@@ -29,3 +29,12 @@ def test_subspace_pursuit_is_least_squares_on_the_true_support(rng):
         assert (np.flatnonzero(found) == np.flatnonzero(record)).all()
         expected = np.linalg.lstsq(rows[:, record != 0], y)[0]
         np.testing.assert_allclose(found[record != 0], expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("values", "sparsity", "message"),
+    [([1, 2], 1, "`values` must be one matrix"), ([[1]], 1, "2 rows"), ([[1], [2]], 3, "at most")],
+)
+def test_bad_input_is_named(values, sparsity, message):
+    with pytest.raises(ValueError, match=message):
+        subspace_pursuit([[1, 0], [0, 1]], values, sparsity)

@@ -50,6 +50,17 @@ def test_the_grid_is_found_through_float32(step, seed):
     assert found == pytest.approx(step, rel=1e-6)
 
 
+def test_an_offset_is_not_mistaken_for_a_grid(rng):
+    assert find_grid(1e9 + rng.normal(size=(50, 3))) is None
+    assert find_grid(1e6 + rng.integers(5, size=(50, 3))) == 1
+
+
+def test_queries_may_be_lists_of_the_right_width():
+    assert Oracle(RECORDS).ask([[1, 1, 1]]).tolist() == [[3, -2, 6]]
+    with pytest.raises(ValueError, match="`queries` must have shape"):
+        Oracle(RECORDS).ask([1, 1, 1])
+
+
 def test_real_values_lie_on_no_grid(rng):
     assert find_grid(rng.normal(size=500)) is None
 
@@ -58,7 +69,7 @@ def test_real_values_lie_on_no_grid(rng):
     ("records", "options", "message"),
     [
         ([1, 2], {}, "shape"),
-        ([[1, 2], [np.nan, 1]], {}, "Record 1 holds NaN"),
+        ([[1, 2], [np.nan, 1]], {}, "Row 1 of `records`"),
         ([[0, 0]], {}, "nothing to recover"),
         ([[0.1]], {"grid": 1}, "nothing to recover"),
         ([[1]], {"mode": "mixed"}, "`mode`"),
