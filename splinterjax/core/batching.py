@@ -50,7 +50,7 @@ def flattened(function: Callable[..., Any], *args: Any) -> tuple[Callable[[Leave
     return replay, [*traced.consts, *leaves]
 
 
-def over_batch(
+def apply_rule(
     rule: BatchRule, evaluate: Callable[[Leaves], Any], varying: list[bool], leaves: Leaves
 ) -> tuple[Any, Any]:
     """A `def_vmap` result from `rule(vectorised, items)`, run on each device's own items."""
@@ -68,8 +68,20 @@ def with_batch_rule(
     """`function(*args)`. Under `vmap`, each device works on its own items, by `rule` if given."""
     evaluate, leaves = flattened(function, *args)
     ruled = custom_vmap(evaluate)
-    ruled.def_vmap(lambda _, varying, batch: over_batch(rule, evaluate, varying[0], batch))
+    ruled.def_vmap(lambda _, varying, batch: apply_rule(rule, evaluate, varying[0], batch))
     return ruled(leaves)
+
+
+def joining_vmap(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
+    """`function` takes any leading axes, and lays them out itself. A `vmap` axis joins them."""
+    joined = custom_vmap(function)
+
+    @joined.def_vmap
+    def _(size: int, varying: list[bool], batch: Array) -> tuple[Any, Any]:
+        result = on_shards(lambda local, _: joined(local), batch)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return joined
 
 
 def tiled_under_vmap(function: Callable[..., Any], item_bytes: int) -> Callable[..., Any]:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -27,6 +28,21 @@ def raise_if(bad: jax.Array | np.ndarray | np.bool_, message: str) -> None:
     if flags.any():
         index = [int(axis) for axis in np.unravel_index(flags.argmax(), flags.shape)]
         raise ValueError(message.replace("{index}", str(index[0] if len(index) == 1 else index)))
+
+
+def bad_rows(rows: jax.Array | np.ndarray) -> Any:
+    """Which rows hold NaN or infinity. Host data is read on the host."""
+    return ~np.isfinite(rows).all(axis=-1) if isinstance(rows, np.ndarray) else _bad_rows(rows)
+
+
+@jax.jit
+def _bad_rows(rows: jax.Array) -> jax.Array:
+    return ~jnp.isfinite(rows).all(axis=-1)
+
+
+def require_finite_rows(rows: jax.Array | np.ndarray, name: str) -> None:
+    """Name the first concrete row that holds NaN or infinity."""
+    raise_if(bad_rows(rows), f"Row {{index}} of `{name}` holds NaN or infinity.")
 
 
 def require_count(value: Any, name: str, minimum: int = 1) -> int:

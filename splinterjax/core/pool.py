@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from splinterjax.core.batching import Leaves, flattened, over_batch
+from splinterjax.core.batching import Leaves, apply_rule, flattened
 from splinterjax.core.tiles import batch_size, tile_length
 
 State = TypeVar("State")
@@ -80,6 +80,6 @@ def pooled_loop(
             for leaf, varies in zip(state, varying[1], strict=True)
         ]
         rule = partial(_take_turns, split=sum(varying[0]), item_bytes=item_bytes)
-        return over_batch(rule, evaluate, varying[0] + [True] * len(state), fixed + state)
+        return apply_rule(rule, evaluate, varying[0] + [True] * len(state), fixed + state)
 
     return jax.tree.unflatten(structure, loop(leaves[:split], start))

@@ -1,10 +1,13 @@
 """Cutting work into tiles that fit a CPU's cache or bound an accelerator's memory."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
 
 _CPU_TILE_BYTES = 2**19
 _ACCELERATOR_TILE_BYTES = 2**28
@@ -46,15 +49,47 @@ def map_tiles(function: Callable[[Any], Any], items: Any, length: int) -> Any:
         return function(items)
     spare = -count % length
 
-    def cut(leaf: jax.Array) -> jax.Array:
+    def cut(leaf: Array) -> Array:
         # Real items fill the last tile, since zeros could put NaN into a gradient.
         whole = jnp.concatenate([leaf, leaf[:spare]]) if spare else leaf
         return whole.reshape((count + spare) // length, length, *leaf.shape[1:])
 
-    tiles = jax.lax.map(function, jax.tree.map(cut, items))
+    tiles = lax.map(function, jax.tree.map(cut, items))
     return jax.tree.map(lambda leaf: leaf.reshape(count + spare, *leaf.shape[2:])[:count], tiles)
 
 
-def materialise(array: jax.Array) -> jax.Array:
-    """`array`, computed once and stored. A barrier alone does not stop jax 0.10 from fusing."""
-    return jax.lax.optimization_barrier(jax.lax.fori_loop(0, 2, lambda _, value: -value, array))
+def in_tiles(function: Callable[[Array, int], Any], count: int, longest: int, axis: int = 0) -> Any:
+    """Join the arrays of `function(start, length)` along an axis.
+
+    The last tile overlaps, so unlike `map_tiles` this pads and copies no input. Do not
+    differentiate it: each slice's gradient would be as large as the whole.
+    """
+    if count <= longest:
+        return function(jnp.int32(0), count)
+    tiles = ceil_div(count, longest)
+    length = ceil_div(count, tiles)
+    tile = jax.jit(lambda start: function(start, length))
+
+    def step(index: Array, joined: Any) -> Any:
+        start = jnp.minimum(index * length, count - length).astype(jnp.int32)
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=axis)
+        return jax.tree.map(put, joined, tile(start))
+
+    def whole(part: Any) -> Array:
+        return lax.empty((*part.shape[:axis], count, *part.shape[axis + 1 :]), part.dtype)
+
+    return lax.fori_loop(0, tiles, step, jax.tree.map(whole, tile.eval_shape(jnp.int32(0))))
+
+
+@jax.custom_jvp
+def materialise(tree: Any) -> Any:
+    """The same arrays, computed once and stored, so that XLA fuses nothing across this point."""
+    if on_cpu():
+        # A barrier alone does not stop fusion there. A loop does, even one that never runs.
+        never = lax.optimization_barrier(np.False_)
+        blank = partial(jax.tree.map, jnp.zeros_like)
+        tree = lax.while_loop(lambda carry: carry[0], blank, (never, tree))[1]
+    return lax.optimization_barrier(tree)
+
+
+materialise.defjvp(lambda primals, tangents: (materialise(*primals), *tangents))

@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 
 from splinterjax.core.arrays import ArrayLike, as_floats
 from splinterjax.core.batching import any_in_batch, tiled_under_vmap, with_batch_rule
-from splinterjax.core.checks import raise_if, require_count
+from splinterjax.core.checks import raise_if, require_count, require_finite_rows
 from splinterjax.core.pytrees import pytree, select
 from splinterjax.decoys.certificate import require_tau
 from splinterjax.decoys.loop import DecoyRun, train_until_certified
@@ -129,17 +129,12 @@ def _fit(
     return with_batch_rule(train, (key, *lax.stop_gradient((target, state, em))))
 
 
-@jax.jit
-def _bad_rows(rows: Array) -> Array:
-    return ~jnp.isfinite(rows).all(axis=1)
-
-
 def checked_rows(data: ArrayLike, target: Mixture) -> Array:
     """`data` as finite rows of the target's dimension and type."""
     rows = as_floats(data, "data").astype(target.means.dtype)
     if rows.ndim != 2 or rows.shape[1] != target.dim or not len(rows):
         raise ValueError(f"`data` must have shape (rows, {target.dim}), not {rows.shape}.")
-    raise_if(_bad_rows(rows), "Row {index} of `data` holds NaN or infinity.")
+    require_finite_rows(rows, "data")
     return rows
 
 

@@ -1,12 +1,16 @@
 """The ChaCha20 block function of RFC 8439, on many blocks at once."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jaxtyping import UInt32
 
-from splinterjax.core.tiles import ceil_div, tile_length
+from splinterjax.core.batching import joining_vmap
+from splinterjax.core.tiles import ceil_div, map_tiles, tile_length
 
+_BLOCK_BYTES = 256  # of working memory
 _CONSTANTS = np.frombuffer(b"expand 32-byte k", "<u4")
 # Word i of row r moves to place r − i, which turns columns into diagonals, and back again.
 _TURN = np.array([4 * row + (row - i) % 4 for row in range(4) for i in range(4)], np.int32)
@@ -30,11 +34,26 @@ def _round(state: UInt32[Array, "16 n"], _: None) -> tuple[Array, None]:
     return mixed.at[_TURN].get(mode="promise_in_bounds"), None
 
 
+@joining_vmap
+def _mix(states: UInt32[Array, "*batch 16 n"]) -> UInt32[Array, "*batch n 16"]:
+    """Every block takes a vector lane, however short its own stream is."""
+    *batch, _, count = states.shape
+
+    def tile(states: Array) -> Array:
+        lanes = states.swapaxes(0, 1).reshape(16, -1)
+        # In pairs, rounds alternate between two buffers and copy nothing.
+        mixed = lax.scan(_round, lanes, length=20, unroll=2)[0] + lanes
+        return mixed.T.reshape(len(states), count, 16)
+
+    flat = states.reshape(math.prod(batch), 16, count)
+    length = tile_length(len(flat), _BLOCK_BYTES * count, multiple=1)
+    return map_tiles(tile, flat, length).reshape(*batch, count, 16)
+
+
 def blocks(key: UInt32[Array, " 8"], inputs: UInt32[Array, "4 n"]) -> UInt32[Array, "n 16"]:
     """One block per column of `inputs`, which holds a counter and three nonce words."""
-    fixed = jnp.concatenate([_CONSTANTS, key])
-    state = jnp.concatenate([jnp.broadcast_to(fixed[:, None], (12, inputs.shape[1])), inputs])
-    return (lax.scan(_round, state, length=20)[0] + state).T
+    fixed = jnp.broadcast_to(jnp.concatenate([_CONSTANTS, key])[:, None], (12, inputs.shape[1]))
+    return _mix(jnp.concatenate([fixed, inputs]))
 
 
 def keystream(key: UInt32[Array, " 8"], nonce: Array, count: int) -> UInt32[Array, " count"]:
@@ -42,7 +61,7 @@ def keystream(key: UInt32[Array, " 8"], nonce: Array, count: int) -> UInt32[Arra
     block_count = ceil_div(count, 16)
     if block_count > 2**31:
         raise ValueError("One draw is limited to 128 GiB of random bits; split the key.")
-    length = tile_length(block_count, item_bytes=256)
+    length = tile_length(block_count, _BLOCK_BYTES)
 
     def tile(first: Array) -> Array:
         counters = first + jnp.arange(length, dtype=jnp.uint32)

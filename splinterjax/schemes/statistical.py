@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
 from splinterjax.core.batching import tiled_under_vmap
-from splinterjax.core.checks import raise_if, require_count
+from splinterjax.core.checks import bad_rows, raise_if, require_count
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.vectors import VectorSecret, VectorSplinters, random_order, rounding_error
@@ -125,4 +125,4 @@ def _splint(
     vectors, coefficients, error = tiled_under_vmap(one_set, set_bytes)(key, sources, factors, rows)
     norms = jnp.sum(rows**2, axis=1) if with_norms else None
     secret = VectorSecret(coefficients, error, norms, tuple(query_shape), _MAX_ERROR)
-    return VectorSplinters(vectors), secret, ~jnp.isfinite(rows).all(axis=1)
+    return VectorSplinters(vectors), secret, bad_rows(rows)

@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, as_floats, as_real, matmul
-from splinterjax.core.checks import raise_if
+from splinterjax.core.checks import bad_rows, raise_if
 from splinterjax.core.shards import replicated
 from splinterjax.core.tiles import ceil_div, materialise, on_cpu
 
@@ -60,7 +60,7 @@ def _tiles(rows: Float[Array, "n dim"]) -> _Tile:
 
 def _take(tiles: _Tile, index: Array) -> _Tile:
     # Stored, because XLA does not vectorise a loop into which it has fused a dynamic slice.
-    return jax.tree.map(lambda leaf: materialise(leaf[index]), tiles)
+    return materialise(jax.tree.map(lambda leaf: leaf[index], tiles))
 
 
 def _shifted(distances: Array, a: _Tile, b: _Tile) -> Array:
@@ -167,7 +167,7 @@ def _compiled(finish: Finish, x: Array, y: Array) -> tuple[Array, list[Array]]:
     value = _statistic(finish, x, y)
     if finish is _covariance:
         value = value * jnp.sqrt(x_scale) * jnp.sqrt(y_scale)
-    bad = [~jnp.isfinite(side).all(axis=1) for side in samples]
+    bad = [bad_rows(side) for side in samples]
     return jnp.where(bad[0].any() | bad[1].any(), jnp.nan, value), bad
 
 

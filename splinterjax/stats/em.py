@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from splinterjax.core.arrays import ArrayLike, as_floats, as_real, float_type
-from splinterjax.core.checks import is_concrete, raise_if, require_count
+from splinterjax.core.checks import is_concrete, raise_if, require_count, require_finite_rows
 from splinterjax.core.shards import take_rows
 from splinterjax.keys import require_key
 from splinterjax.stats.host_rows import HostRows
@@ -158,7 +158,6 @@ def fit_mixture(
         fit = _fit_on_device(floats, weights, max_steps, tol, **options)
 
     if is_concrete(fit, rows) and not np.isfinite(fit.log_likelihood):
-        isfinite = np.isfinite if host else jnp.isfinite
-        raise_if(~isfinite(rows).all(axis=1), "Row {index} of `data` holds NaN or infinity.")
+        require_finite_rows(rows, "data")
         raise ValueError(f"The fit left the range of {dtype}. Rescale `data`, or check `init`.")
     return fit

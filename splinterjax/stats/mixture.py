@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, as_floats, matmul
-from splinterjax.core.checks import raise_if, require_count
+from splinterjax.core.checks import bad_rows, raise_if, require_count
 from splinterjax.core.pytrees import pytree
 from splinterjax.core.shards import on_shards
 from splinterjax.core.tiles import ceil_div, map_tiles, materialise, on_cpu, tile_length
@@ -109,7 +109,7 @@ def _checked(weights: Array, means: Array, covariances: Array) -> tuple[Mixture,
             (weights >= 0) & jnp.isfinite(weights)
         ),
         "All the weights are zero.": (weights == 0).all(),
-        "The mean of component {index} is not finite.": ~jnp.isfinite(means).all(axis=1),
+        "The mean of component {index} is not finite.": bad_rows(means),
         "The covariance of component {index} is not symmetric positive definite.": (
             lopsided | ~definite.all(axis=1)
         ),

@@ -4,12 +4,11 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
 from splinterjax.core.arrays import ArrayLike, as_real
-from splinterjax.core.checks import is_concrete, raise_if, require_count
+from splinterjax.core.checks import bad_rows, is_concrete, raise_if, require_count
 from splinterjax.keys import require_secret_key
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.protocol import Server, server_info
@@ -58,7 +57,7 @@ def nearest(
     rows = vectors.reshape(total, -1)
     slices = total // length
     if is_concrete(key, rows, database):
-        raise_if(~np.isfinite(rows).all(axis=1), "Query {index} holds NaN or infinity.")
+        raise_if(bad_rows(rows), "Query {index} holds NaN or infinity.")
         parts = [search(i, rows[i * length : (i + 1) * length]) for i in range(slices)]
     else:
         whole = rows[: slices * length].reshape(slices, length, -1)

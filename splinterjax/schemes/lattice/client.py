@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int, UInt32
 
-from splinterjax.core.tiles import materialise
+from splinterjax.core.tiles import in_tiles, materialise
 from splinterjax.keys import bind_key
 from splinterjax.keys.secret import KEY_WORDS
 from splinterjax.schemes.lattice import ring
@@ -38,7 +38,7 @@ def encrypt(
             bodies = ring.times_ternary(masks, spectrum) + ring.binomial_noise(coins) + message
             return ring.pack(bodies)
 
-        return ring.in_tiles(tile, len(messages), ring.tile_polynomials() // 2)
+        return in_tiles(tile, len(messages), ring.tile_polynomials() // 2)
 
     bodies = ring.wide(encrypt_all, seeds, secret, packing.query_chunks(integers))
     bodies = bodies.reshape(packing.groups, packing.chunks + 1, ring.PACKED_WORDS)
@@ -60,7 +60,7 @@ def decrypt(layout: Layout, secret: Int[Array, " n"], reply: LatticeReply) -> Ar
             spectra = ring.to_spectrum(ring.centred(words, ring.REPLY_BITS))
             return packing.scores(spectra * spectrum).astype(jnp.uint32)
 
-        return ring.in_tiles(tile, len(masks), ring.tile_polynomials())
+        return in_tiles(tile, len(masks), ring.tile_polynomials())
 
     masked = ring.wide(products, secret, reply.masks.reshape(-1, ring.DEGREE))
     return lax.bitcast_convert_type(reply.bodies - packing.by_query(masked), jnp.int32)

@@ -5,7 +5,6 @@ respects q. Products go through a float64 FFT, so everything here runs inside `w
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Complex, Float, Int, UInt32
 
-from splinterjax.core.tiles import ceil_div, materialise, on_cpu
+from splinterjax.core.tiles import in_tiles, materialise, on_cpu
 from splinterjax.keys.secret import Use, stream
 
 DEGREE = 2048
@@ -41,25 +40,6 @@ def wide(function: Callable[..., Any], *arguments: Any) -> Any:
             return function(*arguments)
 
     return scoped(*arguments)
-
-
-def in_tiles(function: Callable[[Array, int], Any], count: int, longest: int, axis: int = 0) -> Any:
-    """Join the arrays of `function(start, length)` along an axis. The last tile may overlap."""
-    if count <= longest:
-        return function(jnp.int32(0), count)
-    tiles = ceil_div(count, longest)
-    length = ceil_div(count, tiles)
-    tile = jax.jit(lambda start: function(start, length))
-
-    def step(index: Array, joined: Any) -> Any:
-        start = jnp.minimum(index * length, count - length).astype(jnp.int32)
-        put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=axis)
-        return jax.tree.map(put, joined, tile(start))
-
-    def whole(part: Any) -> Array:
-        return lax.empty((*part.shape[:axis], count, *part.shape[axis + 1 :]), part.dtype)
-
-    return lax.fori_loop(0, tiles, step, jax.tree.map(whole, tile.eval_shape(jnp.int32(0))))
 
 
 def tile_polynomials() -> int:

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Float, UInt32
 
 from splinterjax.core.arrays import matmul
-from splinterjax.core.tiles import ceil_div, materialise
+from splinterjax.core.tiles import ceil_div, in_tiles, materialise
 from splinterjax.keys import bind_key, require_secret_key
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.client import receipt
@@ -44,7 +44,7 @@ def _as_matrices(packing: Packing, seed: Array, group: Array, bodies: Array) -> 
         row, column = is_re.reshape(1, 2, 1, 1, 1), is_re.reshape(1, 1, 1, 2, 1)
         return jnp.where(row == column, re, jnp.where(row, -im, im))
 
-    matrices = ring.in_tiles(tile, packing.chunks, ring.tile_polynomials() // 2, axis=4)
+    matrices = in_tiles(tile, packing.chunks, ring.tile_polynomials() // 2, axis=4)
     return matrices.reshape(-1, 4 * packing.stride, 2 * packing.chunks)
 
 
@@ -61,7 +61,7 @@ def _multiply(packing: Packing, matrices: Array, spectrum: Array) -> _Answers:
         scores = ring.from_spectrum(bodies, every=packing.width).swapaxes(1, 2)
         return _round(masks, scores, ring.MODULUS_BITS)
 
-    return ring.in_tiles(tile, products.shape[2], ring.tile_polynomials() // 2)
+    return in_tiles(tile, products.shape[2], ring.tile_polynomials() // 2)
 
 
 def _products(table: Table, splinters: LatticeSplinters) -> _Answers:
@@ -81,7 +81,7 @@ def _products(table: Table, splinters: LatticeSplinters) -> _Answers:
                 derived = transform_blocks(rows, exponents, packing, first, blocks)
                 return _multiply(packing, matrices, derived)
 
-            return ring.in_tiles(tile, ceil_div(len(rows), packing.block), tile_blocks(packing))
+            return in_tiles(tile, ceil_div(len(rows), packing.block), tile_blocks(packing))
 
         answers = lax.map(of_group, (jnp.arange(packing.groups), sent.bodies))
         return lax.all_gather(answers, axes, axis=1, tiled=True) if axes else answers
@@ -112,7 +112,7 @@ def _fresh_zeros(packing: Packing, key: Array, splinters: LatticeSplinters) -> _
             masks = ring.from_spectrum(a * factors) + (bits >> 8).astype(jnp.int8)
             return _round(masks, packing.scores(b * factors), ring.EXACT_BITS)
 
-        return ring.in_tiles(tile, packing.blocks, ring.tile_polynomials() // 2)
+        return in_tiles(tile, packing.blocks, ring.tile_polynomials() // 2)
 
     return lax.map(of_group, (jnp.arange(packing.groups), splinters.bodies[:, -1]))
 

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Float, Int, Real, UInt32
 
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.core.tiles import ceil_div, materialise, on_cpu
+from splinterjax.core.tiles import ceil_div, in_tiles, materialise, on_cpu
 from splinterjax.keys import bind_key, key_from_words
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.meshes import jit_on_any_mesh
@@ -95,7 +95,7 @@ def transform_blocks(
         return jnp.stack([by_frequency.real, by_frequency.imag], axis=1)
 
     longest = max(ring.tile_polynomials() * packing.stride // blocks, 1)
-    parts = ring.in_tiles(tile, packing.chunks, longest, axis=2)
+    parts = in_tiles(tile, packing.chunks, longest, axis=2)
     return parts.reshape(len(parts), -1, blocks)
 
 
@@ -118,7 +118,7 @@ def _spectrum_and_digest(table: Table) -> tuple[Array, Array]:
 
     def transform(rows: Array, exponents: Array) -> Array:
         tile = partial(transform_blocks, rows, exponents, packing)
-        return ring.in_tiles(tile, ceil_div(len(rows), packing.block), tile_blocks(packing), axis=2)
+        return in_tiles(tile, ceil_div(len(rows), packing.block), tile_blocks(packing), axis=2)
 
     def of_shard(rows: Array, exponents: Array, *_: None) -> tuple[Array, Array]:
         digest = _digest(rows, lax.axis_index(axes) if axes else 0)

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from splinterjax.core.tiles import in_tiles
 from splinterjax.schemes.lattice import ring
 
 N, Q = ring.DEGREE, 2**ring.MODULUS_BITS
@@ -49,7 +50,7 @@ def test_overlapping_tiles_cover_every_slice():
     def columns(start, length):
         return (start + jnp.arange(length))[None]
 
-    assert ring.in_tiles(columns, 11, 4, axis=1).tolist() == [list(range(11))]
+    assert in_tiles(columns, 11, 4, axis=1).tolist() == [list(range(11))]
 
 
 def test_wide_code_sees_64_bits_and_the_caller_does_not():
