@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.tree_util import Partial
 from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, matmul
@@ -141,7 +142,8 @@ def _train(
     key: Array, target: Mixture, state: SampleState, tau: float, max_steps: int, **recipe: Any
 ) -> DecoyRun:
     target = lax.stop_gradient(target)
-    step = partial(_step, target=target, **recipe)
+    static = {name: recipe.pop(name) for name in ("kind", "optimizer")}
+    step = Partial(partial(_step, **static), target=target, **recipe)
     run = train_until_certified(key, target, state, step, tau, max_steps)
     return run._replace(converged=run.converged & (state.label_dependence <= 1))
 

@@ -17,6 +17,7 @@ from splinterjax.audit.leaks.queries import (
     seen_vectors,
     server_leaks,
 )
+from splinterjax.audit.leaks.reconstruction import unit_rows
 from splinterjax.audit.leaks.report import LeakReport
 from splinterjax.core.arrays import ArrayLike
 from splinterjax.core.checks import require_count
@@ -34,6 +35,7 @@ _DECOY_COLUMNS = 16
 _QUERIES = 200
 _RECORDS = 256
 _MOST_CLASSES = 16
+_FARTHEST = 1e9  # deviations; the square of a fill value such as 1e30 would overflow
 
 
 def _standardised(rows: np.ndarray, as_images: bool) -> np.ndarray:
@@ -42,7 +44,8 @@ def _standardised(rows: np.ndarray, as_images: bool) -> np.ndarray:
         return rows / (np.sqrt(np.mean(rows**2)) or 1)
     low, high = np.quantile(rows, [0.01, 0.99], axis=0)
     bulk = np.where(high > low, rows.clip(low, high), rows)
-    return (rows - bulk.mean(axis=0)) / np.where(np.ptp(rows, axis=0) > 0, bulk.std(axis=0), np.inf)
+    deviations = np.where(np.ptp(rows, axis=0) > 0, bulk.std(axis=0), np.inf)
+    return ((rows - bulk.mean(axis=0)) / deviations).clip(-_FARTHEST, _FARTHEST)
 
 
 def _pooled(labels: np.ndarray) -> np.ndarray:
@@ -84,8 +87,12 @@ def audit_leaks(
     )
     # A row of zeros has no direction to recover.
     chosen, rows = chosen[rows.any(axis=1)], rows[rows.any(axis=1)]
-    if len(rows) < _LEAST_ROWS or not np.ptp(rows, axis=0).any():
-        raise ValueError(f"`table` needs {_LEAST_ROWS} rows that are not all alike.")
+    # Estimates are right up to a factor, so on multiples of one row a leak would score as chance.
+    if len(rows) < _LEAST_ROWS or np.abs(unit_rows(rows) @ unit_rows(rows[0])).min() > 1 - 1e-12:
+        raise ValueError(
+            f"`table` needs {_LEAST_ROWS} rows that are not all alike, nor all on one line, as "
+            "they are if one column varies and the others repeat it or are constant."
+        )
     classes = None if labels is None else _pooled(np.asarray(labels)[chosen].astype(str))
     from threadpoolctl import threadpool_limits
 

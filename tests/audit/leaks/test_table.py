@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from splinterjax.audit.leaks import audit_leaks, figures
+from splinterjax.audit.leaks.table import _standardised
 
 TABLE = np.random.default_rng(0).standard_normal((40, 6))
 
@@ -14,6 +15,7 @@ TABLE = np.random.default_rng(0).standard_normal((40, 6))
         ({"table": np.ones((40, 1025))}, "1,024 columns"),
         ({"table": np.full((40, 6), 0.1)}, "not all alike"),
         ({"table": np.ones((40, 6)), "image_shape": (2, 3)}, "not all alike"),
+        ({"table": np.outer(TABLE[:, 0], [1, -2, 0]) + 7}, "all on one line"),
         ({"table": np.vstack([TABLE, [np.nan] * 6])}, "Row 40"),
         ({"labels": np.arange(40)}, "into bins"),
         ({"image_shape": (2, 2)}, "of 6 pixels"),
@@ -22,6 +24,12 @@ TABLE = np.random.default_rng(0).standard_normal((40, 6))
 def test_bad_input_is_refused_before_any_scheme_runs(options, message):
     with pytest.raises(ValueError, match=message):
         audit_leaks(**{"table": TABLE} | options, progress=pytest.fail)
+
+
+def test_a_fill_value_cannot_overflow_the_decoys():
+    rows = _standardised(np.vstack([TABLE] * 5 + [[1e30] * 6]), as_images=False)
+    assert np.abs(rows).max() ** 2 < np.finfo(np.float32).max / len(rows)
+    np.testing.assert_allclose(rows[:-1].std(axis=0), 1, atol=0.05)
 
 
 def test_pictures_are_drawn_and_labels_stay_text(tmp_path):
