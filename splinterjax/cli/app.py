@@ -3,6 +3,8 @@
 import gc
 import importlib
 import io
+import os
+import signal
 import sys
 from typing import Annotated, NoReturn
 
@@ -18,6 +20,7 @@ _COMMANDS = {
     "audit": "Measure what each party can learn.",
 }
 _WITH_EXTRA = ("serve", "audit")
+_SHOW_CURSOR = b"\x1b[?25h\n"  # progress bars hide it
 
 
 def _print_version(is_asked: bool) -> None:
@@ -56,7 +59,19 @@ def create_app(command: str | None) -> typer.Typer:
     return app
 
 
+def _quit(*_: object) -> NoReturn:
+    """End at once, which every stored file survives.
+
+    A KeyboardInterrupt is lost if it lands in JAX's callbacks, and crashes a compilation.
+    """
+    if os.isatty(2):
+        os.write(2, _SHOW_CURSOR)
+    os._exit(130)
+
+
 def _start(command: str | None) -> typer.Typer:
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _quit)
     # Imports make no garbage, and searching their objects for some would take a quarter longer.
     gc.disable()
     app = create_app(command)
@@ -88,5 +103,3 @@ def main() -> None:
         if command not in _WITH_EXTRA:
             raise
         _fail(f"This needs {error.name}, from an extra: pip install 'splinterjax[{command}]'")
-    except KeyboardInterrupt:
-        sys.exit(130)

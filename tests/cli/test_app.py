@@ -29,6 +29,16 @@ def test_the_version():
     assert output.strip() == metadata.version("splinterjax")
 
 
+def test_ctrl_c_ends_a_command_even_where_exceptions_are_ignored(tmp_path):
+    prelude = (
+        "import signal, weakref; from splinterjax.service.state import State; "
+        "signal.signal(signal.SIGINT, signal.default_int_handler); "
+        "State.create_token = lambda *_: weakref.ref(set(), lambda _: signal.raise_signal(2))"
+    )
+    result = run(prelude, "token", "create", "ada", "--state", tmp_path)
+    assert (result.returncode, result.stdout, result.stderr) == (130, "", "")
+
+
 def test_a_missing_extra_is_named(tmp_path):
     options = "--inverter", "--public", "--port", "0", "--state", tmp_path
     result = run("sys.modules['uvicorn'] = None", "serve", *options)
