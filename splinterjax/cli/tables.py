@@ -37,10 +37,7 @@ _EVERY_LINE_AS_TEXT: dict[str, Any] = {
 }
 
 # A missing number or a spreadsheet's error marks a row as data, to be refused, and not as a header.
-_IS_DATUM = """coalesce(
-    try_cast(columns(*) as double) is not null
-    or regexp_full_match(columns(*), '(?i)#?n/?a|null|none|[?]|#.+[!?]'), false
-)"""
+_MISSING = re.compile(r"(?i)[-+]?(nan|inf|infinity)|#?n/?a|null|none|\?|#.+[!?]")
 _PANDAS_INDEX = "__index_level_0__"
 
 
@@ -109,7 +106,7 @@ def _read_columns(path: Path, label: str | None) -> Table:
     titles: Sequence[Any] = cells.columns
     rows = np.arange(len(numbers))
     if not is_parquet:
-        header, start = _find_header(_fetch(cells.select(_IS_DATUM)), filled)
+        header, start = _find_header(cells, numbers, filled)
         titles = () if header is None else row_text(header)
         # Spreadsheets save empty rows and columns as bare separators.
         rows = start + np.flatnonzero(filled[start:].any(axis=1))
@@ -157,12 +154,17 @@ def _has_fractions(numbers: np.ndarray) -> bool:
     return bool((numbers > np.floor(numbers)).any())
 
 
-def _find_header(is_datum: np.ndarray, filled: np.ndarray) -> tuple[int | None, int]:
+def _find_header(
+    cells: duckdb.DuckDBPyRelation, numbers: np.ndarray, filled: np.ndarray
+) -> tuple[int | None, int]:
     """The header's row, if any, and the first row of data. Titles come before both."""
-    counts = is_datum.sum(axis=1)
+    counts = np.isfinite(numbers).sum(axis=1)
     if not counts.any():
         raise ValueError("it holds no rows of numbers separated by commas, semicolons or tabs.")
-    start = int(np.argmax(counts > np.median(counts[counts > 0]) / 2))
+    half = np.median(counts[counts > 0]) / 2
+    for row, texts in enumerate(cells.limit(int(np.argmax(counts > half))).fetchall()):
+        counts[row] += sum(bool(text and _MISSING.fullmatch(text)) for text in texts)
+    start = int(np.argmax(counts > half))
     widths = filled[:start].sum(axis=1)
     # A header names every column, or all but an index. A row of units may follow it.
     headers = np.flatnonzero(widths >= max(widths.max(initial=1), filled[start].sum() - 1))

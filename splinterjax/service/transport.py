@@ -50,6 +50,13 @@ def parse_url(url: str) -> SplitResult:
     return parts
 
 
+def _trusting(ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise OSError(f"Cannot read a PEM certificate from {ca_file}: {error}") from None
+
+
 class _Bounded(io.RawIOBase):
     """A socket's reader that ends after `most` bytes, and that no trickle keeps past `deadline`."""
 
@@ -96,8 +103,7 @@ class Transport:
         if not (isinstance(token, str) and re.fullmatch(r"[\w-]+", token.strip(), re.ASCII)):
             raise ValueError("`token` must be the text that `splinterjax token create` printed.")
         self._headers = {"Authorization": f"Bearer {token.strip()}", "Content-Type": MEDIA_TYPE}
-        is_secure = self._parts.scheme == "https"
-        self._tls = ssl.create_default_context(cafile=ca_file) if is_secure else None
+        self._tls = _trusting(ca_file) if self._parts.scheme == "https" else None
         self._idle: list[http.client.HTTPConnection] = []
         weakref.finalize(self, _close_all, self._idle)
 

@@ -136,9 +136,11 @@ def test_a_task_that_the_server_lacks_names_the_option(run, monkeypatch):
             run(line)
 
 
-def test_an_unknown_certificate_is_refused(server):
+def test_an_unknown_certificate_is_refused(server, folder):
     with pytest.raises(ConnectionError, match="CERTIFICATE_VERIFY_FAILED"):
         sj.connect(*server)
+    with pytest.raises(OSError, match=r"PEM certificate from .*items\.txt"):
+        sj.connect(*server, ca_file=folder / "items.txt")
 
 
 def test_a_public_server_answers_statistical_splinters_with_their_gradient(server, folder, key):
