@@ -147,7 +147,7 @@ def _fetch(indices: np.ndarray, server: RemoteServer) -> np.ndarray:
 
 
 def _invert(matrix: np.ndarray, rhs: np.ndarray | None, server: RemoteServer) -> np.ndarray:
-    server.catalogue.info("inverter")
+    server.catalogue.info("inverter")  # or an error that names the option
     # Text and float64 files keep all their digits.
     with jax.enable_x64(True):
         if rhs is None:
