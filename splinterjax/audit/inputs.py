@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from splinterjax.core.arrays import as_real
-from splinterjax.core.checks import raise_if
+from splinterjax.core.checks import require_finite_rows
 
 
 def as_matrix(values: Any, name: str, dtype: Any = np.float64) -> np.ndarray:
@@ -13,5 +13,5 @@ def as_matrix(values: Any, name: str, dtype: Any = np.float64) -> np.ndarray:
     rows = np.asarray(as_real(values, name), dtype)
     if rows.ndim != 2 or not rows.size:
         raise ValueError(f"`{name}` must be one matrix of rows, not have shape {rows.shape}.")
-    raise_if(~np.isfinite(rows).all(axis=1), f"Row {{index}} of `{name}` holds NaN or infinity.")
+    require_finite_rows(rows, name)
     return rows

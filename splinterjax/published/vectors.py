@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, as_floats
-from splinterjax.core.checks import raise_if, require_count
+from splinterjax.core.checks import bad_rows, raise_if, require_count
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.core.tiles import materialise
 from splinterjax.keys import bind_key
@@ -68,7 +68,7 @@ def _splint(scheme: _Published, key: Array, queries: Array, with_norms: bool) ->
     secret = VectorSecret(
         coefficients.reshape(*sets, 1, sent), error.reshape(*sets, 1), norms, (), _MAX_ERROR
     )
-    bad = ~jnp.isfinite(rows).all(axis=1), ~jnp.isfinite(drawn).all()
+    bad = bad_rows(rows), ~jnp.isfinite(drawn).all()
     return VectorSplinters(vectors.reshape(*sets, sent, dim)), secret, bad
 
 

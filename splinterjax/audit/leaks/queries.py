@@ -12,7 +12,7 @@ from splinterjax.audit.leaks.chance import cosine_test, label_test, pairing_test
 from splinterjax.audit.leaks.reconstruction import every_estimate, unit_rows
 from splinterjax.audit.leaks.report import Leak
 from splinterjax.published import DecoySplinters, GaussianSplinters, MixtureSplinters
-from splinterjax.schemes.database import Database
+from splinterjax.schemes.database import Database, DatabaseInfo
 from splinterjax.schemes.lattice import Lattice, LatticeSplinters, Layout, ring
 from splinterjax.schemes.protocol import ask, unsplint
 from splinterjax.schemes.splint import splint
@@ -23,6 +23,9 @@ from splinterjax.stats.mixture import Mixture, random_mixture
 # The paper asks for masks of large variance. This is in deviations of the data.
 _MASK_DEVIATION = 100.0
 _ROUNDING = 1e-4
+QUERIES = 200
+# Above this many columns, the schemes' cubic steps outweigh compiling.
+_WIDE = 128
 
 
 def real_splinters(dim: int) -> int:
@@ -72,6 +75,21 @@ def seen_vectors(splinters: Any) -> np.ndarray:
     if splinters.queries != 1 or splinters.seed.ndim != 1:
         raise ValueError("`splinters` hold a batch of queries; splint each one by itself.")
     return np.asarray(_lattice_vectors(splinters), np.float64)
+
+
+def trials(scheme: Any, dim: int) -> int:
+    """How many queries to send. Each set of statistical splinters takes time cubic in `dim`."""
+    return 32 if isinstance(scheme, Statistical) and dim > _WIDE else QUERIES
+
+
+def server_views(
+    scheme: Any, keys: list[Array], queries: np.ndarray, info: DatabaseInfo
+) -> Iterator[np.ndarray]:
+    """What the server sees of each query, sent by itself."""
+    if info.dim > _WIDE and not isinstance(scheme, Lattice | Statistical):
+        # The paper's schemes give each query of a batch its own set, and factorise mixtures once.
+        return iter(seen_vectors(splint(keys[0], queries, info, scheme)[0]))
+    return (seen_vectors(splint(keys[i], x, info, scheme)[0]) for i, x in enumerate(queries))
 
 
 def server_leaks(

@@ -35,7 +35,7 @@ def shuffled_correlations(
             centred = materialise(_shifted(_distances(u.columns, v.columns), u, v))
 
             def product(pair: tuple[Array, Array]) -> Array:
-                a, b = map(materialise, pair)
+                a, b = materialise(pair)
                 gaps = 2**0.5 * (b != a.T) if classes else _distances(a, b)
                 return jnp.sum(centred * (gaps - typical), axis=0).sum()
 

@@ -11,11 +11,13 @@ from splinterjax.audit.inputs import as_matrix
 from splinterjax.audit.leaks.decoys import decoy_leaks
 from splinterjax.audit.leaks.matrices import gram_matrices, matrix_leaks
 from splinterjax.audit.leaks.queries import (
+    QUERIES,
     client_leaks,
     query_schemes,
     real_splinters,
-    seen_vectors,
     server_leaks,
+    server_views,
+    trials,
 )
 from splinterjax.audit.leaks.reconstruction import unit_rows
 from splinterjax.audit.leaks.report import LeakReport
@@ -25,14 +27,11 @@ from splinterjax.core.tiles import ceil_div
 from splinterjax.keys import secret_key
 from splinterjax.published.labels import as_classes
 from splinterjax.schemes.database import Database
-from splinterjax.schemes.splint import splint
-from splinterjax.schemes.statistical import Statistical
 
 _LEAST_ROWS = 32
 _MOST_ROWS = 16_384
 _MOST_COLUMNS = 1024
 _DECOY_COLUMNS = 16
-_QUERIES = 200
 _RECORDS = 256
 _MOST_CLASSES = 16
 _FARTHEST = 1e9  # deviations; the square of a fill value such as 1e30 would overflow
@@ -113,15 +112,14 @@ def _audit(
     key, plain_key = secret_key(rng.bytes(32)), jax.random.key(int(rng.integers(2**31)))
     dim, varying = rows.shape[1], np.flatnonzero(np.ptp(rows, axis=0))
     database = Database.from_records(rows[-_RECORDS:], public=True)
-    keys = list(jax.random.split(key, min(len(rows), _QUERIES)))
+    keys = list(jax.random.split(key, min(len(rows), QUERIES)))
     leaks, example = [], {"A row of the table": rows[0].reshape(shape)}
     for name, scheme in query_schemes(plain_key, dim).items():
         progress(name)
-        # Each set of statistical splinters takes time cubic in the columns.
-        trials = _LEAST_ROWS if isinstance(scheme, Statistical) and dim > 128 else len(keys)
-        queries, marks = rows[:trials], None if classes is None else classes[:trials]
-        sent = (splint(keys[i], query, database.info, scheme)[0] for i, query in enumerate(queries))
-        found, example[name] = server_leaks(name, map(seen_vectors, sent), queries, marks, shape)
+        queries = rows[: trials(scheme, dim)]
+        marks = None if classes is None else classes[: len(queries)]
+        seen = server_views(scheme, keys, queries, database.info)
+        found, example[name] = server_leaks(name, seen, queries, marks, shape)
         leaks += found + client_leaks(name, scheme, key, database)
     progress("Matrices")
     leaks += matrix_leaks(key, gram_matrices(rows, rng))

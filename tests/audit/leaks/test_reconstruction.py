@@ -6,6 +6,7 @@ from sklearn.datasets import load_digits, load_sample_image
 import splinterjax as sj
 from splinterjax import published
 from splinterjax.audit import leaks
+from splinterjax.audit.leaks.queries import server_views
 from splinterjax.schemes.lattice import LatticeSplinters, ring
 
 DIGITS = load_digits().data.astype(np.float32)
@@ -77,3 +78,9 @@ def test_bad_input_is_named(call, message):
 def test_a_lattice_batch_is_not_read_as_one_query():
     with pytest.raises(ValueError, match="batch of queries"):
         leaks.seen_vectors(info_for(64).layout("scores").splinters_like(2))
+
+
+def test_wide_queries_still_get_a_set_each(key, rng):
+    queries = rng.standard_normal((3, 129), np.float32)
+    views = server_views(published.GaussianSplinters(), [key], queries, info_for(129))
+    assert [leaks.record_in_span(view, queries) for view in views] == [0, 1, 2]
