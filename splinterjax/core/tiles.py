@@ -13,6 +13,7 @@ _CPU_TILE_BYTES = 2**19
 _ACCELERATOR_TILE_BYTES = 2**28
 # Work that passes over its tile in place is faster on tiles this many times longer.
 SHARED_CACHE = 4
+LANES = 16  # float32 values in the widest vector register
 
 
 def on_cpu() -> bool:
@@ -31,7 +32,7 @@ def batch_size(tree: Any) -> int:
     return jax.tree.leaves(tree)[0].shape[0]
 
 
-def tile_length(count: int, item_bytes: int, multiple: int = 16) -> int:
+def tile_length(count: int, item_bytes: int, multiple: int = LANES) -> int:
     """How many of `count` items to take at a time; a divisor if one is near, to save padding."""
     budget = _CPU_TILE_BYTES if on_cpu() else _ACCELERATOR_TILE_BYTES
     longest = max(budget // max(item_bytes, 1) // multiple, 1) * multiple
@@ -54,7 +55,8 @@ def map_tiles(function: Callable[[Any], Any], items: Any, length: int) -> Any:
         whole = jnp.concatenate([leaf, leaf[:spare]]) if spare else leaf
         return whole.reshape((count + spare) // length, length, *leaf.shape[1:])
 
-    tiles = lax.map(function, jax.tree.map(cut, items))
+    # Fused into the store of its result, a tile's last step would not be vectorised.
+    tiles = lax.map(lambda tile: materialise(function(tile)), jax.tree.map(cut, items))
     return jax.tree.map(lambda leaf: leaf.reshape(count + spare, *leaf.shape[2:])[:count], tiles)
 
 
@@ -82,6 +84,7 @@ def in_tiles(function: Callable[[Array, int], Any], count: int, longest: int, ax
 
 
 @jax.custom_jvp
+@jax.jit
 def materialise(tree: Any) -> Any:
     """The same arrays, computed once and stored, so that XLA fuses nothing across this point."""
     if on_cpu():

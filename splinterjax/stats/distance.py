@@ -14,7 +14,7 @@ from jaxtyping import Float
 from splinterjax.core.arrays import ArrayLike, as_floats, as_real, matmul
 from splinterjax.core.checks import bad_rows, raise_if
 from splinterjax.core.shards import replicated
-from splinterjax.core.tiles import ceil_div, materialise, on_cpu
+from splinterjax.core.tiles import LANES, ceil_div, materialise, on_cpu
 
 _LANDMARKS = 32
 _UNROLLED_COLUMNS = 32
@@ -49,7 +49,7 @@ def _tiles(rows: Float[Array, "n dim"]) -> _Tile:
     means = probes.mean(axis=1, keepdims=True)
     shift = (probes - means).mean(axis=0) + jnp.median(means) / 2
     count = ceil_div(n, 512 if on_cpu() else 8192)
-    length = 16 * ceil_div(n, 16 * count)
+    length = LANES * ceil_div(n, LANES * count)
 
     def cut(values: Array) -> Array:
         padded = jnp.pad(values, [(0, count * length - n)] + [(0, 0)] * (values.ndim - 1))

@@ -1,102 +1,15 @@
-"""One kernel for the factors, inverses and log-determinants of many small covariances.
-
-It calls no LAPACK, whose threads fight XLA's, and of which two batched calls in one program can
-deadlock jax 0.10.2. A matrix that is not positive definite gives NaN.
-"""
-
-from functools import partial
-from typing import NamedTuple
+"""Factors, inverses and log-determinants of many covariances, with their derivatives."""
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.custom_batching import custom_vmap
+from jax import Array
 from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, as_floats, matmul
 from splinterjax.core.checks import raise_if
-from splinterjax.core.shards import on_shards
-from splinterjax.core.tiles import SHARED_CACHE, ceil_div, map_tiles, tile_length
-
-Matrices = Float[Array, "*batch p p"]
+from splinterjax.stats.elimination import SWEEP_DIM, Matrices, decompose
 
 _TINY_DIM = 6
-_SWEEP_DIM = 16
-_MAX_SWEEPS = 8  # each is compiled separately
-
-
-class _Parts(NamedTuple):
-    factor: Matrices
-    whitener: Matrices
-    inverse: Matrices
-    logdet: Float[Array, "*batch"]
-
-
-def _sweep(matrices: Matrices) -> _Parts:
-    """Symmetric Gauss-Jordan elimination, with the batch last so that it fills the vector lanes."""
-    dim = matrices.shape[-1]
-    axis = jnp.arange(dim)
-
-    # Each step picks the next pivot row. In the update's own loop nest, a dynamic index would
-    # stop XLA from vectorising it, which costs a factor of 20.
-    def pick(table: Array, index: Array) -> tuple[Array, Array, Array]:
-        row = lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
-        pivot = lax.dynamic_index_in_dim(row, index, keepdims=False, allow_negative_indices=False)
-        return row, pivot, (axis != index).astype(table.dtype)[:, None]
-
-    def step(carry: tuple, index: Array) -> tuple[tuple, Array]:
-        table, logdet, (row, pivot, others) = carry
-        scaled = (row * others + (others - 1)) * lax.rsqrt(pivot)[None]
-        table = table * (others[:, None] * others[None]) - scaled[:, None] * scaled[None]
-        return (table, logdet + jnp.log(pivot), pick(table, index + 1)), scaled
-
-    table = jnp.moveaxis(matrices, 0, -1)
-    start = table, jnp.zeros_like(table[0, 0]), pick(table, axis[0])
-    (table, logdet, _), rows = lax.scan(step, start, axis)
-    # Row j holds column j of the factor after the diagonal, and minus the whitener's row up to it.
-    rows = jnp.moveaxis(rows, -1, 0)
-    factor = jnp.where(jnp.eye(dim, dtype=bool)[None], -1 / rows, jnp.tril(rows.mT))
-    return _Parts(factor, -jnp.tril(rows), -jnp.moveaxis(table, -1, 0), logdet)
-
-
-def _halve(matrices: Matrices, sweep_dim: int) -> _Parts:
-    """Halve large matrices, so that most of their work is matrix products."""
-    dim = matrices.shape[-1]
-    if dim <= sweep_dim:
-        return _sweep(matrices)
-    half = dim // 2
-    top = _halve(matrices[:, :half, :half], sweep_dim)
-    across = matmul(top.whitener, matrices[:, :half, half:])
-    bottom = _halve(matrices[:, half:, half:] - matmul(across.mT, across), sweep_dim)
-    corner = -matmul(bottom.whitener, matmul(across.mT, top.whitener))
-    zeros = jnp.zeros_like(across)
-    factor = jnp.block([[top.factor, zeros], [across.mT, bottom.factor]])
-    whitener = jnp.block([[top.whitener, zeros], [corner, bottom.whitener]])
-    return _Parts(factor, whitener, matmul(whitener.mT, whitener), top.logdet + bottom.logdet)
-
-
-@partial(jax.jit, static_argnums=1)
-def _decompose(matrices: Matrices, wanted: tuple[str, ...]) -> list[Array]:
-    """The named parts, for any leading axes. Work that only the others need is dropped."""
-
-    def one_tile(tile: Matrices) -> list[Array]:
-        parts = _halve(tile, max(_SWEEP_DIM, ceil_div(tile.shape[-1], _MAX_SWEEPS)))
-        return [getattr(parts, name) for name in wanted]
-
-    @custom_vmap
-    def flattened(matrices: Matrices) -> list[Array]:
-        *batch, dim, _ = matrices.shape
-        flat = matrices.reshape(-1, dim, dim)
-        length = tile_length(len(flat), dim * min(dim, _SWEEP_DIM) * flat.itemsize // SHARED_CACHE)
-        parts = map_tiles(one_tile, flat, length)
-        return [part.reshape((*batch, *part.shape[1:])) for part in parts]
-
-    # A vmap axis joins the lanes.
-    @flattened.def_vmap
-    def _(size: int, varying: list[bool], matrices: Matrices) -> tuple[list[Array], list[bool]]:
-        return on_shards(lambda local, _: flattened(local), matrices), [True] * len(wanted)
-
-    return flattened(matrices)
 
 
 def _contract(a: Array, b: Array) -> Array:
@@ -116,6 +29,10 @@ def _symmetric(matrices: Matrices) -> Matrices:
     return (matrices + matrices.mT) / 2
 
 
+def _sum_of_logs(pivots: Array) -> Array:
+    return jnp.log(pivots).sum(axis=-1)
+
+
 def inner(a: Matrices, b: Matrices) -> Float[Array, "*batch"]:
     """The sum of each pair's entrywise products: the trace of a·b for symmetric matrices."""
     return jnp.sum(a * b, axis=(-2, -1))
@@ -124,8 +41,8 @@ def inner(a: Matrices, b: Matrices) -> Float[Array, "*batch"]:
 @jax.custom_jvp
 def inverse_and_logdet(covariances: Matrices) -> tuple[Matrices, Array]:
     """Each matrix's inverse and log-determinant."""
-    inverse, logdet = _decompose(covariances, ("inverse", "logdet"))
-    return inverse, logdet
+    inverse, pivots = decompose(covariances, ("inverse", "pivots"))
+    return inverse, _sum_of_logs(pivots)
 
 
 @inverse_and_logdet.defjvp
@@ -137,7 +54,7 @@ def _inverse_and_logdet_jvp(primals: tuple, tangents: tuple) -> tuple:
 @jax.custom_jvp
 def factor_and_whitener(covariances: Matrices) -> tuple[Matrices, Matrices]:
     """Each matrix's lower Cholesky factor, and that factor's inverse."""
-    factor, whitener = _decompose(covariances, ("factor", "whitener"))
+    factor, whitener = decompose(covariances, ("factor", "whitener"))
     return factor, whitener
 
 
@@ -152,13 +69,16 @@ def _factor_and_whitener_jvp(primals: tuple, tangents: tuple) -> tuple:
 @jax.custom_jvp
 def logdet_plus_mahalanobis(covariances: Float[Array, "n p p"], offsets: Array) -> Array:
     """log|Σ| + dᵀΣ⁻¹d, the part of a Gaussian's log density that varies."""
-    return _logdet_plus_mahalanobis_jvp((covariances, offsets), (covariances, offsets))[0]
+    # The last pivot of [[Σ, d], [dᵀ, 0]] is −dᵀΣ⁻¹d, so the value needs no inverse.
+    column, corner = offsets[:, :, None], jnp.zeros_like(offsets[:, :1, None])
+    (pivots,) = decompose(jnp.block([[covariances, column], [column.mT, corner]]), ("pivots",))
+    return _sum_of_logs(pivots[:, :-1]) - pivots[:, -1]
 
 
 @logdet_plus_mahalanobis.defjvp
 def _logdet_plus_mahalanobis_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (inverse, logdet), offsets, change = inverse_and_logdet(primals[0]), primals[1], tangents[0]
-    if offsets.shape[1] > _SWEEP_DIM:
+    if offsets.shape[1] > SWEEP_DIM:
         solved = matmul(inverse, offsets[:, :, None])
         along_matrix, solved = inner(inverse - solved * solved.mT, change), solved[:, :, 0].T
     else:
@@ -172,7 +92,7 @@ def _logdet_plus_mahalanobis_jvp(primals: tuple, tangents: tuple) -> tuple[Array
 
 @jax.custom_jvp
 def _logdet(covariances: Matrices) -> Array:
-    return _decompose(covariances, ("logdet",))[0]
+    return _sum_of_logs(*decompose(covariances, ("pivots",)))
 
 
 @_logdet.defjvp

@@ -7,7 +7,8 @@ from jax import Array
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.core.tiles import SHARED_CACHE, map_tiles, tile_length
+from splinterjax.core.tiles import LANES, SHARED_CACHE, map_tiles, tile_length
+from splinterjax.stats.elimination import SWEEP_DIM
 from splinterjax.stats.linalg import inverse_and_logdet, logdet_plus_mahalanobis, product
 from splinterjax.stats.mixture import LOG_2PI, Mixture
 
@@ -44,7 +45,7 @@ def overlap_table(mixture: Mixture, rows: int) -> Table:
 
     def tile(pairs: tuple[Array, Array]) -> Array:
         a, b = pairs
-        if k > _MAX_SELECTED or dim > 16:
+        if k > _MAX_SELECTED or dim > SWEEP_DIM:
             return logdet_plus_mahalanobis(covariances[a] + covariances[b], means[a] - means[b])
         # Selecting by a product is faster than a gather, and leaves the pairs in the vector lanes.
         from_a, from_b = ((jnp.arange(k)[:, None] == i[None]).astype(means.dtype) for i in pairs)
@@ -52,7 +53,7 @@ def overlap_table(mixture: Mixture, rows: int) -> Table:
         offsets = matmul(means.T, from_a - from_b)
         return logdet_plus_mahalanobis(jnp.moveaxis(sums, -1, 0), offsets.T)
 
-    a, b = (jnp.asarray(np.pad(index, (0, -len(index) % 16))) for index in (first, second))
+    a, b = (jnp.asarray(np.pad(index, (0, -len(index) % LANES))) for index in (first, second))
     if len(a) * covariances[0].nbytes <= _MAX_KEPT_BYTES:
         values = tile((a, b))
     else:

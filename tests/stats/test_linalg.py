@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,11 +7,15 @@ import pytest
 from jax.test_util import check_grads
 
 import splinterjax as sj
-from splinterjax.stats.linalg import factor_and_whitener, inverse_and_logdet
+from splinterjax.stats.linalg import (
+    factor_and_whitener,
+    inverse_and_logdet,
+    logdet_plus_mahalanobis,
+)
 from tests.mixtures import moments
 
 
-@pytest.mark.parametrize("dim", [1, 7, 23])
+@pytest.mark.parametrize("dim", [1, 7, 23, 70])
 def test_every_part_matches_numpy(rng, dim):
     matrices = moments(rng, 6, dim)[2].reshape(2, 3, dim, dim)
     factor, whitener = factor_and_whitener(jnp.asarray(matrices))
@@ -21,12 +27,30 @@ def test_every_part_matches_numpy(rng, dim):
     np.testing.assert_allclose(logdet, np.linalg.slogdet(matrices)[1], atol=1e-4)
 
 
-@pytest.mark.parametrize(("count", "dim"), [(5003, 9), (2, 150)])
+@pytest.mark.parametrize(("count", "dim"), [(5003, 9), (1001, 27), (2, 150), (1, 300)])
 def test_logdet_of_many_or_large_matrices_in_any_units(rng, count, dim):
     scales = 10.0 ** rng.uniform(-6, 6, (count, dim, 1))
     matrices = moments(rng, count, dim)[2] * scales * scales.mT
     expected = np.linalg.slogdet(matrices)[1]
     np.testing.assert_allclose(jax.vmap(sj.logdet)(matrices), expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize(("count", "dim"), [(3, 5), (3, 16), (1001, 5), (1001, 16)])
+def test_the_bordered_value_matches_numpy_and_the_derivative_s_own(rng, count, dim):
+    _, offsets, matrices = moments(rng, count, dim)
+    offsets[0] = 0
+    squares = np.sum(np.linalg.solve(matrices, offsets[..., None])[..., 0] * offsets, axis=1)
+    inputs = jnp.asarray(matrices), jnp.asarray(offsets)
+    with_derivative = jax.jit(partial(jax.jvp, logdet_plus_mahalanobis))(inputs, inputs)[0]
+    for value in (jax.jit(logdet_plus_mahalanobis)(*inputs), with_derivative):
+        expected = np.linalg.slogdet(matrices)[1] + squares
+        np.testing.assert_allclose(value, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_one_bad_matrix_among_many_spoils_no_other(rng):
+    matrices = moments(rng, 1001, 27)[2]
+    matrices[5, 3, 3], matrices[900, 26, 26] = 0, -1
+    assert np.isnan(jax.jit(sj.logdet)(matrices)).nonzero()[0].tolist() == [5, 900]
 
 
 def test_derivatives_match_finite_differences(rng, x64):

@@ -1,0 +1,162 @@
+"""Gaussian elimination on many symmetric matrices at once, with the batch in the vector lanes.
+
+It calls no LAPACK, whose threads fight XLA's, and of which two batched calls in one program can
+deadlock jax 0.10.2. A matrix that is not positive definite gives NaN.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from splinterjax.core.arrays import matmul
+from splinterjax.core.batching import joining_vmap
+from splinterjax.core.tiles import SHARED_CACHE, ceil_div, map_tiles, materialise, tile_length
+
+Matrices = Float[Array, "*batch p p"]
+
+SWEEP_DIM = 16  # up to this, the parts are computed with the batch last
+_MAX_BLOCKS = 16  # each takes a pass over the whole matrix
+_PANEL_DIM = 8
+# Unrolled columns compile slowly. They repay it on many matrices of moderate size.
+_MIN_UNROLLED_COUNT = 1000
+_MAX_UNROLLED_DIM = 65
+
+
+class _Parts(NamedTuple):
+    factor: Matrices
+    whitener: Matrices
+    inverse: Matrices
+    pivots: Float[Array, "*batch p"]
+
+
+def transposed(matrices: Array) -> Array:
+    """`matrices.mT`, stored. A CPU has its fast product only for an untransposed left side."""
+    return materialise(matrices.mT)
+
+
+def _sweep(matrices: Matrices) -> _Parts:
+    """Symmetric Gauss-Jordan elimination, as one small loop."""
+    dim = matrices.shape[-1]
+    axis = jnp.arange(dim)
+
+    # Each step picks the next pivot row. In the update's own loop nest, a dynamic index would
+    # stop XLA from vectorising it, which costs a factor of 20.
+    def pick(table: Array, index: Array) -> tuple[Array, Array, Array]:
+        row = lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
+        pivot = lax.dynamic_index_in_dim(row, index, keepdims=False, allow_negative_indices=False)
+        return row, pivot, (axis != index).astype(table.dtype)[:, None]
+
+    def step(carry: tuple, index: Array) -> tuple[tuple, tuple[Array, ...]]:
+        table, (row, pivot, others) = carry
+        scaled = (row * others + (others - 1)) * lax.rsqrt(pivot)[None]
+        table = table * (others[:, None] * others[None]) - scaled[:, None] * scaled[None]
+        return (table, pick(table, index + 1)), (scaled, pivot)
+
+    table = jnp.moveaxis(matrices, 0, -1)
+    (table, _), (rows, pivots) = lax.scan(step, (table, pick(table, axis[0])), axis)
+    # Row j holds column j of the factor after the diagonal, and minus the whitener's row up to it.
+    rows = jnp.moveaxis(rows, -1, 0)
+    factor = jnp.where(jnp.eye(dim, dtype=bool)[None], -1 / rows, jnp.tril(rows.mT))
+    return _Parts(factor, -jnp.tril(rows), -jnp.moveaxis(table, -1, 0), pivots.T)
+
+
+def _block_sweep(matrices: Matrices) -> _Parts:
+    """The same elimination by blocks, so that most of its work is matrix products."""
+    count, dim, _ = matrices.shape
+    blocks = min(ceil_div(dim, SWEEP_DIM), _MAX_BLOCKS)
+    width = ceil_div(dim, blocks)
+    axis, spare = jnp.arange(blocks * width), blocks * width - dim
+    identity = jnp.eye(width, dtype=matrices.dtype)[None].repeat(count, axis=0)
+    put = partial(lax.dynamic_update_slice_in_dim, axis=2)
+
+    def pick(table: Array, start: Array) -> tuple[Array, Array, Array]:
+        row = lax.dynamic_slice_in_dim(table, start, width, axis=1)
+        others = ((axis < start) | (axis >= start + width)).astype(table.dtype)
+        return row, lax.dynamic_slice_in_dim(row, start, width, axis=2), others
+
+    def step(carry: tuple, start: Array) -> tuple[tuple, tuple[Array, ...]]:
+        table, (row, pivot, others) = carry
+        pivot = _sweep(pivot)
+        scaled = matmul(pivot.whitener, put(row, -identity, start))
+        table = table * jnp.outer(others, others)[None] - matmul(transposed(scaled), scaled)
+        rows = put(scaled, pivot.factor.mT, start), -scaled, pivot.pivots
+        return (table, pick(table, start + width)), rows
+
+    table = jnp.pad(matrices, ((0, 0), (0, spare), (0, spare))) + jnp.diag(axis >= dim)[None]
+    (table, _), rows = lax.scan(step, (table, pick(table, axis[0])), axis[::width])
+    upper, lower, pivots = (
+        part.swapaxes(0, 1).reshape(count, len(axis), *part.shape[3:])[:, :dim] for part in rows
+    )
+    squares = jnp.tril(upper[..., :dim].mT), jnp.tril(lower[..., :dim]), -table[:, :dim, :dim]
+    return _Parts(*squares, pivots)
+
+
+@jax.jit
+def _cholesky(matrices: Matrices) -> tuple[list[Array], list[Array]]:
+    """The pivots, and the factor's columns from the diagonal down. Each takes one pass."""
+    count, dim, _ = matrices.shape
+    table = materialise(matrices.reshape(count, -1).T).reshape(dim, dim, count)
+    pivots: list[Array] = []
+    columns: list[Array] = []
+    for j in range(dim):
+        column = table[j, j:]
+        for k, earlier in enumerate(columns):
+            column -= earlier[j - k :] * earlier[j - k : j - k + 1]
+        column = materialise(column)
+        pivots.append(column[:1])
+        columns.append(column * lax.rsqrt(column[:1]))
+    return pivots, columns
+
+
+@jax.jit
+def _whitener(pivots: list[Array], columns: list[Array]) -> Matrices:
+    """The inverse of `_cholesky`'s factor, by forward substitution."""
+    rows: list[Array] = []
+    for j, row in enumerate(np.eye(len(pivots), dtype=pivots[0].dtype)[:, :, None]):
+        for k, earlier in enumerate(rows):
+            row = row - earlier * columns[k][j - k : j - k + 1]
+        rows.append(row * lax.rsqrt(pivots[j]))
+    return materialise(jnp.concatenate(rows).T).reshape(-1, len(rows), len(rows))
+
+
+def _pivots(matrices: Matrices) -> Float[Array, "n p"]:
+    """The pivots alone, by panels, in a sixth of a sweep's arithmetic."""
+    found: list[Array] = []
+    while matrices.shape[-1] > (_PANEL_DIM + 1 if found else SWEEP_DIM):
+        top, rest = jnp.split(matrices, [_PANEL_DIM], axis=1)
+        pivots, columns = _cholesky(top[:, :, :_PANEL_DIM])
+        across = matmul(_whitener(pivots, columns), top[:, :, _PANEL_DIM:])
+        matrices = rest[:, :, _PANEL_DIM:] - matmul(transposed(across), across)
+        found += pivots
+    return materialise(jnp.concatenate(found + _cholesky(matrices)[0])).T
+
+
+@jax.jit(static_argnums=1)
+def decompose(matrices: Matrices, wanted: tuple[str, ...]) -> list[Array]:
+    """The named parts, for any leading axes. Work that only the others need is dropped."""
+
+    @joining_vmap
+    def of_batch(matrices: Matrices) -> list[Array]:
+        *batch, dim, _ = matrices.shape
+        flat = matrices.reshape(-1, dim, dim)
+        many = len(flat) >= _MIN_UNROLLED_COUNT and dim <= _MAX_UNROLLED_DIM
+
+        def of_tile(tile: Matrices) -> list[Array]:
+            if many and wanted == ("pivots",):
+                return [_pivots(tile)]
+            parts = _sweep(tile) if dim <= SWEEP_DIM else _block_sweep(tile)
+            return [getattr(parts, name) for name in wanted]
+
+        item_bytes = dim * min(dim, SWEEP_DIM) * flat.itemsize
+        # Tiles cost a copy, which a batch that fits the shared cache does not repay.
+        length = tile_length(len(flat), item_bytes // SHARED_CACHE)
+        length = length if length == len(flat) else tile_length(len(flat), item_bytes)
+        parts = map_tiles(of_tile, flat, length)
+        return [part.reshape((*batch, *part.shape[1:])) for part in parts]
+
+    return of_batch(matrices)
