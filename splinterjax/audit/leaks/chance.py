@@ -1,7 +1,6 @@
 """Scores beside what chance gives, by shuffling which estimate or label goes with which row."""
 
 import math
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from splinterjax.core.checks import require_count
 
 LEVEL = 0.001
 PERMUTATIONS = 1999
+_FEW_CLASSES = 32
 
 
 class PermutationTest(NamedTuple):
@@ -38,12 +38,14 @@ class PermutationTest(NamedTuple):
         return self.p_value <= LEVEL
 
 
-def _against(scores: np.ndarray, rounding: float, groups: Iterable[int]) -> PermutationTest:
-    """The first score against the rest. Shuffling within one of `groups` changes nothing."""
+def _log_factorials(*counts: int) -> float:
+    return sum(math.lgamma(count + 1) for count in counts)
+
+
+def _against(scores: np.ndarray, rounding: float, log_orders: float) -> PermutationTest:
+    """The first score against the rest, given the log of the number of orders that differ."""
     # A tie that rounding has broken is still a tie.
     as_high = int(np.sum(scores >= scores[0] - rounding))
-    sizes = list(groups)
-    log_orders = math.lgamma(sum(sizes) + 1) - sum(math.lgamma(size + 1) for size in sizes)
     conclusive = 1 / len(scores) <= LEVEL and math.exp(-log_orders) <= LEVEL
     found = float(scores[0]), float(scores[1:].mean())
     return PermutationTest(*found, as_high / len(scores), conclusive)
@@ -68,7 +70,7 @@ def pairing_test(
     if not (count := len(table)) == table.shape[1] > 1:
         raise ValueError(f"`agreement` must be square, with two rows or more, not {table.shape}.")
     scores = table[np.arange(count), _orders(count, permutations, seed)].mean(axis=1)
-    return _against(scores, 1e-14 * np.abs(table).max(), [1] * count)
+    return _against(scores, 1e-14 * np.abs(table).max(), _log_factorials(count))
 
 
 def cosine_test(estimates: ArrayLike, truths: ArrayLike, **options: Any) -> PermutationTest:
@@ -119,7 +121,15 @@ def label_test(
     _, codes, sizes = np.unique(
         marks, return_inverse=True, return_counts=True, axis=None if classes else 0
     )
+    log_orders = _log_factorials(len(values)) - _log_factorials(*sizes)
+    if classes:
+        if len(sizes) > max(len(values) / 2, _FEW_CLASSES):
+            raise ValueError(
+                f"`labels` name {len(sizes)} classes in {len(values)} rows. Pass numbers as floats."
+            )
+        # Classes of one size can also trade places.
+        log_orders -= _log_factorials(*np.bincount(sizes))
     marks = np.eye(len(sizes))[codes] if classes else _near_origin(marks)
     orders = _orders(len(values), permutations, seed)
     scores = np.asarray(shuffled_correlations(_near_origin(values), marks, orders, classes))
-    return _against(scores, 1e-6 * scores[0], sizes)
+    return _against(scores, 1e-6 * scores[0], log_orders)

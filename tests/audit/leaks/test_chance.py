@@ -67,6 +67,12 @@ def test_one_odd_label_is_too_few(rng):
     assert not label_test(rng.standard_normal((128, 2)), np.arange(128) == 0).conclusive
 
 
+def test_whole_numbers_taken_as_classes_never_pass_for_independent():
+    assert not label_test(np.arange(20), np.arange(20)).conclusive
+    with pytest.raises(ValueError, match="Pass numbers as floats"):
+        label_test(np.arange(128), np.arange(128))
+
+
 @pytest.mark.parametrize("classes", [False, True])
 def test_every_shuffle_scores_as_the_definition_says(rng, classes):
     rows = rng.standard_normal((531, 3), np.float32)
