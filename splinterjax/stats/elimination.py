@@ -5,7 +5,7 @@ deadlock jax 0.10.2. A matrix that is not positive definite gives NaN.
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -51,14 +51,15 @@ def _sweep(matrices: Matrices) -> _Parts:
         pivot = lax.dynamic_index_in_dim(row, index, keepdims=False, allow_negative_indices=False)
         return row, pivot, (axis != index).astype(table.dtype)[:, None]
 
-    def step(carry: tuple, index: Array) -> tuple[tuple, tuple[Array, ...]]:
+    def step(carry: tuple, index: Array) -> tuple[Any, Any]:
         table, (row, pivot, others) = carry
         scaled = (row * others + (others - 1)) * lax.rsqrt(pivot)[None]
         table = table * (others[:, None] * others[None]) - scaled[:, None] * scaled[None]
         return (table, pick(table, index + 1)), (scaled, pivot)
 
     table = jnp.moveaxis(matrices, 0, -1)
-    (table, _), (rows, pivots) = lax.scan(step, (table, pick(table, axis[0])), axis)
+    (table, _), found = lax.scan(step, (table, pick(table, axis[0])), axis)
+    rows, pivots = found
     # Row j holds column j of the factor after the diagonal, and minus the whitener's row up to it.
     rows = jnp.moveaxis(rows, -1, 0)
     factor = jnp.where(jnp.eye(dim, dtype=bool)[None], -1 / rows, jnp.tril(rows.mT))

@@ -7,9 +7,10 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, as_floats, matmul
 from splinterjax.core.checks import raise_if
+from splinterjax.core.tiles import materialise
 from splinterjax.stats.elimination import SWEEP_DIM, Matrices, decompose
 
-_TINY_DIM = 6
+TINY_DIM = 6  # up to this, spelt-out sums beat matrix products
 
 
 def _contract(a: Array, b: Array) -> Array:
@@ -19,10 +20,21 @@ def _contract(a: Array, b: Array) -> Array:
 
 def product(a: Float[Array, "*batch m p"], b: Float[Array, "*batch p n"]) -> Array:
     """`a @ b` for equal leading axes. Tiny matrices share vector lanes, not a call each."""
-    if a.shape[-1] > _TINY_DIM:
+    if a.shape[-1] > TINY_DIM:
         return matmul(a, b)
     left, right = (jnp.moveaxis(x, (-2, -1), (0, 1)) for x in (a.mT, b))
     return jnp.moveaxis(_contract(left[:, :, None], right[:, None]), (0, 1), (-2, -1))
+
+
+def whitened_squares(
+    whiteners: Float[Array, "k p p"], columns: Float[Array, "k p n"]
+) -> Float[Array, "k n"]:
+    """‖W·x‖² for each lower triangular W and each of its columns x."""
+    dim = whiteners.shape[-1]
+    if dim > TINY_DIM:
+        return jnp.sum(matmul(whiteners, columns) ** 2, axis=1)
+    entries, columns = jnp.moveaxis(whiteners, 0, -1)[..., None], columns.swapaxes(0, 1)
+    return materialise(sum(_contract(entries[i, : i + 1], columns) ** 2 for i in range(dim)))
 
 
 def _symmetric(matrices: Matrices) -> Matrices:

@@ -15,7 +15,7 @@ from splinterjax.core.pytrees import pytree
 from splinterjax.core.shards import on_shards
 from splinterjax.core.tiles import ceil_div, map_tiles, materialise, on_cpu, tile_length
 from splinterjax.keys import require_key
-from splinterjax.stats.linalg import factor_and_whitener
+from splinterjax.stats.linalg import TINY_DIM, factor_and_whitener, whitened_squares
 
 LOG_2PI = math.log(2 * math.pi)
 _SAMPLE_TILE = 2**14  # values; the same on every device, so that a key gives the same draws
@@ -133,13 +133,15 @@ def component_log_probs(
 ) -> Float[Array, "k n"]:
     """Each component's log density, from the points' offsets from its mean."""
     log_scales = jnp.sum(jnp.log(jnp.diagonal(whiteners, axis1=1, axis2=2)), axis=1)
-    squares = jnp.sum(matmul(whiteners, offsets) ** 2, axis=1)
+    squares = whitened_squares(whiteners, offsets)
     return log_scales[:, None] - (whiteners.shape[1] * LOG_2PI + squares) / 2
 
 
 def row_tile_length(mixture: Mixture, count: int) -> int:
     """How many points to set against all the components at a time."""
-    return tile_length(count, mixture.means.size * mixture.means.itemsize // 2, multiple=128)
+    # Passes over few columns are too short to share between cores, so their tiles stay small.
+    row_bytes = 4 * mixture.means.nbytes if mixture.dim <= TINY_DIM else mixture.means.nbytes // 2
+    return tile_length(count, row_bytes, multiple=128)
 
 
 def _local_log_prob(rows: Array, mixture: Mixture) -> Array:

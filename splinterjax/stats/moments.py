@@ -42,8 +42,9 @@ def weighted_sums(
     offsets: Float[Array, "k dim n"], shares: Float[Array, "k n"]
 ) -> tuple[Array, Array]:
     """The `totals` and `scatter` of `Moments`."""
-    weighted = jnp.concatenate([shares[:, None] * offsets, shares[:, None]], axis=1)
-    return shares.sum(axis=1), einsum("kin,kjn->kij", weighted, offsets)
+    weighted = shares[:, None] * offsets
+    scatter = einsum("kin,kjn->kij", weighted, offsets), weighted.sum(axis=2)[:, None]
+    return shares.sum(axis=1), jnp.concatenate(scatter, axis=1)
 
 
 def _local_moments(items: tuple[Array, Array | None], shared: tuple[Mixture, Array]) -> Moments:
