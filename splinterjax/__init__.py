@@ -1,77 +1,21 @@
-"""Private computation by splintering, in JAX."""
+"""Private computation by splintering, in JAX.
 
-from splinterjax.decoys import DecoyRun, DecoyState, fit_decoy, init_decoy, load, save, step_decoy
-from splinterjax.keys import secret_key
-from splinterjax.schemes.database import Database
-from splinterjax.schemes.lattice import Lattice
-from splinterjax.schemes.matrix import Inverter, splint_matrix
-from splinterjax.schemes.protocol import Server, respond, unsplint
-from splinterjax.schemes.splint import splint
-from splinterjax.schemes.statistical import Statistical
-from splinterjax.service import connect
-from splinterjax.stats import (
-    Mixture,
-    MixtureFit,
-    TotalVariation,
-    distance_correlation,
-    distance_covariance,
-    fit_mixture,
-    kl_average,
-    kl_coupled,
-    kl_lower,
-    kl_surrogate,
-    kl_symmetric,
-    kl_upper,
-    logdet,
-    random_mixture,
-    total_variation,
-)
-from splinterjax.tasks.inverse import inverse, solve
-from splinterjax.tasks.nearest import nearest
-from splinterjax.tasks.products import inner_products
-from splinterjax.tasks.retrieval import ItemTable, retrieve
-from splinterjax.tasks.sets import ItemSet, contains
+The names in `api` load on first use, so that commands which need no JAX start at once.
+"""
 
-__all__ = [
-    "Database",
-    "DecoyRun",
-    "DecoyState",
-    "Inverter",
-    "ItemSet",
-    "ItemTable",
-    "Lattice",
-    "Mixture",
-    "MixtureFit",
-    "Server",
-    "Statistical",
-    "TotalVariation",
-    "connect",
-    "contains",
-    "distance_correlation",
-    "distance_covariance",
-    "fit_decoy",
-    "fit_mixture",
-    "init_decoy",
-    "inner_products",
-    "inverse",
-    "kl_average",
-    "kl_coupled",
-    "kl_lower",
-    "kl_surrogate",
-    "kl_symmetric",
-    "kl_upper",
-    "load",
-    "logdet",
-    "nearest",
-    "random_mixture",
-    "respond",
-    "retrieve",
-    "save",
-    "secret_key",
-    "solve",
-    "splint",
-    "splint_matrix",
-    "step_decoy",
-    "total_variation",
-    "unsplint",
-]
+import importlib as _importlib
+import typing as _typing
+
+if _typing.TYPE_CHECKING:
+    from splinterjax.api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        api = _importlib.import_module("splinterjax.api")
+        globals().update({each: getattr(api, each) for each in (*api.__all__, "__all__")})
+        if name not in globals():
+            raise AttributeError(f"module 'splinterjax' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __getattr__("__all__")

@@ -28,7 +28,12 @@ def test_imports_point_one_way(layer):
 
 def test_importing_loads_no_extras_and_touches_no_device():
     program = """
-import sys, splinterjax, jax
+import sys, splinterjax.cli.app, splinterjax.cli.token
+assert "jax" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+    program = """
+import sys, splinterjax.api, jax
 assert not {"fastapi", "uvicorn", "matplotlib", "duckdb", "xgboost", "typer"} & set(sys.modules)
 assert not jax.config.jax_enable_x64
 jax.config.update("jax_num_cpu_devices", 3)  # refused once a device is in use

@@ -3,7 +3,3 @@
 The client is `client` over `transport`. The server is `server`, whose `app` admits requests,
 has `holdings` answer them and charges them in `state`. Both sides share `wire` and `catalogue`.
 """
-
-from splinterjax.service.client import connect
-
-__all__ = ["connect"]

@@ -1,0 +1,77 @@
+"""The public names, which `splinterjax` gives out as its own."""
+
+from splinterjax.decoys import DecoyRun, DecoyState, fit_decoy, init_decoy, load, save, step_decoy
+from splinterjax.keys import secret_key
+from splinterjax.schemes.database import Database
+from splinterjax.schemes.lattice import Lattice
+from splinterjax.schemes.matrix import Inverter, splint_matrix
+from splinterjax.schemes.protocol import Server, respond, unsplint
+from splinterjax.schemes.splint import splint
+from splinterjax.schemes.statistical import Statistical
+from splinterjax.service.client import connect
+from splinterjax.stats import (
+    Mixture,
+    MixtureFit,
+    TotalVariation,
+    distance_correlation,
+    distance_covariance,
+    fit_mixture,
+    kl_average,
+    kl_coupled,
+    kl_lower,
+    kl_surrogate,
+    kl_symmetric,
+    kl_upper,
+    logdet,
+    random_mixture,
+    total_variation,
+)
+from splinterjax.tasks.inverse import inverse, solve
+from splinterjax.tasks.nearest import nearest
+from splinterjax.tasks.products import inner_products
+from splinterjax.tasks.retrieval import ItemTable, retrieve
+from splinterjax.tasks.sets import ItemSet, contains
+
+__all__ = [
+    "Database",
+    "DecoyRun",
+    "DecoyState",
+    "Inverter",
+    "ItemSet",
+    "ItemTable",
+    "Lattice",
+    "Mixture",
+    "MixtureFit",
+    "Server",
+    "Statistical",
+    "TotalVariation",
+    "connect",
+    "contains",
+    "distance_correlation",
+    "distance_covariance",
+    "fit_decoy",
+    "fit_mixture",
+    "init_decoy",
+    "inner_products",
+    "inverse",
+    "kl_average",
+    "kl_coupled",
+    "kl_lower",
+    "kl_surrogate",
+    "kl_symmetric",
+    "kl_upper",
+    "load",
+    "logdet",
+    "nearest",
+    "random_mixture",
+    "respond",
+    "retrieve",
+    "save",
+    "secret_key",
+    "solve",
+    "splint",
+    "splint_matrix",
+    "step_decoy",
+    "total_variation",
+    "unsplint",
+]
