@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Float, UInt32
 
 from splinterjax.core.arrays import matmul
-from splinterjax.core.tiles import ceil_div, in_tiles, materialise
+from splinterjax.core.tiles import ceil_div, in_tiles, materialise, on_cpu
 from splinterjax.keys import bind_key, require_secret_key
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.client import receipt
@@ -20,6 +20,7 @@ from splinterjax.schemes.lattice.packing import Packing
 from splinterjax.schemes.lattice.table import Table, tile_blocks, transform_blocks
 
 _Answers = tuple[UInt32[Array, "... n"], UInt32[Array, "... block stride"]]
+_RUNS = range(64, 23, -1)
 
 
 def _round(masks: Array, scores: Array, bits: int) -> _Answers:
@@ -48,9 +49,19 @@ def _as_matrices(packing: Packing, seed: Array, group: Array, bodies: Array) -> 
     return matrices.reshape(-1, 4 * packing.stride, 2 * packing.chunks)
 
 
+def _product_in_runs(matrices: Array, spectrum: Array) -> Array:
+    """`matrices @ spectrum`. A CPU streams a thin product faster from a few rows at a time."""
+    frequencies, height, parts = matrices.shape
+    runs = [run for run in _RUNS if parts % run == 0 and run < parts]
+    if not (runs and on_cpu() and height == 4):
+        return matmul(matrices, spectrum)
+    left = matrices.reshape(frequencies, height, -1, runs[0]).swapaxes(1, 2)
+    return matmul(left, spectrum.reshape(frequencies, -1, runs[0], spectrum.shape[2])).sum(axis=1)
+
+
 def _multiply(packing: Packing, matrices: Array, spectrum: Array) -> _Answers:
     """Each block's sum of products with one group's ciphertexts."""
-    products = matmul(matrices, spectrum)
+    products = _product_in_runs(matrices, spectrum)
 
     def tile(start: Array, length: int) -> _Answers:
         # Copied out first: fused into the transpose, these strided reads would miss the cache.

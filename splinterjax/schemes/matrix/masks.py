@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float
 
 from splinterjax.core.arrays import matmul
 from splinterjax.core.pytrees import pytree
+from splinterjax.core.tiles import materialise
 from splinterjax.keys import bind_key
 from splinterjax.schemes.matrix.inverter import MatrixSplinters
 from splinterjax.schemes.matrix.numerics import minus_product, over_batch
@@ -61,7 +62,7 @@ def _mask_one(matrix: Array, normals: Array) -> tuple[MatrixSplinters, Masks, Ar
     rotated = rotate(p, jnp.where(jnp.isfinite(scale) & (scale > 0), matrix / scale, 0), q)
     # With U drawn through the matrix, Z₁ = rotated·(I − directions·Z₂·V) is conditioned like M.
     # An independent U makes it far worse for some keys, once 1/cond(M) is below the term's norm.
-    u = matmul(rotated, directions)
+    u = materialise(matmul(rotated, directions))  # or XLA would transpose the product, and slow it
     large = minus_product(rotated, u, matmul(small, v))
     masks = Masks(p, q, u, v, scale, probes_from(for_probes.reshape(n, PROBES)))
     return MatrixSplinters(large, small), masks, ~jnp.isfinite(scale)

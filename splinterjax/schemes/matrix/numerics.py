@@ -55,17 +55,17 @@ def refine(
     rhs = rhs / peaks
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        solution, residual, previous, active, steps = state
-        correction = jnp.where(active[None], times_inverse(residual), 0)
+        solution, previous, active, steps = state
+        correction = jnp.where(active[None], times_inverse(rhs - times_matrix(solution)), 0)
         solution = solution + correction
         moved = jnp.where(active, lengths(correction), previous)
         active &= (moved > limits.eps * lengths(solution)) & ((moved < previous / 2) | (steps < 2))
-        return solution, rhs - times_matrix(solution), moved, active, steps + 1
+        return solution, moved, active, steps + 1
 
     def unfinished(state: tuple[Array, ...]) -> Array:
-        return state[3].any() & (state[4] < _MAX_REFINEMENTS)
+        return state[2].any() & (state[3] < _MAX_REFINEMENTS)
 
-    ones = jnp.ones(rhs.shape[1], rhs.dtype)
-    start: tuple[Array, ...] = (jnp.zeros_like(rhs), rhs, ones, ones > 0, jnp.array(0))
-    solution, _, moved, _, _ = lax.while_loop(unfinished, step, start)
+    rough = times_inverse(rhs)
+    start: tuple[Array, ...] = (rough, lengths(rough), lengths(rough) > 0, jnp.array(1))
+    solution, moved, _, _ = lax.while_loop(unfinished, step, start)
     return solution * peaks, moved / jnp.maximum(lengths(solution), limits.tiny)

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 
 from splinterjax.core.arrays import matmul
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.core.tiles import ceil_div, tile_length
+from splinterjax.core.tiles import ceil_div, materialise, tile_length
 
 _BLOCK = 32
 _MIN_TILE_WIDTH = 64
@@ -68,7 +68,8 @@ def _along(rotation: Rotation, matrix: Array, axis: int) -> Array:
         after = rotation @ before
         if n % width:  # the last tile overlaps columns that are already done
             after = jnp.where(start + jnp.arange(width)[None] < index * width, before, after)
-        return lax.dynamic_update_slice_in_dim(result, after.swapaxes(0, axis), start, across)
+        after = materialise(after.swapaxes(0, axis))
+        return lax.dynamic_update_slice_in_dim(result, after, start, across)
 
     return lax.fori_loop(0, ceil_div(n, width), tile, matrix)
 
@@ -100,7 +101,9 @@ def rotation_from(normals: Float[Array, " draws"], n: int) -> Rotation:
     blocks = _haar(gaussians.reshape(-1, size, size)).reshape(gaussians.shape)
 
     # One float32 draw per item would tie too often to give a uniform permutation.
-    shuffles = jnp.lexsort(for_orders.reshape(2, rounds + 1, n)).astype(jnp.int32)
+    # Their bits rank them as randomly as their values, and sort faster.
+    bits = lax.bitcast_convert_type(for_orders, f"int{8 * for_orders.itemsize}")
+    shuffles = jnp.lexsort(bits.reshape(2, rounds + 1, n)).astype(jnp.int32)
     idle = jnp.tile(jnp.arange(n, count * size, dtype=jnp.int32), (rounds + 1, 1))
     orders = jnp.hstack([shuffles, idle])
     # Outside a rotation the idle slots come last; inside, each ends a block.
