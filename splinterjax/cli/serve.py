@@ -125,8 +125,7 @@ def _database(
     database = Database.from_records(values, metric, gradients=gradients, noise=noise)
     if not public:
         return database
-    # A copy, or JAX would keep the mapped file, and answer from whatever is later written there.
-    exposed = Database.from_records(values.copy(), metric, public=True, gradients=gradients)
+    exposed = Database.from_records(values, metric, public=True, gradients=gradients)
     return dataclasses.replace(exposed, forward=database.forward, backward=database.backward)
 
 

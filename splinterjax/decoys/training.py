@@ -129,12 +129,12 @@ def _fit(
     return with_batch_rule(train, (key, *lax.stop_gradient((target, state, em))))
 
 
-def checked_rows(data: ArrayLike, target: Mixture) -> Array:
+def checked_rows(data: ArrayLike, target: Mixture, name: str = "data") -> Array:
     """`data` as finite rows of the target's dimension and type."""
-    rows = as_floats(data, "data").astype(target.means.dtype)
+    rows = as_floats(data, name).astype(target.means.dtype)
     if rows.ndim != 2 or rows.shape[1] != target.dim or not len(rows):
-        raise ValueError(f"`data` must have shape (rows, {target.dim}), not {rows.shape}.")
-    require_finite_rows(rows, "data")
+        raise ValueError(f"`{name}` must have shape (rows, {target.dim}), not {rows.shape}.")
+    require_finite_rows(rows, name)
     return rows
 
 

@@ -149,12 +149,17 @@ def _train(
 
 
 def _recipe(
-    target: Mixture, rows: ArrayLike, kind: str, em_weight: float, optimizer: Optimizer | None
+    target: Mixture,
+    rows: ArrayLike,
+    name: str,
+    kind: str,
+    em_weight: float,
+    optimizer: Optimizer | None,
 ) -> dict[str, Any]:
     require_choice(kind, "kind", ("dcor", "dcov"))
     raise_if(~(jnp.asarray(em_weight) >= 0), "`em_weight` must be zero or more.")
     return {
-        "rows": checked_rows(rows, require_mixture(target, "target")),
+        "rows": checked_rows(rows, require_mixture(target, "target"), name),
         "kind": kind,
         "em_weight": em_weight,
         "optimizer": optimizer or SAMPLE_OPTIMIZER,
@@ -192,7 +197,7 @@ def step_modified_em(
     if not isinstance(state, SampleState):
         raise TypeError(f"`state` must come from the modified EM, not be {type(state).__name__}.")
     require_mixture(target, "target", state.frame.means.shape[-1])
-    return _step(state, target, **_recipe(target, em_data, kind, em_weight, optimizer))
+    return _step(state, target, **_recipe(target, em_data, "em_data", kind, em_weight, optimizer))
 
 
 def modified_em(
@@ -223,7 +228,8 @@ def modified_em(
     >>> bool(run.converged), run.state.samples.shape
     (True, (2, 4000, 3))
     """
-    recipe = _recipe(target, data if em_data is None else em_data, kind, em_weight, optimizer)
+    rows, name = (data, "data") if em_data is None else (em_data, "em_data")
+    recipe = _recipe(target, rows, name, kind, em_weight, optimizer)
     limits = require_tau(tau), require_count(max_steps, "max_steps", 0)
     state = init_modified_em(key, target, data, components, labels=labels, optimizer=optimizer)
     return _train(require_key(key), target, state, *limits, **recipe)

@@ -10,7 +10,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
-from splinterjax.core.arrays import ArrayLike, as_real
+from splinterjax.core.arrays import ArrayLike, as_real, float_type
 from splinterjax.core.checks import raise_if, require_choice
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.schemes.lattice import LatticeSplinters, Layout, Traffic
@@ -104,6 +104,9 @@ def _prepare(
     noise: float,
 ) -> tuple[DatabaseInfo, Array | None, Table, Table | None]:
     centre = find_centre(records) if metric == "l2" else None
+    if isinstance(records, np.ndarray) and metric == "dot":
+        # A CPU may share a NumPy array's memory, and a later write would change the answers.
+        records = jnp.array(records, float_type(records))
     oriented = orient(records, metric, centre)
     rows, radius, offsets = append_norms(oriented) if metric == "l2" else (oriented, None, None)
     exponents = record_exponents(rows, noise)

@@ -49,8 +49,8 @@ class VectorSecret(Secret):
         raise_if(
             spoiled,
             f"Rounding could move the scores of query {{index}} by over {self.max_error:g} of "
-            "‖x‖‖y‖, since it is too unlike the splinters. Use a target that is spread in "
-            "every direction, such as random_mixture, or float64.",
+            "‖x‖‖y‖, since it is too unlike the splinters. Use splinters that are near its size "
+            "and spread in every direction, such as random_mixture's, or float64.",
         )
         return scores
 

@@ -1,113 +1,29 @@
-"""Székely's distance covariance and correlation, by tiles and never an N×N matrix."""
+"""Székely's distance covariance and correlation, with their gradients."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, as_floats, as_real, matmul
 from splinterjax.core.checks import bad_rows, raise_if
 from splinterjax.core.shards import replicated
-from splinterjax.core.tiles import LANES, ceil_div, materialise, on_cpu
-
-_LANDMARKS = 32
-_UNROLLED_COLUMNS = 32
+from splinterjax.core.tiles import ceil_div
+from splinterjax.stats.distance_tiles import Tile, cut_tiles, distances, shifted, squared_statistics
 
 
-class _Tile(NamedTuple):
-    """Some rows, stored by column, and what to subtract from each row's distances."""
-
-    columns: Float[Array, "*tiles dim length"]
-    shift: Float[Array, "*tiles length"]
-    present: Float[Array, "*tiles length"]
-
-
-def _distances(a: Float[Array, "dim m"], b: Float[Array, "dim n"]) -> Float[Array, "m n"]:
-    """From differences: the shortcut by a matrix product cancels for close rows."""
-
-    def add(total: Array, group: tuple[Array, Array]) -> tuple[Array, None]:
-        return sum(((u[:, None] - v[None]) ** 2 for u, v in zip(*group, strict=True)), total), None
-
-    total = jnp.zeros((a.shape[1], b.shape[1]), a.dtype)
-    whole = len(a) // _UNROLLED_COLUMNS * _UNROLLED_COLUMNS if len(a) > _UNROLLED_COLUMNS else 0
-    if whole:
-        groups = [side[:whole].reshape(-1, _UNROLLED_COLUMNS, side.shape[1]) for side in (a, b)]
-        total, _ = lax.scan(add, total, (groups[0], groups[1]))
-    return jnp.sqrt(add(total, (a[whole:], b[whole:]))[0])
-
-
-def _tiles(rows: Float[Array, "n dim"]) -> _Tile:
-    """Shifts leave the statistics unchanged. These nearly centre them, so that little cancels."""
-    n = len(rows)
-    probes = _distances(rows[:: ceil_div(n, _LANDMARKS)].T, rows.T)
-    means = probes.mean(axis=1, keepdims=True)
-    shift = (probes - means).mean(axis=0) + jnp.median(means) / 2
-    count = ceil_div(n, 512 if on_cpu() else 8192)
-    length = LANES * ceil_div(n, LANES * count)
-
-    def cut(values: Array) -> Array:
-        padded = jnp.pad(values, [(0, count * length - n)] + [(0, 0)] * (values.ndim - 1))
-        return jnp.moveaxis(padded.reshape(count, length, *values.shape[1:]), 1, -1)
-
-    return _Tile(cut(rows), cut(shift), cut(jnp.ones_like(shift)))
-
-
-def _take(tiles: _Tile, index: Array) -> _Tile:
-    # Stored, because XLA does not vectorise a loop into which it has fused a dynamic slice.
-    return materialise(jax.tree.map(lambda leaf: leaf[index], tiles))
-
-
-def _shifted(distances: Array, a: _Tile, b: _Tile) -> Array:
-    return (distances - a.shift[:, None] - b.shift[None]) * (a.present[:, None] * b.present[None])
-
-
-def _moments(x: _Tile, y: _Tile, n: int) -> tuple[Float[Array, " 3"], list[_Tile]]:
-    """The squared statistics (xy, xx, yy), and both samples with exactly centring shifts."""
-    count = len(x.shift)
-
-    def tile_row(sums: Array, i: Array) -> tuple[Array, Array]:
-        def block(j: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            sums, products = carry
-            pairs = [(_take(side, i), _take(side, j)) for side in (x, y)]
-            a, b = (_shifted(_distances(u.columns, v.columns), u, v) for u, v in pairs)
-            # A block off the diagonal also stands for its mirror image.
-            mirrored = (j > i).astype(a.dtype)
-            sums = sums.at[i].add(jnp.stack([a.sum(axis=1), b.sum(axis=1)]))
-            sums = sums.at[j].add(mirrored * jnp.stack([a.sum(axis=0), b.sum(axis=0)]))
-            new = jnp.stack([jnp.sum(u * v, axis=1) for u, v in ((a, b), (a, a), (b, b))])
-            return sums, products + (1 + mirrored) * new
-
-        return lax.fori_loop(i, count, block, (sums, jnp.zeros_like(sums, shape=(3, length))))
-
-    length = x.shift.shape[1]
-    start = jnp.zeros((count, 2, length), x.shift.dtype)
-    sums, products = lax.scan(tile_row, start, jnp.arange(count))
-    means = jnp.moveaxis(sums, 1, 0) / n
-    grand = means.sum(axis=(1, 2)) / n
-    left, right = np.array([0, 0, 1]), np.array([1, 0, 1])
-    squared = (
-        products.sum(axis=(0, 2)) / n / n
-        - 2 * jnp.sum(means[left] * means[right], axis=(1, 2)) / n
-        + grand[left] * grand[right]
-    )
-    sides = zip((x, y), means, grand, strict=True)
-    return squared, [side._replace(shift=side.shift + m - g / 2) for side, m, g in sides]
-
-
-def _gradient(own: _Tile, other: _Tile, cross_slope: Array, own_slope: Array, n: int) -> Array:
+def _gradient(own: Tile, other: Tile, cross_slope: Array, own_slope: Array, n: int) -> Array:
     """The slope along each row of `own`, given the slopes along its two squared statistics."""
 
-    def tile_row(rows: tuple[_Tile, _Tile]) -> Array:
-        def block(total: Array, against: tuple[_Tile, _Tile]) -> tuple[Array, None]:
-            lengths = _distances(rows[0].columns, against[0].columns)
-            theirs = _shifted(_distances(rows[1].columns, against[1].columns), rows[1], against[1])
-            pull = cross_slope * theirs + 2 * own_slope * _shifted(lengths, rows[0], against[0])
+    def tile_row(rows: tuple[Tile, Tile]) -> Array:
+        def block(total: Array, against: tuple[Tile, Tile]) -> tuple[Array, None]:
+            lengths = distances(rows[0].columns, against[0].columns)
+            theirs = shifted(distances(rows[1].columns, against[1].columns), rows[1], against[1])
+            pull = cross_slope * theirs + 2 * own_slope * shifted(lengths, rows[0], against[0])
             pull = jnp.where(lengths > 0, pull / jnp.where(lengths > 0, lengths, 1), 0)
             towards = matmul(pull, against[0].columns.T)
             return total + pull.sum(axis=1, keepdims=True) * rows[0].columns.T - towards, None
@@ -122,13 +38,13 @@ Finish = Callable[[Array], Array]
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _statistic(finish: Finish, x: Array, y: Array) -> Array:
-    return finish(_moments(_tiles(x), _tiles(y), len(x))[0])
+    return finish(squared_statistics(cut_tiles(x), cut_tiles(y), len(x))[0])
 
 
 @partial(_statistic.defjvp, symbolic_zeros=True)
 def _statistic_jvp(finish: Finish, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     n = len(primals[0])
-    squared, sides = _moments(_tiles(primals[0]), _tiles(primals[1]), n)
+    squared, sides = squared_statistics(cut_tiles(primals[0]), cut_tiles(primals[1]), n)
     value, slopes = jax.value_and_grad(finish)(squared)
     change = jnp.zeros_like(value)
     for index, tangent in enumerate(tangents):
@@ -146,7 +62,8 @@ def _covariance(squared: Array) -> Array:
     return _root(squared[0])
 
 
-def _correlation(squared: Array) -> Array:
+def correlation_from(squared: Array) -> Array:
+    """The distance correlation, from `squared_statistics`."""
     scale = _root(squared[1]) * _root(squared[2])
     return jnp.minimum(_root(squared[0] / jnp.where(scale > 0, scale, jnp.inf)), 1)
 
@@ -206,4 +123,4 @@ def distance_correlation(x: ArrayLike, y: ArrayLike) -> Array:
     >>> print(f"{sj.distance_correlation(x, x**2):.2f}")
     0.49
     """
-    return _evaluate(_correlation, x, y)
+    return _evaluate(correlation_from, x, y)

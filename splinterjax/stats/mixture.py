@@ -137,11 +137,11 @@ def component_log_probs(
     return log_scales[:, None] - (whiteners.shape[1] * LOG_2PI + squares) / 2
 
 
-def row_tile_length(mixture: Mixture, count: int) -> int:
+def row_tile_length(mixture: Mixture, count: int, multiple: int = 128) -> int:
     """How many points to set against all the components at a time."""
     # Passes over few columns are too short to share between cores, so their tiles stay small.
     row_bytes = 4 * mixture.means.nbytes if mixture.dim <= TINY_DIM else mixture.means.nbytes // 2
-    return tile_length(count, row_bytes, multiple=128)
+    return tile_length(count, row_bytes, multiple)
 
 
 def _local_log_prob(rows: Array, mixture: Mixture) -> Array:

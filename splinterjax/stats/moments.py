@@ -49,7 +49,9 @@ def weighted_sums(
 
 def _local_moments(items: tuple[Array, Array | None], shared: tuple[Mixture, Array]) -> Moments:
     (rows, weights), (mixture, whiteners) = items, shared
-    count, length = len(rows), min(row_tile_length(mixture, len(rows)), len(rows))
+    count, (k, dim) = len(rows), mixture.means.shape
+    # A tile must be long beside the dim × dim sums that it adds to.
+    length = min(row_tile_length(mixture, count, 128 if dim < 64 else 512), count)
 
     def take(index: Array | int) -> tuple[Array, Array]:
         # The last tile steps back to fit, and gives no weight to the rows that it repeats.
@@ -75,7 +77,6 @@ def _local_moments(items: tuple[Array, Array | None], shared: tuple[Mixture, Arr
         lost = jax.tree.map(lambda a, b: b - ((a + b) - a), total, new)
         return total + new, lost, take(index + 1)
 
-    k, dim = mixture.means.shape
     empty = Moments(*(jnp.zeros(shape, rows.dtype) for shape in (k, (k, dim + 1, dim), (), ())))
     total = lax.fori_loop(0, ceil_div(count, length), add_tile, (empty, empty, take(0)))[0]
     return jax.tree.map(lambda leaf: leaf[None], total)

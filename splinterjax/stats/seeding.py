@@ -11,6 +11,8 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
 from splinterjax.core.shards import replicated
+from splinterjax.core.tiles import materialise
+from splinterjax.stats.distance_tiles import squared_distances
 from splinterjax.stats.mixture import Mixture, choose_components
 from splinterjax.stats.moments import maximise, weighted_sums
 
@@ -63,11 +65,7 @@ def column_gaps(rows: Array, weights: Array, centre: Array) -> Float[Array, " di
     return jnp.where(gaps > 0, gaps, jnp.where(jnp.isfinite(typical), typical, 1))
 
 
-def _squared_distances(centres: Array, columns: Array) -> Float[Array, "centres n"]:
-    return lax.map(lambda centre: jnp.sum((columns - centre[:, None]) ** 2, axis=0), centres)
-
-
-def _plus_plus(key: Array, rows: Array, weights: Array, components: int) -> Array:
+def _plus_plus(key: Array, rows: Array, columns: Array, weights: Array, components: int) -> Array:
     """Greedy k-means++: each centre is the best of a few rows drawn by squared distance."""
     spots = jax.random.uniform(key, (components, 2 + int(math.log(components))), rows.dtype)
 
@@ -76,36 +74,39 @@ def _plus_plus(key: Array, rows: Array, weights: Array, components: int) -> Arra
         candidates = rows[
             choose_components(jnp.where(chances.any(), chances, weights), trial_spots)
         ]
-        after = jnp.minimum(nearest[None], _squared_distances(candidates, rows.T))
+        after = jnp.minimum(nearest[None], squared_distances(materialise(candidates.T), columns))
         best = jnp.argmin(matmul(after, weights))
         return after[best], candidates[best]
 
     first = rows[choose_components(weights, spots[0, :1])]
-    _, others = lax.scan(add_centre, _squared_distances(first, rows.T)[0], spots[1:])
+    _, others = lax.scan(add_centre, squared_distances(first.T, columns)[0], spots[1:])
     return jnp.concatenate([first, others])
 
 
 @partial(jax.jit, static_argnums=4)
 def kmeans_start(key: Array, rows: Array, weights: Array, gaps: Array, components: int) -> Mixture:
     """The moments of the clusters that Lloyd's steps find from k-means++ centres."""
-    weights = weights.astype(rows.dtype)
+    weights, columns = weights.astype(rows.dtype), materialise(rows.T)
+    labels = jnp.arange(components, dtype=rows.dtype)[:, None]
 
     def lloyd(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
         centres = carry[0]
-        nearest = jnp.argmin(_squared_distances(centres, rows.T), axis=0)
-        shares = (nearest[None] == jnp.arange(components)[:, None]) * weights[None]
+        squares = materialise(squared_distances(centres.T, columns))
+        # Two plain minima are vectorised, and `argmin` is not.
+        closest = jnp.where(squares == squares.min(axis=0, keepdims=True), labels, components)
+        shares = (closest.min(axis=0, keepdims=True) == labels) * weights[None]
         totals = shares.sum(axis=1, keepdims=True)
         means = matmul(shares, rows) / jnp.where(totals > 0, totals, 1)
         return (jnp.where(totals > 0, means, centres), shares), None
 
     start = (
-        _plus_plus(key, rows, weights, components),
+        _plus_plus(key, rows, columns, weights, components),
         jnp.zeros((components, len(rows)), rows.dtype),
     )
     (centres, shares), _ = lax.scan(lloyd, start, length=_LLOYD_STEPS)
 
     def one_cluster(cluster: tuple[Array, Array]) -> tuple[Array, Array]:
-        totals, scatter = weighted_sums((rows.T - cluster[0][:, None])[None], cluster[1][None])
+        totals, scatter = weighted_sums((columns - cluster[0][:, None])[None], cluster[1][None])
         return totals[0], scatter[0]
 
     return maximise(centres, *lax.map(one_cluster, (centres, shares)), gaps)

@@ -10,13 +10,20 @@ from jax import Array
 from jax.tree_util import Partial
 
 from splinterjax.core.arrays import ArrayLike
+from splinterjax.core.batching import tiled_under_vmap
 from splinterjax.core.checks import is_concrete
 from splinterjax.keys import bind_key, require_secret_key
-from splinterjax.schemes.database import NO_RECORD_GRADIENT, DatabaseInfo
+from splinterjax.schemes.database import NO_RECORD_GRADIENT, Database, DatabaseInfo
 from splinterjax.schemes.lattice import Lattice
 from splinterjax.schemes.lattice.scheme import refuse_gradient, splint_rows
 from splinterjax.schemes.protocol import Server, ask, server_info, unsplint
 from splinterjax.schemes.splint import Scheme, prepare_queries, require_scheme
+from splinterjax.schemes.statistical import Statistical
+
+
+def _three_steps(key: Array, queries: Array, server: Server, scheme: Scheme) -> Array:
+    splinters, secret = scheme.splint(key, queries, server_info(server, DatabaseInfo))
+    return unsplint(secret, ask(key, server, splinters))
 
 
 def _forward(key: Array, queries: Array, held: Callable[[], Server]) -> tuple[Array, Any]:
@@ -80,5 +87,9 @@ def inner_products(
     vectors = prepare_queries(queries, info)
     if isinstance(scheme, Lattice) and info.gradients and not is_concrete(vectors):
         return _layer(key, vectors, _hold(database))
-    splinters, secret = scheme.splint(key, vectors, info)
-    return unsplint(secret, ask(key, database, splinters))
+    is_local = isinstance(database, Database) and database.forward.mesh is None
+    if isinstance(scheme, Statistical) and is_local and not is_concrete(key):
+        # A reply is 2p+8 times the size of its scores, so `vmap` must not hold every key's.
+        set_bytes = (2 * info.dim + 8) * (info.dim + info.count) * vectors.itemsize
+        return tiled_under_vmap(_three_steps, set_bytes)(key, vectors, database, scheme)
+    return _three_steps(key, vectors, database, scheme)

@@ -66,3 +66,13 @@ def test_public_records_are_differentiable_through_real_valued_splinters(key):
         return sj.respond(key, database, VectorSplinters(jnp.eye(2))).products.sum()
 
     np.testing.assert_array_equal(jax.jit(jax.grad(total))(jnp.eye(2)), np.ones((2, 2)))
+
+
+@pytest.mark.parametrize("public", [False, True])
+def test_writing_to_the_source_array_changes_no_answer(key, public):
+    # JAX shares a NumPy array's memory only if it is aligned.
+    memory = np.ones(64, np.float32)
+    records = memory[-memory.ctypes.data % 64 // 4 :][:32].reshape(16, 2)
+    database = jax.block_until_ready(sj.Database.from_records(records, public=public))
+    records[:] = 0
+    np.testing.assert_allclose(sj.inner_products(key, np.ones((8, 2)), database), 2, atol=1e-3)

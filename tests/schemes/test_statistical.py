@@ -54,6 +54,14 @@ def test_the_worst_of_100_000_fresh_sets(key, rng, records, database, scheme):
     assert worst_error(scores, queries, records) < 1e-5
 
 
+def test_fresh_sets_hold_one_tile_of_replies_at_a_time(key, scheme):
+    database = sj.Database.from_records(np.ones((500, DIM)), public=True)
+    program = with_fresh_sets.lower(key, jnp.ones((4000, DIM)), database, scheme).compile()
+    memory = program.memory_analysis()
+    if jax.default_backend() == "cpu":
+        assert memory.temp_size_in_bytes < 3 * memory.output_size_in_bytes
+
+
 def test_splinters_do_not_depend_on_the_query(key, rng, database, scheme):
     queries = rng.standard_normal((2, DIM)), np.zeros((2, DIM))
     (first, secret), (second, _) = (sj.splint(key, q, database.info, scheme) for q in queries)

@@ -6,7 +6,14 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from splinterjax.core.tiles import materialise
-from splinterjax.stats.distance import _correlation, _distances, _moments, _shifted, _take, _tiles
+from splinterjax.stats.distance import correlation_from
+from splinterjax.stats.distance_tiles import (
+    cut_tiles,
+    distances,
+    shifted,
+    squared_statistics,
+    take_tile,
+)
 
 
 @jax.jit(static_argnames="classes")
@@ -21,7 +28,7 @@ def shuffled_correlations(
     With `classes` the labels are one-hot, and a shuffle costs the same however many there are.
     """
     n = len(rows)
-    squared, (tiles, others) = _moments(_tiles(rows), _tiles(labels), n)
+    squared, (tiles, others) = squared_statistics(cut_tiles(rows), cut_tiles(labels), n)
     count, length = tiles.shift.shape
     marks = labels.argmax(axis=1, keepdims=True).astype(labels.dtype) if classes else labels
     places = jnp.pad(orders, ((0, 0), (0, count * length - n))).reshape(-1, count, length)
@@ -31,12 +38,12 @@ def shuffled_correlations(
 
     def tile_row(i: Array) -> Array:
         def block(j: Array, total: Array) -> Array:
-            u, v = _take(tiles, i), _take(tiles, j)
-            centred = materialise(_shifted(_distances(u.columns, v.columns), u, v))
+            u, v = take_tile(tiles, i), take_tile(tiles, j)
+            centred = materialise(shifted(distances(u.columns, v.columns), u, v))
 
             def product(pair: tuple[Array, Array]) -> Array:
                 a, b = materialise(pair)
-                gaps = 2**0.5 * (b != a.T) if classes else _distances(a, b)
+                gaps = 2**0.5 * (b != a.T) if classes else distances(a, b)
                 return jnp.sum(centred * (gaps - typical), axis=0).sum()
 
             # A block off the diagonal also stands for its mirror image.
@@ -45,4 +52,4 @@ def shuffled_correlations(
         return lax.fori_loop(i, count, block, jnp.zeros(len(orders), rows.dtype))
 
     crossed = lax.map(tile_row, jnp.arange(count)).sum(axis=0) / n / n
-    return jax.vmap(lambda cross: _correlation(squared.at[0].set(cross)))(crossed)
+    return jax.vmap(lambda cross: correlation_from(squared.at[0].set(cross)))(crossed)
