@@ -2,13 +2,11 @@
 
 import argparse
 import json
-import multiprocessing
 import pkgutil
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks import speed
-from benchmarks.harness import HEADER, environment, print_cells, run_subject
+from benchmarks.harness import HEADER, environment, in_own_process, print_cells, run_subject
 
 
 def plot(rows, path):
@@ -44,9 +42,7 @@ def main():
     for line in (HEADER, ["---"] * len(HEADER)):
         print_cells(line)
     for subject in options.subjects or subjects:
-        # A process each, so that no subject inherits another's programs, memory or threads.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            report["rows"] += process.submit(run_subject, subject, options).result()
+        report["rows"] += in_own_process(run_subject, subject, options)
     if options.json:
         options.json.write_text(json.dumps(report, indent=1))
     if options.plot:

@@ -2,10 +2,12 @@
 
 import dataclasses
 import importlib
+import multiprocessing
 import os
 import platform
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
@@ -102,6 +104,12 @@ def cells(row):
 
 def print_cells(line):
     print("|", " | ".join(line), "|", flush=True)
+
+
+def in_own_process(function, *arguments):
+    """So that no measurement inherits another's programs, memory or threads."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 def run_subject(subject, options):

@@ -1,13 +1,17 @@
-"""Every array function at shapes that nobody tuned, beside NumPy, SciPy or scikit-learn.
+"""Every function of `splinterjax` at shapes that nobody tuned, beside NumPy or scikit-learn.
 
-A cell is our time, the peer's time over ours, and our first call. The private tasks stand beside
-the same work in the clear, which is their floor. Set JAX_ENABLE_X64=1 for float64.
+A cell is our time, the peer's time over ours, and our first call. A starred function has no peer,
+and stands beside its floor: the same work in the clear, or the least that it must do.
 """
 
 import argparse
 import json
+import tempfile
 import warnings
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,68 +19,155 @@ from sklearn.mixture import GaussianMixture
 
 import splinterjax as sj
 from benchmarks import reference
-from benchmarks.harness import duration, environment, print_cells, race
+from benchmarks.harness import duration, environment, in_own_process, print_cells, race
 
 # Dimension, components and rows.
 SHAPES = [(1, 1, 101), (7, 200, 10_007), (23, 5, 100_003), (100, 13, 5_003), (384, 2, 1_009)]
-DIVERGENCES = ["kl_average", "kl_symmetric", "kl_coupled", "kl_surrogate"]
+MODES = ["eager-float32", "jit-float32", "eager-float64", "jit-float64"]
+DIVERGENCES = ["kl_lower", "kl_upper", "kl_average", "kl_symmetric", "kl_coupled", "kl_surrogate"]
+FEW = 1009  # rows, for work that is quadratic or goes item by item
 
 
-def cases(dim, components, count):
-    """Names, each with our function, its arguments, and the peer's call."""
-    rng, key, secret = np.random.default_rng(0), jax.random.key(0), sj.secret_key()
-    f, g = (sj.random_mixture(jax.random.key(seed), dim, components) for seed in (1, 2))
-    pair, x = (reference.to_numpy(f), reference.to_numpy(g)), f.sample(key, count)
-    rows, few = np.asarray(x), x[:1009]
+class Case(NamedTuple):
+    name: str
+    function: Callable
+    arguments: list
+    peer: Callable | None = None
+    can_jit: bool = True
 
-    yield (
-        "sample",
-        lambda f: f.sample(key, count),
-        [f],
-        partial(reference.sample, pair[0], rng, count),
-    )
-    yield "log_prob", sj.Mixture.log_prob, [f, x], partial(reference.log_prob, pair[0], rows)
-    fit = partial(sj.fit_mixture, components=components, max_steps=5, tol=0)
-    model = GaussianMixture(components, max_iter=5, tol=0, reg_covar=1e-2, random_state=0)
-    yield "fit_mixture", fit, [key, x], partial(model.fit, rows)
-    yield "logdet", sj.logdet, [f.covariances], partial(np.linalg.slogdet, pair[0].covariances)
+
+def statistics(f, g, x):
+    rng, key, rows = np.random.default_rng(0), jax.random.key(0), np.asarray(x)
+    pair = reference.to_numpy(f), reference.to_numpy(g)
+
+    def draws():
+        return rng.permutation(reference.sample(pair[0], rng, len(x)))
+
+    make = partial(sj.random_mixture, dim=f.dim, components=f.components)
+    yield Case("random_mixture", make, [key])
+    factorise = partial(np.linalg.cholesky, pair[0].covariances)
+    yield Case("from_moments*", sj.Mixture.from_moments, jax.tree.leaves(f), factorise)
+    yield Case("sample", partial(sj.Mixture.sample, n=len(x)), [f, key], draws)
+    yield Case("log_prob", sj.Mixture.log_prob, [f, x], partial(reference.log_prob, pair[0], rows))
+    fit = partial(sj.fit_mixture, components=f.components, max_steps=5, tol=0)
+    model = GaussianMixture(f.components, max_iter=5, tol=0, reg_covar=1e-2, random_state=0)
+    yield Case("fit_mixture", fit, [key, x], partial(model.fit, rows))
+    peer = partial(np.linalg.slogdet, pair[0].covariances)
+    yield Case("logdet", sj.logdet, [f.covariances], peer)
     for name in DIVERGENCES:
-        yield name, getattr(sj, name), [f, g], partial(getattr(reference, name), *pair)
+        yield Case(name, getattr(sj, name), [f, g], partial(getattr(reference, name), *pair))
     peer = partial(reference.total_variation, *pair, rng, 4096)
-    yield "total_variation", partial(sj.total_variation, draws=4096), [key, f, g], peer
-    peer = partial(reference.distance_statistics, rows[:1009], rows[:1009] ** 2)
-    yield "distance_correlation", sj.distance_correlation, [few, few**2], peer
-    yield "fit_decoy", sj.fit_decoy, [key, sj.random_mixture(key, dim, min(components, 32))], None
+    yield Case("total_variation", partial(sj.total_variation, draws=4096), [key, f, g], peer)
+    peer = partial(reference.distance_statistics, rows[:FEW], rows[:FEW] ** 2)
+    for name in ("distance_covariance", "distance_correlation"):
+        yield Case(name, getattr(sj, name), [x[:FEW], x[:FEW] ** 2], peer)
 
-    clear, public = partial(np.matmul, rows, rows[0]), sj.Database.from_records(x, public=True)
-    yield "statistical query", sj.inner_products, [secret, x[0], public, sj.Statistical(f)], clear
-    yield "lattice query", sj.inner_products, [secret, x[0], sj.Database.from_records(x)], clear
-    for name, extra in [("inverse", []), ("solve", [x[0]])]:
-        peer = partial(
-            getattr(np.linalg, name.removesuffix("erse")), pair[0].covariances[0], *extra
-        )
-        yield name, getattr(sj, name), [secret, f.covariances[0], *extra, sj.Inverter()], peer
+
+def decoys(f, g, x):
+    key = jax.random.key(0)
+    target = sj.random_mixture(key, f.dim, min(f.components, 32))
+    yield Case("init_decoy", sj.init_decoy, [key, target])
+    yield Case("step_decoy", sj.step_decoy, [sj.init_decoy(key, target), target])
+    yield Case("fit_decoy", sj.fit_decoy, [key, target])
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "mixture")
+        yield Case("save", sj.save, [path, f], can_jit=False)
+        sj.save(path, f)
+        yield Case("load", sj.load, [path], can_jit=False)
+
+
+def queries(f, g, x):
+    key, rows = sj.secret_key(), np.asarray(x)
+    clear = partial(np.matmul, rows, rows[0])
+    yield Case("Database*", sj.Database.from_records, [x], rows.copy)
+    database, public = (sj.Database.from_records(x, public=public) for public in (False, True))
+    yield Case("inner_products*", sj.inner_products, [key, x[0], database], clear)
+    arguments = [key, x[0], public, sj.Statistical(f)]
+    yield Case("inner_products, statistical*", sj.inner_products, arguments, clear)
+    yield Case("nearest*", sj.nearest, [key, x[0], database], lambda: np.argpartition(clear(), -10))
+
+    items = [row.tobytes() for row in rows]
+    yield Case("ItemTable", sj.ItemTable.from_items, [items], can_jit=False)
+    yield Case("retrieve", sj.retrieve, [key, 0, sj.ItemTable.from_items(items)], can_jit=False)
+    yield Case("ItemSet", sj.ItemSet.from_items, [key, items[:FEW]], can_jit=False)
+    members = sj.ItemSet.from_items(key, items[:FEW])
+    yield Case("contains", sj.contains, [key, items[:1], members], can_jit=False)
+
+
+def matrices(f, g, x):
+    key, matrix, host = sj.secret_key(), f.covariances[0], np.asarray(f.covariances[0])
+    yield Case("inverse*", sj.inverse, [key, matrix, sj.Inverter()], partial(np.linalg.inv, host))
+    peer = partial(np.linalg.solve, host, np.asarray(x[0]))
+    yield Case("solve*", sj.solve, [key, matrix, x[0], sj.Inverter()], peer)
+
+
+def measure(mode, names):
+    """Each function's rows, one for each shape."""
+    jax.config.update("jax_enable_x64", "float64" in mode)
+    warnings.simplefilter("ignore")
+    table = {}
+    for dim, components, count in SHAPES:
+        f, g = (sj.random_mixture(jax.random.key(seed), dim, components) for seed in (1, 2))
+        x = f.sample(jax.random.key(0), count)
+        jax.clear_caches()
+        for group in (statistics, decoys, queries, matrices):
+            for name, function, arguments, peer, can_jit in group(f, g, x):
+                if (names and name.rstrip("*") not in names) or ("jit" in mode and not can_jit):
+                    continue
+                ours = partial(jax.jit(function) if "jit" in mode else function, *arguments)
+                row = race(name, ours, peer and {"peer": peer}, seconds=0.2)
+                table.setdefault(name, []).append(row)
+    return table
+
+
+def print_table(mode, table):
+    def cell(row):
+        ratio = f", {float(f'{row.ratio:.2g}'):g}×" if row.ratio else ""
+        return f"{duration(row.ours)}{ratio} ({row.first_call:.1f} s)"
+
+    print()
+    print_cells([f"{mode}: p, k, rows", *(", ".join(map(str, shape)) for shape in SHAPES)])
+    print_cells(["---"] * (1 + len(SHAPES)))
+    for name, rows in table.items():
+        print_cells([name, *map(cell, rows)])
+
+
+def plot(tables, path):
+    """Our time in every mode, coloured by the ratio to the peer."""
+    from matplotlib.colors import LogNorm
+    from matplotlib.figure import Figure
+
+    names = list(dict.fromkeys(name for table in tables.values() for name in table))
+    figure = Figure(figsize=(2.5 + 3 * len(tables), 1 + 0.24 * len(names)), layout="constrained")
+    panels = figure.subplots(1, len(tables), sharey=True, squeeze=False)[0]
+    for axes, (mode, table) in zip(panels, tables.items(), strict=True):
+        ratios = np.full((len(names), len(SHAPES)), np.nan)
+        for name, rows in table.items():
+            for column, row in enumerate(rows):
+                line = names.index(name)
+                axes.text(column, line, duration(row.ours), ha="center", va="center", fontsize=7)
+                ratios[line, column] = np.nan if "*" in name else row.ratio or np.nan
+        image = axes.imshow(ratios, cmap="RdBu", norm=LogNorm(1 / 30, 30), aspect="auto", alpha=0.6)
+        axes.set_xticks(range(len(SHAPES)), [f"p = {shape[0]}" for shape in SHAPES], fontsize=8)
+        axes.set_yticks(range(len(names)), names, fontsize=8)
+        axes.set_title(mode, fontsize=10)
+    figure.colorbar(image, ax=panels, format="{x:g}×", label="The peer's time over ours", aspect=40)
+    figure.savefig(path, dpi=100)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.wide", description=__doc__)
     parser.add_argument("names", nargs="*", help="the functions to time; default all")
-    parser.add_argument("--jit", action="store_true", help="call them inside jax.jit")
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    parser.add_argument("--plot", type=Path, help="also draw every mode in this image")
     options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    table = {}
-    for shape in SHAPES:
-        for name, function, arguments, peer in cases(*shape):
-            if name in (options.names or [name]):
-                ours = partial(jax.jit(function) if options.jit else function, *arguments)
-                row = race(name, ours, peer and {"peer": peer}, seconds=0.2)
-                ratio = f", {float(f'{row.ratio:.2g}'):g}×" if peer else ""
-                cell = f"{duration(row.ours)}{ratio} ({row.first_call:.1f} s)"
-                table.setdefault(name, []).append(cell)
-    print(json.dumps(environment()), end="\n\n")
-    header = ["p, k, rows", *(", ".join(map(str, shape)) for shape in SHAPES)]
-    for line in [header, ["---"] * len(header), *([name, *cells] for name, cells in table.items())]:
-        print_cells(line)
+    print(json.dumps(environment()))
+    tables = {}
+    for mode in options.modes:
+        tables[mode] = in_own_process(measure, mode, options.names)
+        print_table(mode, tables[mode])
+    if options.plot:
+        plot(tables, options.plot)
 
 
 if __name__ == "__main__":
