@@ -13,7 +13,7 @@ from pathlib import Path
 
 import jax
 
-# BLAS threads spin for this long after a large job, and would slow whatever is timed next.
+# A peer's threads can spin for this long after a large job, and would slow whatever is timed next.
 _SETTLE = 0.15
 HEADER = ["Work", "Ours", "First call", "Peer", "Peer's time", "Ratio", "Target", "Note"]
 
@@ -108,6 +108,8 @@ def print_cells(line):
 
 def in_own_process(function, *arguments):
     """So that no measurement inherits another's programs, memory or threads."""
+    # Or a peer's BLAS threads spin for a tenth of a second after each call, and slow our next.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *arguments).result()
 

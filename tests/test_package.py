@@ -6,9 +6,12 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
+from jaxtyping import TypeCheckError
 
 import splinterjax as sj
+from splinterjax.stats.pairs import traces
 
 LAYERS = ["core", "keys", "stats", "decoys", "schemes", "tasks", "published", "audit"]
 LAYERS += ["service", "cli"]
@@ -63,3 +66,8 @@ def test_every_product_states_its_precision(key):
         products = [line for line in program.splitlines() if "dot_general" in line]
         assert products
         assert [line for line in products if "HIGHEST" not in line] == []
+
+
+def test_shape_annotations_are_checked_in_these_tests():
+    with pytest.raises(TypeCheckError):
+        traces(np.ones((2, 3, 3)), np.ones((2, 9, 1)))

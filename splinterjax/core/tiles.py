@@ -27,6 +27,11 @@ def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 
 
+def round_up(count: int, multiple: int) -> int:
+    """The least multiple that is at least `count`."""
+    return ceil_div(count, multiple) * multiple
+
+
 def batch_size(tree: Any) -> int:
     """The length of the leading axis that a pytree's leaves share."""
     return jax.tree.leaves(tree)[0].shape[0]
@@ -70,6 +75,7 @@ def in_tiles(function: Callable[[Array, int], Any], count: int, longest: int, ax
         return function(jnp.int32(0), count)
     tiles = ceil_div(count, longest)
     length = ceil_div(count, tiles)
+    length = min(round_up(length, LANES), longest) if length > LANES else length
     tile = jax.jit(lambda start: function(start, length))
 
     def step(index: Array, joined: Any) -> Any:

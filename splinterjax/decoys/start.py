@@ -8,7 +8,8 @@ from splinterjax.core.arrays import matmul
 from splinterjax.decoys.parameters import Frame, frame_at
 from splinterjax.stats.em import fit_mixture
 from splinterjax.stats.linalg import factor_and_whitener
-from splinterjax.stats.mixture import Mixture, draw_noise
+from splinterjax.stats.mixture import Mixture
+from splinterjax.stats.sampling import draw_noise
 
 
 def starting_frame(key: Array, target: Mixture, components: int) -> Frame:
@@ -21,7 +22,7 @@ def starting_frame(key: Array, target: Mixture, components: int) -> Frame:
         pooled = target.sample(key, 8 * draws * target.components)
         return frame_at(fit_mixture(jax.random.fold_in(key, 0), pooled, components).mixture)
     sources = jnp.argsort(-target.weights)[jnp.arange(components) % target.components]
-    normals = draw_noise(key, components * draws, target, uniforms=0)[1]
+    normals = draw_noise(key, components * draws, target.means, uniforms=0)[1]
     normals = normals.reshape(components, draws, target.dim)
     centres = normals.mean(axis=1, keepdims=True)
     spreads = matmul((normals - centres).mT, normals - centres) / (draws - 1)

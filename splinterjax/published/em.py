@@ -74,7 +74,7 @@ class SampleState:
         return _as_mixture(self.frame, self.weights, self.parameters)
 
     @property
-    def samples(self) -> Float[Array, "k rows dim"]:
+    def samples(self) -> Float[Array, "*batch k rows dim"]:
         """The sample matrices Z_b. Row i of each began as row i of the data."""
         coloured = matmul(self.frame.factors, centred(self.parameters.offsets))
         return (self.mixture.means[..., None] + coloured).mT

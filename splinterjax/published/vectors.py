@@ -20,7 +20,8 @@ from splinterjax.published.coefficients import draw_coefficients
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.vectors import VectorSecret, VectorSplinters, random_order, rounding_error
 from splinterjax.stats.linalg import factor_and_whitener
-from splinterjax.stats.mixture import Mixture, choose_components, colour, draw_noise
+from splinterjax.stats.mixture import Mixture
+from splinterjax.stats.sampling import choose_components, colour, draw_noise
 
 _MAX_ERROR = 1e-3
 
@@ -120,7 +121,7 @@ def _sample_each(key: Array, mixtures: Mixture, rows: Array, each: int) -> Array
     """For every query, `each` rounds of one draw from every mixture of a batch."""
     mixtures = jax.tree.map(lambda leaf: leaf.astype(rows.dtype), mixtures)
     (members, components, dim), queries = mixtures.means.shape, len(rows)
-    uniform, normals = draw_noise(key, queries * each * members, mixtures)
+    uniform, normals = draw_noise(key, queries * each * members, mixtures.means)
     chosen = jax.vmap(choose_components, (0, 1), 1)(mixtures.weights, uniform.reshape(-1, members))
     chosen = chosen + components * jnp.arange(members)[None]
     factors, _ = factor_and_whitener(mixtures.covariances.reshape(-1, dim, dim))

@@ -13,14 +13,8 @@ from splinterjax.core.pytrees import pytree, static
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.vectors import VectorSecret, VectorSplinters, random_order, rounding_error
 from splinterjax.stats.linalg import factor_and_whitener
-from splinterjax.stats.mixture import (
-    Mixture,
-    choose_components,
-    colour,
-    draw_noise,
-    random_mixture,
-    require_mixture,
-)
+from splinterjax.stats.mixture import Mixture, random_mixture, require_mixture
+from splinterjax.stats.sampling import choose_components, colour, draw_noise
 
 _MAX_ERROR = 1e-3
 _DEFAULT_COMPONENTS = 4
@@ -69,7 +63,7 @@ def _pooled(decoy: Mixture) -> Mixture:
 
 def _draw(key: Array, sources: list[Mixture], factors: list[Array], counts: list[int]) -> tuple:
     """Each source's splinters, and a random order for them all."""
-    uniform, normals = draw_noise(key, sum(counts), sources[0], uniforms=2)
+    uniform, normals = draw_noise(key, sum(counts), sources[0].means, uniforms=2)
     picks, parts = (jnp.split(x, np.cumsum(counts)[:-1]) for x in (uniform[:, 0], normals))
     draws = [
         colour(source.means, factor, choose_components(source.weights, pick), rows)

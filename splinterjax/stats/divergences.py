@@ -18,7 +18,7 @@ from splinterjax.stats.pairs import Table, kl_table, overlap_table, traces
 _LOG_ZERO = -1e30
 
 
-def _gap(f: Mixture, g: Mixture, within: Table, across: Table) -> Array:
+def _gap(f: Mixture, g: Mixture, within: Array, across: Table) -> Array:
     """Σ_a u_a [log Σ_α u_α exp(within_aα) − log Σ_b v_b exp(across_ab)].
 
     Both tables have f's components as rows, and f's and then g's as columns.

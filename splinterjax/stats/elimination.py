@@ -15,13 +15,22 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
 from splinterjax.core.batching import joining_vmap
-from splinterjax.core.tiles import SHARED_CACHE, ceil_div, map_tiles, materialise, tile_length
+from splinterjax.core.tiles import (
+    SHARED_CACHE,
+    ceil_div,
+    in_tiles,
+    materialise,
+    round_up,
+    tile_length,
+)
 
 Matrices = Float[Array, "*batch p p"]
 
-SWEEP_DIM = 16  # up to this, the parts are computed with the batch last
+SWEEP_DIM = 28  # up to this, the parts are computed with the batch last
+_BLOCK_DIM = 16
 _MAX_BLOCKS = 16  # each takes a pass over the whole matrix
-_PANEL_DIM = 8
+_PANELS = 4  # each is compiled separately
+_PANEL_DIM = 8  # where columns are unrolled
 # Unrolled columns compile slowly. They repay it on many matrices of moderate size.
 _MIN_UNROLLED_COUNT = 1000
 _MAX_UNROLLED_DIM = 65
@@ -34,7 +43,7 @@ class _Parts(NamedTuple):
     pivots: Float[Array, "*batch p"]
 
 
-def transposed(matrices: Array) -> Array:
+def _transposed(matrices: Array) -> Array:
     """`matrices.mT`, stored. A CPU has its fast product only for an untransposed left side."""
     return materialise(matrices.mT)
 
@@ -69,8 +78,9 @@ def _sweep(matrices: Matrices) -> _Parts:
 def _block_sweep(matrices: Matrices) -> _Parts:
     """The same elimination by blocks, so that most of its work is matrix products."""
     count, dim, _ = matrices.shape
-    blocks = min(ceil_div(dim, SWEEP_DIM), _MAX_BLOCKS)
-    width = ceil_div(dim, blocks)
+    blocks = min(ceil_div(dim, _BLOCK_DIM), _MAX_BLOCKS)
+    width = round_up(ceil_div(dim, blocks), 4)  # odd widths slow the products
+    blocks = ceil_div(dim, width)
     axis, spare = jnp.arange(blocks * width), blocks * width - dim
     identity = jnp.eye(width, dtype=matrices.dtype)[None].repeat(count, axis=0)
     put = partial(lax.dynamic_update_slice_in_dim, axis=2)
@@ -84,7 +94,7 @@ def _block_sweep(matrices: Matrices) -> _Parts:
         table, (row, pivot, others) = carry
         pivot = _sweep(pivot)
         scaled = matmul(pivot.whitener, put(row, -identity, start))
-        table = table * jnp.outer(others, others)[None] - matmul(transposed(scaled), scaled)
+        table = table * jnp.outer(others, others)[None] - matmul(_transposed(scaled), scaled)
         rows = put(scaled, pivot.factor.mT, start), -scaled, pivot.pivots
         return (table, pick(table, start + width)), rows
 
@@ -95,6 +105,11 @@ def _block_sweep(matrices: Matrices) -> _Parts:
     )
     squares = jnp.tril(upper[..., :dim].mT), jnp.tril(lower[..., :dim]), -table[:, :dim, :dim]
     return _Parts(*squares, pivots)
+
+
+@jax.jit
+def _parts(matrices: Matrices) -> _Parts:
+    return _sweep(matrices) if matrices.shape[-1] <= SWEEP_DIM else _block_sweep(matrices)
 
 
 @jax.jit
@@ -125,16 +140,27 @@ def _whitener(pivots: list[Array], columns: list[Array]) -> Matrices:
     return materialise(jnp.concatenate(rows).T).reshape(-1, len(rows), len(rows))
 
 
-def _pivots(matrices: Matrices) -> Float[Array, "n p"]:
-    """The pivots alone, by panels, in a sixth of a sweep's arithmetic."""
-    found: list[Array] = []
-    while matrices.shape[-1] > (_PANEL_DIM + 1 if found else SWEEP_DIM):
-        top, rest = jnp.split(matrices, [_PANEL_DIM], axis=1)
-        pivots, columns = _cholesky(top[:, :, :_PANEL_DIM])
-        across = matmul(_whitener(pivots, columns), top[:, :, _PANEL_DIM:])
-        matrices = rest[:, :, _PANEL_DIM:] - matmul(transposed(across), across)
-        found += pivots
-    return materialise(jnp.concatenate(found + _cholesky(matrices)[0])).T
+def _pivots(matrices: Matrices, unrolled: bool) -> Float[Array, "n p"]:
+    """The pivots alone, by shrinking panels, in about a sixth of a sweep's arithmetic."""
+    dim, found = matrices.shape[-1], []
+    width = _PANEL_DIM if unrolled else max(round_up(dim // _PANELS, 4), _BLOCK_DIM)
+    one_panel = 2 * _PANEL_DIM if unrolled else SWEEP_DIM
+
+    def eliminate(block: Matrices) -> tuple[Array, Matrices]:
+        if unrolled:
+            pivots, columns = _cholesky(block)
+            return jnp.concatenate(pivots), _whitener(pivots, columns)
+        parts = _parts(block)
+        return parts.pivots.T, parts.whitener
+
+    # The last panel takes up to a few columns more, rather than leave them a panel of their own.
+    while dim > one_panel and matrices.shape[-1] > width + _PANELS:
+        top, rest = jnp.split(matrices, [width], axis=1)
+        pivots, whitener = eliminate(top[:, :, :width])
+        across = matmul(whitener, top[:, :, width:])
+        matrices = rest[:, :, width:] - matmul(_transposed(across), across)
+        found.append(pivots)
+    return materialise(jnp.concatenate([*found, eliminate(matrices)[0]])).T
 
 
 @jax.jit(static_argnums=1)
@@ -147,17 +173,19 @@ def decompose(matrices: Matrices, wanted: tuple[str, ...]) -> list[Array]:
         flat = matrices.reshape(-1, dim, dim)
         many = len(flat) >= _MIN_UNROLLED_COUNT and dim <= _MAX_UNROLLED_DIM
 
-        def of_tile(tile: Matrices) -> list[Array]:
-            if many and wanted == ("pivots",):
-                return [_pivots(tile)]
-            parts = _sweep(tile) if dim <= SWEEP_DIM else _block_sweep(tile)
-            return [getattr(parts, name) for name in wanted]
+        def of_tile(start: Array, length: int) -> list[Array]:
+            tile = flat if length == len(flat) else lax.dynamic_slice_in_dim(flat, start, length)
+            if wanted == ("pivots",):
+                return [_pivots(tile, unrolled=many)]
+            parts = _parts(tile)
+            found = [getattr(parts, name) for name in wanted]
+            return found if length == len(flat) else materialise(found)
 
-        item_bytes = dim * min(dim, SWEEP_DIM) * flat.itemsize
+        item_bytes = dim * min(dim, _BLOCK_DIM) * flat.itemsize
         # Tiles cost a copy, which a batch that fits the shared cache does not repay.
         length = tile_length(len(flat), item_bytes // SHARED_CACHE)
         length = length if length == len(flat) else tile_length(len(flat), item_bytes)
-        parts = map_tiles(of_tile, flat, length)
+        parts = in_tiles(of_tile, len(flat), length)
         return [part.reshape((*batch, *part.shape[1:])) for part in parts]
 
     return of_batch(matrices)

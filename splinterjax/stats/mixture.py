@@ -13,12 +13,12 @@ from splinterjax.core.arrays import ArrayLike, as_floats, matmul
 from splinterjax.core.checks import bad_rows, raise_if, require_count
 from splinterjax.core.pytrees import pytree
 from splinterjax.core.shards import on_shards
-from splinterjax.core.tiles import ceil_div, map_tiles, materialise, on_cpu, tile_length
+from splinterjax.core.tiles import map_tiles, tile_length
 from splinterjax.keys import require_key
 from splinterjax.stats.linalg import TINY_DIM, factor_and_whitener, whitened_squares
+from splinterjax.stats.sampling import sample
 
 LOG_2PI = math.log(2 * math.pi)
-_SAMPLE_TILE = 2**14  # values; the same on every device, so that a key gives the same draws
 _MAX_ASYMMETRY = 0.01  # as a correlation
 
 
@@ -75,7 +75,8 @@ class Mixture:
 
     def sample(self, key: Array, n: int) -> Float[Array, "n dim"]:
         """`n` independent draws."""
-        return _sample(require_mixture(self, "self"), require_key(key), require_count(n, "n", 0))
+        moments = jax.tree.leaves(require_mixture(self, "self"))
+        return sample(require_key(key), *moments, require_count(n, "n", 0))
 
 
 def require_mixture(mixture: Any, name: str, dim: int | None = None) -> Mixture:
@@ -159,61 +160,6 @@ def _local_log_prob(rows: Array, mixture: Mixture) -> Array:
 def _log_prob(mixture: Mixture, points: Array) -> Array:
     rows = points.reshape(-1, mixture.dim)
     return on_shards(_local_log_prob, rows, mixture).reshape(points.shape[:-1])
-
-
-def draw_noise(key: Array, n: int, like: Mixture, uniforms: int = 1) -> tuple[Array, Array]:
-    """What `n` draws need, from one call of the generator: rows of uniforms, and of normals."""
-    dtype, split = like.means.dtype, n * uniforms
-    # Kept flat and stored: over a short last axis, XLA compiles for seconds and does not vectorise.
-    signed = jax.random.uniform(key, (split + n * like.dim,), dtype, jnp.finfo(dtype).epsneg - 1, 1)
-    signed = materialise(signed)
-    normals = materialise(math.sqrt(2) * lax.erf_inv(signed[split:]))
-    return (signed[:split].reshape(n, uniforms) + 1) / 2, normals.reshape(n, like.dim)
-
-
-def choose_components(weights: Array, uniform: Array) -> Array:
-    """Invert the weights' distribution function."""
-    ends = jnp.cumsum(weights)
-    method = "compare_all" if len(weights) <= 64 else "scan"
-    return jnp.searchsorted(ends, uniform * ends[-1], side="right", method=method).clip(
-        max=len(weights) - 1
-    )
-
-
-def colour(
-    means: Array, factors: Array, chosen: Array, normals: Float[Array, "n dim"]
-) -> Float[Array, "n dim"]:
-    """Turn rows of standard normals into draws from the `chosen` components."""
-    k, dim = means.shape
-    # A product with every factor beats gathering one per row, until the factors are many.
-    few = k <= 24
-
-    @jax.checkpoint
-    def tile(items: tuple[Array, Array]) -> Array:
-        index, rows = items
-        if few:
-            every = matmul(rows, factors.reshape(k * dim, dim).T).reshape(-1, dim)
-            return means[index] + every[k * jnp.arange(len(rows)) + index]
-        return means[index] + jnp.sum(factors[index] * rows[:, None], axis=-1)
-
-    item_bytes = dim * (k if few else dim) * means.itemsize
-    return map_tiles(tile, (chosen, normals), tile_length(len(chosen), item_bytes))
-
-
-@partial(jax.jit, static_argnums=2)
-def _sample(mixture: Mixture, key: Array, n: int) -> Array:
-    factors, _ = factor_and_whitener(mixture.covariances)
-    length = min(n, 64 * ceil_div(_SAMPLE_TILE, 64 * mixture.dim))
-
-    def tile(key: Array) -> Array:
-        uniform, normals = draw_noise(key, length, mixture)
-        chosen = choose_components(mixture.weights, uniform[:, 0])
-        return colour(mixture.means, factors, chosen, normals)
-
-    if length == n:
-        return tile(key)
-    keys = jax.random.split(key, ceil_div(n, length))
-    return lax.map(tile, keys, batch_size=None if on_cpu() else 1024).reshape(-1, mixture.dim)[:n]
 
 
 def random_mixture(key: Array, dim: int, components: int) -> Mixture:

@@ -53,7 +53,8 @@ def overlap_table(mixture: Mixture, rows: int) -> Table:
         offsets = matmul(means.T, from_a - from_b)
         return logdet_plus_mahalanobis(jnp.moveaxis(sums, -1, 0), offsets.T)
 
-    a, b = (jnp.asarray(np.pad(index, (0, -len(index) % LANES))) for index in (first, second))
+    spare = -len(first) % LANES if dim <= 2 * SWEEP_DIM else 0  # whole lanes, where they count
+    a, b = (jnp.asarray(np.pad(index, (0, spare))) for index in (first, second))
     if len(a) * covariances[0].nbytes <= _MAX_KEPT_BYTES:
         values = tile((a, b))
     else:

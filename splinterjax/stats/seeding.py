@@ -13,8 +13,9 @@ from splinterjax.core.arrays import matmul
 from splinterjax.core.shards import replicated
 from splinterjax.core.tiles import materialise
 from splinterjax.stats.distance_tiles import squared_distances
-from splinterjax.stats.mixture import Mixture, choose_components
+from splinterjax.stats.mixture import Mixture
 from splinterjax.stats.moments import maximise, weighted_sums
+from splinterjax.stats.sampling import choose_components
 
 START_ROWS = 2**14
 GAP_ROWS = 2**10

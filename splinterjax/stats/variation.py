@@ -14,15 +14,13 @@ from splinterjax.keys import require_key
 from splinterjax.stats.linalg import factor_and_whitener
 from splinterjax.stats.mixture import (
     Mixture,
-    choose_components,
-    colour,
     component_log_probs,
-    draw_noise,
     join,
     log_weighted_sum,
     require_mixture,
     row_tile_length,
 )
+from splinterjax.stats.sampling import choose_components, colour, draw_noise
 
 FAILURE_PROBABILITY = 1e-6
 _STAKES = np.array([0.98, 0.8, 0.5, 0.25, 0.12, 0.06, 0.03, 0.01])
@@ -69,7 +67,7 @@ def _total_variation(
         chance = f.weights[chosen] / lax.stop_gradient(f.weights[chosen])
         return -jnp.expm1(jnp.where(log_g > log_f, 0, log_g - log_f)) * chance
 
-    values = map_tiles(shortfall, draw_noise(key, draws, both), row_tile_length(both, draws))
+    values = map_tiles(shortfall, draw_noise(key, draws, both.means), row_tile_length(both, draws))
     sound = jnp.stack([jnp.isfinite(x).all() for x in (both.weights, both.means, whiteners)]).all()
     values = jnp.where(sound, values, jnp.nan)
     return TotalVariation(values.mean(), upper_confidence(values, failure_probability))

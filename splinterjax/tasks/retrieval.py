@@ -99,4 +99,5 @@ def retrieve(key: Array, indices: ArrayLike, table: Server) -> Any:
         (flat < 0) | (flat >= info.count),
         f"The index at position {{index}} is out of range: the table has {info.count} items.",
     )
-    return np.array(fetch(key, info.grid, flat, table), object).reshape(wanted.shape).tolist()
+    found = fetch(key, info.grid, flat.astype(int), table)
+    return np.array(found, object).reshape(wanted.shape).tolist()

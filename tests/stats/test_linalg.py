@@ -35,7 +35,7 @@ def test_logdet_of_many_or_large_matrices_in_any_units(rng, count, dim):
     np.testing.assert_allclose(jax.vmap(sj.logdet)(matrices), expected, rtol=1e-5, atol=1e-4)
 
 
-@pytest.mark.parametrize(("count", "dim"), [(3, 5), (3, 16), (1001, 5), (1001, 16)])
+@pytest.mark.parametrize(("count", "dim"), [(3, 5), (3, 28), (1001, 5), (1001, 16)])
 def test_the_bordered_value_matches_numpy_and_the_derivative_s_own(rng, count, dim):
     _, offsets, matrices = moments(rng, count, dim)
     offsets[0] = 0
