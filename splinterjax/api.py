@@ -9,23 +9,19 @@ from splinterjax.schemes.protocol import Server, respond, unsplint
 from splinterjax.schemes.splint import splint
 from splinterjax.schemes.statistical import Statistical
 from splinterjax.service.client import connect
-from splinterjax.stats import (
-    Mixture,
-    MixtureFit,
-    TotalVariation,
-    distance_correlation,
-    distance_covariance,
-    fit_mixture,
+from splinterjax.stats.distance import distance_correlation, distance_covariance
+from splinterjax.stats.divergences import (
     kl_average,
     kl_coupled,
     kl_lower,
     kl_surrogate,
     kl_symmetric,
     kl_upper,
-    logdet,
-    random_mixture,
-    total_variation,
 )
+from splinterjax.stats.em import MixtureFit, fit_mixture
+from splinterjax.stats.linalg import logdet
+from splinterjax.stats.mixture import Mixture, random_mixture
+from splinterjax.stats.variation import TotalVariation, total_variation
 from splinterjax.tasks.inverse import inverse, solve
 from splinterjax.tasks.nearest import nearest
 from splinterjax.tasks.products import inner_products

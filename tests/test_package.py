@@ -71,3 +71,9 @@ def test_every_product_states_its_precision(key):
 def test_shape_annotations_are_checked_in_these_tests():
     with pytest.raises(TypeCheckError):
         traces(np.ones((2, 3, 3)), np.ones((2, 9, 1)))
+
+
+def test_a_private_query_can_be_debugged_without_jit(key):
+    with jax.disable_jit():
+        scores = sj.inner_products(key, [1, 0], sj.Database.from_records([[1, 2], [3, 4]]))
+    np.testing.assert_allclose(scores, [1, 3], atol=1e-3)

@@ -19,7 +19,8 @@ from splinterjax.decoys.certificate import require_tau
 from splinterjax.keys import secret_key
 from splinterjax.schemes.database import Database
 from splinterjax.schemes.statistical import Statistical
-from splinterjax.stats import fit_mixture, random_mixture
+from splinterjax.stats.em import fit_mixture
+from splinterjax.stats.mixture import random_mixture
 from splinterjax.tasks.products import inner_products
 
 _QUERIES = 64

@@ -16,7 +16,7 @@ from splinterjax.decoys.storage import (
     save,
     write_tensors,
 )
-from splinterjax.stats import Mixture
+from splinterjax.stats.mixture import Mixture
 
 Arrays = dict[str, np.ndarray]
 _POSITION = "[0-9]" * 9

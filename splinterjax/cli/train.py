@@ -16,7 +16,8 @@ from splinterjax.cli.tables import LabelOption, TableFile, read_table
 from splinterjax.core.tiles import ceil_div, on_cpu
 from splinterjax.decoys import fit_decoy, load, save
 from splinterjax.decoys.certificate import require_tau
-from splinterjax.stats import Mixture, fit_mixture
+from splinterjax.stats.em import fit_mixture
+from splinterjax.stats.mixture import Mixture
 
 ComponentsOption = Annotated[int, typer.Option(min=1, help="Components of the target.")]
 TauOption = Annotated[float, typer.Option(help="The total variation to certify.")]

@@ -68,5 +68,5 @@ def keystream(key: UInt32[Array, " 8"], nonce: Array, count: int) -> UInt32[Arra
         return blocks(key, jnp.vstack([counters, jnp.broadcast_to(nonce[:, None], (3, length))]))
 
     firsts = length * jnp.arange(ceil_div(block_count, length), dtype=jnp.uint32)
-    words = tile(firsts[0]) if firsts.size == 1 else lax.map(tile, firsts)
+    words = lax.map(tile, firsts) if firsts.size > 1 else tile(jnp.uint32(0))
     return words.reshape(-1)[:count]

@@ -9,7 +9,8 @@ from splinterjax.audit.leaks.classifier import classifier_test
 from splinterjax.audit.leaks.report import Leak
 from splinterjax.decoys import DecoyRun, fit_decoy, init_decoy
 from splinterjax.published import modified_em
-from splinterjax.stats import Mixture, fit_mixture
+from splinterjax.stats.em import fit_mixture
+from splinterjax.stats.mixture import Mixture
 
 _TAU = 0.05
 _COMPONENTS = 4
