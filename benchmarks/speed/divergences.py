@@ -1,4 +1,4 @@
-"""Divergences and log-determinants against the same formulas in textbook JAX."""
+"""Divergences against the same formulas in textbook JAX."""
 
 import os
 from functools import partial
@@ -18,7 +18,7 @@ SIZES = [(4, 256, 5), (14, 64, 3), (32, 16, 1.5), (64, 4, 1.5)]
 COMPONENTS = 16
 
 
-def _half_logdet(factor):
+def half_logdet(factor):
     return jnp.log(jnp.diagonal(factor, axis1=-2, axis2=-1)).sum(axis=-1)
 
 
@@ -30,13 +30,13 @@ def _table(entry, f, g):
 def _minus_kl(mean_a, covariance_a, mean_b, covariance_b):
     factor_a, factor_b = jnp.linalg.cholesky(covariance_a), jnp.linalg.cholesky(covariance_b)
     solved = solve_triangular(factor_b, jnp.column_stack([factor_a, mean_a - mean_b]), lower=True)
-    return _half_logdet(factor_a) - _half_logdet(factor_b) - (jnp.sum(solved**2) - len(mean_a)) / 2
+    return half_logdet(factor_a) - half_logdet(factor_b) - (jnp.sum(solved**2) - len(mean_a)) / 2
 
 
 def _log_overlap(mean_a, covariance_a, mean_b, covariance_b):
     factor = jnp.linalg.cholesky(covariance_a + covariance_b)
     solved = solve_triangular(factor, mean_a - mean_b, lower=True)
-    return -_half_logdet(factor) - jnp.sum(solved**2) / 2
+    return -half_logdet(factor) - jnp.sum(solved**2) / 2
 
 
 def _trace(mean_a, covariance_a, mean_b, covariance_b):
@@ -56,17 +56,23 @@ def agree(ours, theirs):
         np.testing.assert_allclose(a, b, atol=2e-3 * np.abs(b).max())
 
 
+def limit_blas():
+    """XLA shares out the peer's batch. Threads within each LAPACK call would slow it tenfold."""
+    threadpoolctl.threadpool_limits(1, "blas")
+
+
+def pairs(dim, count):
+    keys = jax.random.split(jax.random.key(0), (2, count))
+    return [jax.vmap(partial(sj.random_mixture, dim=dim, components=COMPONENTS))(k) for k in keys]
+
+
 def rows(options):
     # With few threads, the peer's batched LAPACK calls deadlock jax 0.10.
     if jax.__version_info__ < (0, 11):
         os.environ.setdefault("PJRT_NPROC", str(max(16, os.cpu_count())))
-    # XLA shares out the peer's batch. Threads within each LAPACK call would slow it tenfold.
-    threadpoolctl.threadpool_limits(1, "blas")
+    limit_blas()
     for dim, count, target in SIZES[:2] if options.quick else SIZES:
-        keys = jax.random.split(jax.random.key(0), (2, count))
-        f, g = (
-            jax.vmap(partial(sj.random_mixture, dim=dim, components=COMPONENTS))(k) for k in keys
-        )
+        f, g = pairs(dim, count)
         for name, ours, closeness in [
             ("D_avg", sj.kl_average, _minus_kl),
             ("DCov surrogate", partial(sj.kl_surrogate, kind="dcov"), _trace),
@@ -77,13 +83,3 @@ def rows(options):
             ]
             work = f"{name} and gradient, {count} pairs, p = {dim}"
             yield race(work, calls[0], {"textbook JAX": calls[1]}, agree=agree, target=target)
-
-        sums = (f.covariances[:, None] + g.covariances[:, :, None]).reshape(-1, dim, dim)
-        forms = sj.logdet, lambda matrices: 2 * _half_logdet(jnp.linalg.cholesky(matrices))
-        for name, transform in [
-            ("logdet", lambda form: form),
-            ("logdet and gradient", lambda form: jax.value_and_grad(lambda m: form(m).sum())),
-        ]:
-            ours, peer = (partial(jax.jit(transform(form)), sums) for form in forms)
-            work = f"{name}, {len(sums):,} matrices, p = {dim}"
-            yield race(work, ours, {"textbook JAX": peer}, agree=agree, target=target, seconds=1)

@@ -172,10 +172,11 @@ def decompose(matrices: Matrices, wanted: tuple[str, ...]) -> list[Array]:
         *batch, dim, _ = matrices.shape
         flat = matrices.reshape(-1, dim, dim)
         many = len(flat) >= _MIN_UNROLLED_COUNT and dim <= _MAX_UNROLLED_DIM
+        only_pivots = wanted == ("pivots",)
 
         def of_tile(start: Array, length: int) -> list[Array]:
             tile = flat if length == len(flat) else lax.dynamic_slice_in_dim(flat, start, length)
-            if wanted == ("pivots",):
+            if only_pivots:
                 return [_pivots(tile, unrolled=many)]
             parts = _parts(tile)
             found = [getattr(parts, name) for name in wanted]
@@ -184,7 +185,9 @@ def decompose(matrices: Matrices, wanted: tuple[str, ...]) -> list[Array]:
         item_bytes = dim * min(dim, _BLOCK_DIM) * flat.itemsize
         # Tiles cost a copy, which a batch that fits the shared cache does not repay.
         length = tile_length(len(flat), item_bytes // SHARED_CACHE)
-        length = length if length == len(flat) else tile_length(len(flat), item_bytes)
+        if length < len(flat):
+            # Cholesky's passes are too short to share between cores.
+            length = tile_length(len(flat), item_bytes * (3 if only_pivots and many else 1))
         parts = in_tiles(of_tile, len(flat), length)
         return [part.reshape((*batch, *part.shape[1:])) for part in parts]
 

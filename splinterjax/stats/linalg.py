@@ -42,7 +42,8 @@ def _symmetric(matrices: Matrices) -> Matrices:
 
 
 def _sum_of_logs(pivots: Array) -> Array:
-    return jnp.log(pivots).sum(axis=-1)
+    # Over so short a last axis, a product is vectorised and a sum is not.
+    return matmul(jnp.log(pivots), jnp.ones(pivots.shape[-1], pivots.dtype))
 
 
 def inner(a: Matrices, b: Matrices) -> Float[Array, "*batch"]:

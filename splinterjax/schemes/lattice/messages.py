@@ -1,6 +1,7 @@
 """What client and server send each other, and the shapes that each side insists on."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -63,23 +64,29 @@ class Traffic(NamedTuple):
 def require_like(message: Any, expected: Any, name: str) -> None:
     """Refuse a message unless its class, static fields, shapes and types are those expected."""
 
-    def describe(value: Any) -> str:
+    def form(value: Any) -> Any:
         is_array = hasattr(value, "shape") and hasattr(value, "dtype")
-        return f"{value.dtype}{list(value.shape)}" if is_array else repr(value)[:40]
+        return (value.dtype, value.shape) if is_array else (type(value), value)
+
+    def describe(value: Any) -> str:
+        kind, detail = form(value)
+        return f"{kind}{list(detail)}" if kind is not type(value) else repr(value)[:40]
 
     if type(message) is not type(expected):
         raise TypeError(
             f"`{name}` must be {type(expected).__name__}, not {type(message).__name__}."
         )
     for field in dataclasses.fields(expected):
-        found, wanted = (describe(getattr(each, field.name)) for each in (message, expected))
-        if found != wanted:
+        pair = getattr(message, field.name), getattr(expected, field.name)
+        if form(pair[0]) != form(pair[1]):
+            found, wanted = map(describe, pair)
             raise ValueError(
                 f"`{name}.{field.name}` must be {wanted}, not {found}. Splinters are made from "
                 "the `info` of the server that answers them, and a batch of them needs jax.vmap."
             )
 
 
+@functools.lru_cache(maxsize=4096)
 def _words(*shape: int) -> Any:
     return jax.ShapeDtypeStruct(shape, np.uint32)
 
