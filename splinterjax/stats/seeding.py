@@ -48,9 +48,18 @@ def _sorted(values: Array) -> Array:
 def _positive_median(values: Array) -> Array:
     """The median of each row's positive, finite entries; infinite if it has none."""
     usable = (values > 0) & jnp.isfinite(values)
-    ordered = _sorted(jnp.where(usable, values, jnp.inf))
+    width = 8 * values.itemsize
+    bits = lax.bitcast_convert_type(jnp.where(usable, values, jnp.inf), f"int{width}")
     middle = (usable.sum(axis=-1, keepdims=True) - 1).clip(0) // 2
-    return jnp.take_along_axis(ordered, middle, axis=-1)[..., 0]
+
+    # Positive floats are ordered as their bits, which are found one by one, faster than by a sort.
+    def add_bit(found: Array, bit: Array) -> tuple[Array, None]:
+        below = jnp.sum(bits < (found | bit), axis=-1, keepdims=True, dtype=jnp.float32)
+        return jnp.where(below <= middle, found | bit, found), None
+
+    powers = 1 << jnp.arange(width - 2, -1, -1, dtype=bits.dtype)
+    found, _ = lax.scan(add_bit, jnp.zeros_like(middle, bits.dtype), powers)
+    return lax.bitcast_convert_type(found[..., 0], values.dtype)
 
 
 @jax.jit
