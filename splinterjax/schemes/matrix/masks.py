@@ -15,6 +15,8 @@ from splinterjax.schemes.matrix.numerics import minus_product, over_batch
 from splinterjax.schemes.matrix.rotations import Rotation, normals_needed, rotate, rotation_from
 from splinterjax.schemes.matrix.verification import PROBES, probes_from
 
+# Change it with any change to how draws become masks, or a reused key would give related masks.
+_LABEL = "matrix masks 2"
 _RANK = 4
 # The rotations do the hiding, so the low-rank term is kept small.
 _LOW_RANK_NORM = 0.01
@@ -39,7 +41,7 @@ def mask(
     """Hide each matrix under its own masks, and flag those that are not finite."""
     *batch, n, _ = matrices.shape
     shape = (*batch, sum(_draw_sizes(n)))
-    normals = jax.random.normal(bind_key(key, "splint_matrix", matrices), shape, matrices.dtype)
+    normals = jax.random.normal(bind_key(key, _LABEL, matrices), shape, matrices.dtype)
     return over_batch(_mask_one, len(batch))(matrices, normals)
 
 
