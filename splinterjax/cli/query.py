@@ -12,7 +12,7 @@ import typer
 from splinterjax.cli.items import read_members
 from splinterjax.cli.results import Output, Result
 from splinterjax.cli.tables import LabelOption, read_table
-from splinterjax.core.checks import raise_if
+from splinterjax.core.checks import bad_rows, raise_if
 from splinterjax.keys import secret_key
 from splinterjax.service.catalogue import SMALL_SLOTS
 from splinterjax.service.client import TIMEOUT, RemoteServer, connect
@@ -114,7 +114,7 @@ def _as_queries(table: np.ndarray, server: RemoteServer) -> np.ndarray:
         raise ValueError(
             f"The queries have {queries.shape[1]} columns, and the server's records have {dim}."
         )
-    raise_if(~np.isfinite(queries).all(axis=1), "Query {index} holds NaN or infinity.")
+    raise_if(bad_rows(queries), "Query {index} holds NaN or infinity.")
     return queries
 
 

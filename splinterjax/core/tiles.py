@@ -45,7 +45,7 @@ def tile_length(count: int, item_bytes: int, multiple: int = LANES) -> int:
         return max(count, 1)
     tiles = ceil_div(count, longest)
     even = (count // n for n in range(tiles, 2 * tiles) if count % (n * multiple) == 0)
-    return next(even, ceil_div(count, tiles * multiple) * multiple)
+    return next(even, round_up(ceil_div(count, tiles), multiple))
 
 
 def map_tiles(function: Callable[[Any], Any], items: Any, length: int) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from splinterjax.core.tiles import LANES, ceil_div, materialise, on_cpu
+from splinterjax.core.tiles import LANES, ceil_div, materialise, on_cpu, round_up
 
 _LANDMARKS = 32
 _UNROLLED_COLUMNS = 32
@@ -48,7 +48,7 @@ def cut_tiles(rows: Float[Array, "n dim"]) -> Tile:
     means = probes.mean(axis=1, keepdims=True)
     shift = (probes - means).mean(axis=0) + jnp.median(means) / 2
     count = ceil_div(n, 512 if on_cpu() else 8192)
-    length = LANES * ceil_div(n, LANES * count)
+    length = round_up(ceil_div(n, count), LANES)
 
     def cut(values: Array) -> Array:
         padded = jnp.pad(values, [(0, count * length - n)] + [(0, 0)] * (values.ndim - 1))
