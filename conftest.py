@@ -9,7 +9,9 @@ from hypothesis import settings
 import splinterjax as sj
 import tests.shapes
 
-tests.shapes.check_on_import("keys", "stats", "decoys", "schemes", "tasks", "published", "audit")
+tests.shapes.check_on_import(
+    "kernels", "keys", "stats", "decoys", "schemes", "servers", "tasks", "published", "audit"
+)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("seeded")

@@ -6,7 +6,7 @@ import pytest
 
 import splinterjax as sj
 from benchmarks import reference
-from splinterjax.core.tiles import on_cpu
+from splinterjax.kernels.devices import on_cpu
 
 
 @pytest.fixture(autouse=True, scope="module")

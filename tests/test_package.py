@@ -13,8 +13,8 @@ from jaxtyping import TypeCheckError
 import splinterjax as sj
 from splinterjax.stats.pairs import traces
 
-LAYERS = ["core", "keys", "stats", "decoys", "schemes", "tasks", "published", "audit"]
-LAYERS += ["service", "cli"]
+LAYERS = ["core", "kernels", "keys", "stats", "decoys", "schemes", "servers", "tasks"]
+LAYERS += ["published", "audit", "service", "cli"]
 
 
 @pytest.mark.parametrize("layer", LAYERS)

@@ -13,7 +13,7 @@ from rich.console import Console
 
 from splinterjax.cli.tables import LabelOption, read_table
 from splinterjax.cli.train import ComponentsOption, SeedOption, TauOption
-from splinterjax.core.tiles import ceil_div
+from splinterjax.core.integers import ceil_div
 from splinterjax.decoys import fit_decoy
 from splinterjax.decoys.certificate import require_tau
 from splinterjax.keys import secret_key

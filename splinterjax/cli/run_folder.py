@@ -9,13 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from splinterjax.decoys.storage import (
-    FORMAT_VERSION,
-    atomically,
-    read_tensors,
-    save,
-    write_tensors,
-)
+from splinterjax.core.files import FORMAT_VERSION, atomically, read_tensors, write_tensors
+from splinterjax.decoys.storage import save
 from splinterjax.stats.mixture import Mixture
 
 Arrays = dict[str, np.ndarray]

@@ -13,9 +13,10 @@ from rich.progress import MofNCompleteColumn, Progress
 from splinterjax.cli.run_folder import RunFolder
 from splinterjax.cli.runtime import use_every_core
 from splinterjax.cli.tables import LabelOption, TableFile, read_table
-from splinterjax.core.tiles import ceil_div, on_cpu
+from splinterjax.core.integers import ceil_div
 from splinterjax.decoys import fit_decoy, load, save
 from splinterjax.decoys.certificate import require_tau
+from splinterjax.kernels.devices import on_cpu
 from splinterjax.stats.em import fit_mixture
 from splinterjax.stats.mixture import Mixture
 

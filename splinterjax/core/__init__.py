@@ -1,1 +1,1 @@
-"""Array, pytree and tiling helpers that every other package uses."""
+"""Checks on input, pytrees and files, which every other package uses."""

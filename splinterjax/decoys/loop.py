@@ -8,9 +8,9 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jaxtyping import Float
 
-from splinterjax.core.pool import pooled_loop
-from splinterjax.core.tiles import SHARED_CACHE
 from splinterjax.decoys.certificate import LOOK_EVERY, look
+from splinterjax.kernels.pool import pooled_loop
+from splinterjax.kernels.tiles import SHARED_CACHE
 from splinterjax.stats.mixture import Mixture
 
 

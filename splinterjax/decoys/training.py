@@ -11,7 +11,6 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from splinterjax.core.arrays import ArrayLike, as_floats
-from splinterjax.core.batching import any_in_batch, tiled_under_vmap, with_batch_rule
 from splinterjax.core.checks import raise_if, require_count, require_finite_rows
 from splinterjax.core.pytrees import pytree, select
 from splinterjax.decoys.certificate import require_tau
@@ -19,6 +18,7 @@ from splinterjax.decoys.loop import DecoyRun, train_until_certified
 from splinterjax.decoys.optimisers import DEFAULT_OPTIMIZER, descend, fresh_state
 from splinterjax.decoys.parameters import Frame, Parameters, as_mixture, moved, zero_parameters
 from splinterjax.decoys.start import starting_frame
+from splinterjax.kernels.batching import any_in_batch, tiled_under_vmap, with_batch_rule
 from splinterjax.keys import require_key
 from splinterjax.stats.divergences import kl_coupled, kl_symmetric
 from splinterjax.stats.mixture import Mixture, require_mixture

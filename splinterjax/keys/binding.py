@@ -14,7 +14,8 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import UInt32
 
-from splinterjax.core.tiles import ceil_div, map_tiles, tile_length
+from splinterjax.core.integers import ceil_div
+from splinterjax.kernels.tiles import map_tiles, tile_length
 from splinterjax.keys.chacha import blocks
 from splinterjax.keys.secret import KEY_WORDS, Use, key_from_words, require_secret_key, stream
 

@@ -7,8 +7,9 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import UInt32
 
-from splinterjax.core.batching import joining_vmap
-from splinterjax.core.tiles import ceil_div, map_tiles, tile_length
+from splinterjax.core.integers import ceil_div
+from splinterjax.kernels.batching import joining_vmap
+from splinterjax.kernels.tiles import map_tiles, tile_length
 
 _BLOCK_BYTES = 256  # of working memory
 _CONSTANTS = np.frombuffer(b"expand 32-byte k", "<u4")

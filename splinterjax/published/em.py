@@ -12,8 +12,8 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, matmul
 from splinterjax.core.checks import raise_if, require_choice, require_count
+from splinterjax.core.integers import ceil_div
 from splinterjax.core.pytrees import pytree
-from splinterjax.core.tiles import ceil_div
 from splinterjax.decoys.certificate import require_tau
 from splinterjax.decoys.loop import DecoyRun, train_until_certified
 from splinterjax.decoys.optimisers import descend, fresh_state

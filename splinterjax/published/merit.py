@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 
 from splinterjax.core.arrays import ArrayLike, as_floats, matmul
 from splinterjax.core.checks import raise_if, require_count
-from splinterjax.core.tiles import map_tiles, tile_length
+from splinterjax.kernels.tiles import map_tiles, tile_length
 from splinterjax.keys import require_key
 from splinterjax.stats.linalg import logdet
 from splinterjax.stats.mixture import Mixture, require_mixture

@@ -14,7 +14,7 @@ from jaxtyping import Float
 from splinterjax.core.arrays import ArrayLike, as_floats
 from splinterjax.core.checks import bad_rows, raise_if, require_count
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.core.tiles import materialise
+from splinterjax.kernels.tiles import materialise
 from splinterjax.keys import bind_key
 from splinterjax.published.coefficients import draw_coefficients
 from splinterjax.schemes.database import DatabaseInfo

@@ -12,15 +12,11 @@ from jaxtyping import Float, Int
 
 from splinterjax.core.arrays import ArrayLike, as_real, float_type
 from splinterjax.core.checks import raise_if, require_choice
+from splinterjax.core.gradients import refuse_gradient
 from splinterjax.core.pytrees import pytree, static
+from splinterjax.kernels.meshes import automatic, move_to, splitting_mesh
 from splinterjax.schemes.lattice import LatticeSplinters, Layout, Traffic
-from splinterjax.schemes.lattice.meshes import automatic, move_to, splitting_mesh
-from splinterjax.schemes.lattice.scheme import (
-    BAD_EXPONENT,
-    noise_deviations,
-    record_exponents,
-    refuse_gradient,
-)
+from splinterjax.schemes.lattice.scheme import BAD_EXPONENT, noise_deviations, record_exponents
 from splinterjax.schemes.lattice.server import answer
 from splinterjax.schemes.lattice.table import Table, make_table
 from splinterjax.schemes.metrics import METRICS, append_norms, find_centre, orient

@@ -13,11 +13,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Int
 
+from splinterjax.core.integers import ceil_div
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.core.tiles import ceil_div
+from splinterjax.kernels.meshes import jit_on_any_mesh
 from splinterjax.schemes.lattice import LatticeReply, LatticeSplinters, Layout, Traffic, ring
 from splinterjax.schemes.lattice.client import decrypt, encrypt, is_stray
-from splinterjax.schemes.lattice.meshes import jit_on_any_mesh
 from splinterjax.schemes.lattice.messages import require_like
 from splinterjax.schemes.lattice.table import RECORD_BITS, Table, make_table
 from splinterjax.schemes.protocol import Server, ask

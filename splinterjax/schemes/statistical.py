@@ -7,9 +7,9 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.core.batching import tiled_under_vmap
 from splinterjax.core.checks import bad_rows, raise_if, require_count
 from splinterjax.core.pytrees import pytree, static
+from splinterjax.kernels.batching import tiled_under_vmap
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.vectors import VectorSecret, VectorSplinters, random_order, rounding_error
 from splinterjax.stats.linalg import factor_and_whitener

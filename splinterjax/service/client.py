@@ -11,8 +11,8 @@ from jax import Array
 from jax.lax import bitcast_convert_type
 
 from splinterjax.core.checks import is_concrete
+from splinterjax.core.gradients import refuse_gradient
 from splinterjax.schemes.lattice.messages import require_like
-from splinterjax.schemes.lattice.scheme import refuse_gradient
 from splinterjax.schemes.vectors import VectorReply
 from splinterjax.service.catalogue import Catalogue, Limits, size_of
 from splinterjax.service.wire import FRAME_BYTES, decode, encode

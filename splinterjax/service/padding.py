@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from splinterjax.core.tiles import ceil_div
+from splinterjax.core.integers import ceil_div
 from splinterjax.schemes.lattice import LatticeReply, LatticeSplinters, Layout
 from splinterjax.schemes.lattice.client import receipt
 from splinterjax.schemes.matrix import MatrixReply, MatrixSplinters

@@ -11,8 +11,8 @@ from jax.custom_derivatives import SymbolicZero
 
 from splinterjax.core.arrays import ArrayLike, as_floats, as_real, matmul
 from splinterjax.core.checks import bad_rows, raise_if
-from splinterjax.core.shards import replicated
-from splinterjax.core.tiles import ceil_div
+from splinterjax.core.integers import ceil_div
+from splinterjax.kernels.shards import replicated
 from splinterjax.stats.distance_tiles import Tile, cut_tiles, distances, shifted, squared_statistics
 
 

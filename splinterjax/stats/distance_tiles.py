@@ -8,7 +8,9 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from splinterjax.core.tiles import LANES, ceil_div, materialise, on_cpu, round_up
+from splinterjax.core.integers import ceil_div, round_up
+from splinterjax.kernels.devices import on_cpu
+from splinterjax.kernels.tiles import LANES, materialise
 
 _LANDMARKS = 32
 _UNROLLED_COLUMNS = 32

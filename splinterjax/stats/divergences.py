@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from splinterjax.core.arrays import matmul
-from splinterjax.core.batching import tiled_scalar
 from splinterjax.core.checks import require_choice, require_count
-from splinterjax.core.tiles import SHARED_CACHE
+from splinterjax.kernels.batching import tiled_scalar
+from splinterjax.kernels.tiles import SHARED_CACHE
 from splinterjax.stats.linalg import inner
 from splinterjax.stats.mixture import Mixture, join, log_weighted_sum, require_mixture
 from splinterjax.stats.pairs import Table, kl_table, overlap_table, traces

@@ -14,15 +14,9 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.core.batching import joining_vmap
-from splinterjax.core.tiles import (
-    SHARED_CACHE,
-    ceil_div,
-    in_tiles,
-    materialise,
-    round_up,
-    tile_length,
-)
+from splinterjax.core.integers import ceil_div, round_up
+from splinterjax.kernels.batching import joining_vmap
+from splinterjax.kernels.tiles import SHARED_CACHE, in_tiles, materialise, tile_length
 
 Matrices = Float[Array, "*batch p p"]
 

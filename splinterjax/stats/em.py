@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from splinterjax.core.arrays import ArrayLike, as_floats, as_real, float_type
 from splinterjax.core.checks import is_concrete, raise_if, require_count, require_finite_rows
-from splinterjax.core.shards import take_rows
+from splinterjax.kernels.shards import take_rows
 from splinterjax.keys import require_key
 from splinterjax.stats.host_rows import HostRows
 from splinterjax.stats.mixture import Mixture, require_mixture

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from splinterjax.core.tiles import ceil_div
+from splinterjax.core.integers import ceil_div
 from splinterjax.stats.mixture import Mixture
 from splinterjax.stats.moments import Moments, moments
 

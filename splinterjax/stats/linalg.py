@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, as_floats, matmul
 from splinterjax.core.checks import raise_if
-from splinterjax.core.tiles import materialise
+from splinterjax.kernels.tiles import materialise
 from splinterjax.stats.elimination import SWEEP_DIM, Matrices, decompose
 
 TINY_DIM = 6  # up to this, spelt-out sums beat matrix products

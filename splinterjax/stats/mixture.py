@@ -12,8 +12,8 @@ from jaxtyping import Float
 from splinterjax.core.arrays import ArrayLike, as_floats, matmul
 from splinterjax.core.checks import bad_rows, raise_if, require_count
 from splinterjax.core.pytrees import pytree
-from splinterjax.core.shards import on_shards
-from splinterjax.core.tiles import map_tiles, tile_length
+from splinterjax.kernels.shards import on_shards
+from splinterjax.kernels.tiles import map_tiles, tile_length
 from splinterjax.keys import require_key
 from splinterjax.stats.linalg import TINY_DIM, factor_and_whitener, whitened_squares
 from splinterjax.stats.sampling import sample

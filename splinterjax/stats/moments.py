@@ -6,9 +6,9 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.arrays import einsum
+from splinterjax.core.integers import ceil_div
 from splinterjax.core.pytrees import pytree
-from splinterjax.core.shards import on_shards
-from splinterjax.core.tiles import ceil_div
+from splinterjax.kernels.shards import on_shards
 from splinterjax.stats.linalg import factor_and_whitener, inner, inverse_and_logdet
 from splinterjax.stats.mixture import Mixture, component_log_probs, row_tile_length
 

@@ -7,7 +7,7 @@ from jax import Array
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.core.tiles import LANES, SHARED_CACHE, map_tiles, tile_length
+from splinterjax.kernels.tiles import LANES, SHARED_CACHE, map_tiles, tile_length
 from splinterjax.stats.elimination import SWEEP_DIM
 from splinterjax.stats.linalg import inverse_and_logdet, logdet_plus_mahalanobis, product
 from splinterjax.stats.mixture import LOG_2PI, Mixture

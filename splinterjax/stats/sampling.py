@@ -8,15 +8,9 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.core.tiles import (
-    LANES,
-    ceil_div,
-    map_tiles,
-    materialise,
-    on_cpu,
-    round_up,
-    tile_length,
-)
+from splinterjax.core.integers import ceil_div, round_up
+from splinterjax.kernels.devices import on_cpu
+from splinterjax.kernels.tiles import LANES, map_tiles, materialise, tile_length
 from splinterjax.stats.linalg import factor_and_whitener
 
 _TILE_VALUES = 2**14  # the same on every device, so that a key gives the same draws

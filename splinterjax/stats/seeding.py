@@ -10,8 +10,8 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.core.shards import replicated
-from splinterjax.core.tiles import materialise
+from splinterjax.kernels.shards import replicated
+from splinterjax.kernels.tiles import materialise
 from splinterjax.stats.distance_tiles import squared_distances
 from splinterjax.stats.mixture import Mixture
 from splinterjax.stats.moments import maximise, weighted_sums

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from splinterjax.core.checks import is_concrete, require_count
-from splinterjax.core.tiles import map_tiles
+from splinterjax.kernels.tiles import map_tiles
 from splinterjax.keys import require_key
 from splinterjax.stats.linalg import factor_and_whitener
 from splinterjax.stats.mixture import (

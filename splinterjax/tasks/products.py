@@ -10,12 +10,13 @@ from jax import Array
 from jax.tree_util import Partial
 
 from splinterjax.core.arrays import ArrayLike
-from splinterjax.core.batching import tiled_under_vmap
 from splinterjax.core.checks import is_concrete
+from splinterjax.core.gradients import refuse_gradient
+from splinterjax.kernels.batching import tiled_under_vmap
 from splinterjax.keys import bind_key, require_secret_key
 from splinterjax.schemes.database import NO_RECORD_GRADIENT, Database, DatabaseInfo
 from splinterjax.schemes.lattice import Lattice
-from splinterjax.schemes.lattice.scheme import refuse_gradient, splint_rows
+from splinterjax.schemes.lattice.scheme import splint_rows
 from splinterjax.schemes.protocol import Server, ask, server_info, unsplint
 from splinterjax.schemes.splint import Scheme, prepare_queries, require_scheme
 from splinterjax.schemes.statistical import Statistical

@@ -14,8 +14,8 @@ from jax import Array
 from jaxtyping import Bool, Int16, UInt8
 
 from splinterjax.core.checks import is_concrete
+from splinterjax.core.integers import ceil_div
 from splinterjax.core.pytrees import pytree
-from splinterjax.core.tiles import ceil_div
 from splinterjax.keys import bind_key, require_secret_key, secret_key
 from splinterjax.schemes import oprf
 from splinterjax.schemes.entries import Grid, build, fetch

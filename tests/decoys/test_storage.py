@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 
 import splinterjax as sj
-from splinterjax.decoys import storage
+from splinterjax.core import files
 from tests.mixtures import mixture
 
 VERSION_1 = Path(__file__).with_name("version_1")
@@ -60,7 +60,7 @@ def test_bad_files_are_refused(saved, change, message):
 
 
 def test_a_later_version_is_refused(saved, monkeypatch):
-    monkeypatch.setattr(storage, "FORMAT_VERSION", 0)
+    monkeypatch.setattr(files, "FORMAT_VERSION", 0)
     with pytest.raises(ValueError, match="version 1; upgrade"):
         sj.load(saved)
 

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from splinterjax.audit.leaks.report import Leak
-from splinterjax.core.tiles import ceil_div
+from splinterjax.core.integers import ceil_div
 
 _MOST_CLASSES = 4
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from splinterjax.core.tiles import materialise
+from splinterjax.kernels.tiles import materialise
 from splinterjax.stats.distance import correlation_from
 from splinterjax.stats.distance_tiles import (
     cut_tiles,

@@ -23,7 +23,7 @@ from splinterjax.audit.leaks.reconstruction import unit_rows
 from splinterjax.audit.leaks.report import LeakReport
 from splinterjax.core.arrays import ArrayLike
 from splinterjax.core.checks import require_count
-from splinterjax.core.tiles import ceil_div
+from splinterjax.core.integers import ceil_div
 from splinterjax.keys import secret_key
 from splinterjax.published.labels import as_classes
 from splinterjax.schemes.database import Database

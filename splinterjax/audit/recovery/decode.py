@@ -12,7 +12,7 @@ from jax.scipy.linalg import cho_factor, cho_solve
 from splinterjax.audit.inputs import as_matrix
 from splinterjax.core.checks import require_count
 from splinterjax.core.pytrees import select
-from splinterjax.core.tiles import on_cpu
+from splinterjax.kernels.devices import on_cpu
 
 
 def each(function: Callable[[Any], Any], batch: Any) -> Any:

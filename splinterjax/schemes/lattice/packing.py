@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Complex, Int, Shaped
 
-from splinterjax.core.tiles import ceil_div
+from splinterjax.core.integers import ceil_div
 from splinterjax.schemes.lattice.ring import DEGREE, PACKED_WORDS, from_spectrum
 
 _POWERS = [2**exponent for exponent in range(DEGREE.bit_length())]

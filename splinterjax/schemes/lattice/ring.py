@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Complex, Float, Int, UInt32
 
-from splinterjax.core.tiles import in_tiles, materialise, on_cpu
+from splinterjax.kernels.devices import on_cpu
+from splinterjax.kernels.tiles import in_tiles, materialise
 from splinterjax.keys.secret import Use, stream
 
 DEGREE = 2048

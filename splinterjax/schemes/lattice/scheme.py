@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int, UInt32
 
-from splinterjax.core.checks import is_concrete, raise_if
+from splinterjax.core.checks import raise_if
+from splinterjax.core.gradients import refuse_gradient
 from splinterjax.core.pytrees import pytree, static
+from splinterjax.kernels.meshes import jit_on_any_mesh
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.client import decrypt, encrypt, is_stray
-from splinterjax.schemes.lattice.meshes import jit_on_any_mesh
 from splinterjax.schemes.lattice.messages import (
     LatticeReply,
     LatticeSplinters,
@@ -39,19 +40,6 @@ BAD_EXPONENT = 2**14
 _SMALLEST_EXPONENT = -1000
 
 _L2 = tuple[Any, Any] | None
-
-
-def refuse_gradient(tree: Any, message: str) -> Any:
-    """`tree` itself. Differentiating it raises, where rounding would give a silent zero."""
-    if is_concrete(tree):
-        return tree
-
-    def rule(*_: Any) -> Any:
-        raise TypeError(message)
-
-    identity = jax.custom_jvp(lambda leaf: leaf)
-    identity.defjvp(rule)
-    return jax.tree.map(lambda leaf: leaf if is_concrete(leaf) else identity(leaf), tree)
 
 
 def split_norms(rows: Array, floor: Array | float = 0.0) -> tuple[Array, Array]:

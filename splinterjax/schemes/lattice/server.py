@@ -10,11 +10,13 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Float, UInt32
 
 from splinterjax.core.arrays import matmul
-from splinterjax.core.tiles import ceil_div, in_tiles, materialise, on_cpu
+from splinterjax.core.integers import ceil_div
+from splinterjax.kernels.devices import on_cpu
+from splinterjax.kernels.meshes import jit_on_any_mesh
+from splinterjax.kernels.tiles import in_tiles, materialise
 from splinterjax.keys import bind_key, require_secret_key
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.client import receipt
-from splinterjax.schemes.lattice.meshes import jit_on_any_mesh
 from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters
 from splinterjax.schemes.lattice.packing import Packing
 from splinterjax.schemes.lattice.table import Table, tile_blocks, transform_blocks

@@ -11,11 +11,13 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Float, Int, Real, UInt32
 
+from splinterjax.core.integers import ceil_div
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.core.tiles import ceil_div, in_tiles, materialise, on_cpu
+from splinterjax.kernels.devices import on_cpu
+from splinterjax.kernels.meshes import jit_on_any_mesh
+from splinterjax.kernels.tiles import in_tiles, materialise
 from splinterjax.keys import bind_key, key_from_words
 from splinterjax.schemes.lattice import ring
-from splinterjax.schemes.lattice.meshes import jit_on_any_mesh
 from splinterjax.schemes.lattice.messages import Layout
 from splinterjax.schemes.lattice.packing import Packing
 

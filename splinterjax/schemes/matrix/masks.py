@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 
 from splinterjax.core.arrays import matmul
 from splinterjax.core.pytrees import pytree
-from splinterjax.core.tiles import materialise
+from splinterjax.kernels.tiles import materialise
 from splinterjax.keys import bind_key
 from splinterjax.schemes.matrix.inverter import MatrixSplinters
 from splinterjax.schemes.matrix.numerics import minus_product, over_batch

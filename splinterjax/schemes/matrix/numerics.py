@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.core.tiles import on_cpu
+from splinterjax.kernels.devices import on_cpu
 
 Linear = Callable[[Array], Array]
 

@@ -9,8 +9,9 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from splinterjax.core.arrays import matmul
+from splinterjax.core.integers import ceil_div
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.core.tiles import ceil_div, materialise, tile_length
+from splinterjax.kernels.tiles import materialise, tile_length
 
 _BLOCK = 32
 _MIN_TILE_WIDTH = 64

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from splinterjax.core.tiles import in_tiles
+from splinterjax.kernels.tiles import in_tiles
 from splinterjax.schemes.lattice import ring
 
 N, Q = ring.DEGREE, 2**ring.MODULUS_BITS

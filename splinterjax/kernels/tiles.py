@@ -9,27 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from splinterjax.core.integers import ceil_div, round_up
+from splinterjax.kernels.devices import on_cpu
+
 _CPU_TILE_BYTES = 2**19
 _ACCELERATOR_TILE_BYTES = 2**28
 # Work that passes over its tile in place is faster on tiles this many times longer.
 SHARED_CACHE = 4
 LANES = 16  # float32 values in the widest vector register
-
-
-def on_cpu() -> bool:
-    """Whether programs traced now will run on a CPU by default."""
-    chosen = jax.default_device.value or jax.default_backend()
-    return getattr(chosen, "platform", chosen) == "cpu"
-
-
-def ceil_div(numerator: int, denominator: int) -> int:
-    """Integer division, rounding up."""
-    return -(-numerator // denominator)
-
-
-def round_up(count: int, multiple: int) -> int:
-    """The least multiple that is at least `count`."""
-    return ceil_div(count, multiple) * multiple
 
 
 def batch_size(tree: Any) -> int:

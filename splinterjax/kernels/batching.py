@@ -12,8 +12,8 @@ from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
 from splinterjax.core.checks import is_concrete
-from splinterjax.core.shards import on_shards
-from splinterjax.core.tiles import batch_size, map_tiles, tile_length
+from splinterjax.kernels.shards import on_shards
+from splinterjax.kernels.tiles import batch_size, map_tiles, tile_length
 
 Leaves = list[Array]
 BatchRule = Callable[[Callable[[Leaves], Any], Leaves], Any]

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from splinterjax.core.batching import Leaves, apply_rule, flattened
-from splinterjax.core.tiles import batch_size, tile_length
+from splinterjax.kernels.batching import Leaves, apply_rule, flattened
+from splinterjax.kernels.tiles import batch_size, tile_length
 
 State = TypeVar("State")
 

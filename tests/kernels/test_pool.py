@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from splinterjax.core.pool import pooled_loop
+from splinterjax.kernels.pool import pooled_loop
 
 
 @pytest.mark.parametrize(("item_bytes", "width"), [(2**17, 4), (1, 300)])
