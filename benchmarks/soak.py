@@ -12,8 +12,8 @@ import numpy as np
 import splinterjax as sj
 from benchmarks.serving import running
 from splinterjax.schemes.matrix import MatrixSplinters
+from splinterjax.schemes.sets import SetElements
 from splinterjax.service.wire import encode
-from splinterjax.tasks.sets import SetElements
 
 # The generator of ristretto255.
 POINT = bytes.fromhex("e2f2ae0a6abc4e71a884a961c500515f58e30b6aa582dd8db6a65945e08d2d76")

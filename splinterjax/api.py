@@ -2,12 +2,15 @@
 
 from splinterjax.decoys import DecoyRun, DecoyState, fit_decoy, init_decoy, load, save, step_decoy
 from splinterjax.keys import secret_key
-from splinterjax.schemes.database import Database
-from splinterjax.schemes.lattice import Lattice
-from splinterjax.schemes.matrix import Inverter, splint_matrix
+from splinterjax.schemes.lattice.scheme import Lattice
+from splinterjax.schemes.matrix import splint_matrix
 from splinterjax.schemes.protocol import Server, respond, unsplint
 from splinterjax.schemes.splint import splint
 from splinterjax.schemes.statistical import Statistical
+from splinterjax.servers.database import Database
+from splinterjax.servers.inverter import Inverter
+from splinterjax.servers.items import ItemTable
+from splinterjax.servers.sets import ItemSet
 from splinterjax.service.client import connect
 from splinterjax.stats.distance import distance_correlation, distance_covariance
 from splinterjax.stats.divergences import (
@@ -25,8 +28,8 @@ from splinterjax.stats.variation import TotalVariation, total_variation
 from splinterjax.tasks.inverse import inverse, solve
 from splinterjax.tasks.nearest import nearest
 from splinterjax.tasks.products import inner_products
-from splinterjax.tasks.retrieval import ItemTable, retrieve
-from splinterjax.tasks.sets import ItemSet, contains
+from splinterjax.tasks.retrieval import retrieve
+from splinterjax.tasks.sets import contains
 
 __all__ = [
     "Database",

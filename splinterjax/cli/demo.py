@@ -17,8 +17,8 @@ from splinterjax.core.integers import ceil_div
 from splinterjax.decoys import fit_decoy
 from splinterjax.decoys.certificate import require_tau
 from splinterjax.keys import secret_key
-from splinterjax.schemes.database import Database
 from splinterjax.schemes.statistical import Statistical
+from splinterjax.servers.database import Database
 from splinterjax.stats.em import fit_mixture
 from splinterjax.stats.mixture import random_mixture
 from splinterjax.tasks.products import inner_products

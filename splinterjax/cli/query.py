@@ -14,7 +14,7 @@ from splinterjax.cli.results import Output, Result
 from splinterjax.cli.tables import LabelOption, read_table
 from splinterjax.core.checks import bad_rows, raise_if
 from splinterjax.keys import secret_key
-from splinterjax.service.catalogue import SMALL_SLOTS
+from splinterjax.schemes.messages import SMALL_SLOTS
 from splinterjax.service.client import TIMEOUT, RemoteServer, connect
 from splinterjax.tasks.inverse import inverse, solve
 from splinterjax.tasks.nearest import nearest

@@ -1,6 +1,5 @@
 """`splinterjax serve`: holding records, items, a set and the inverter behind HTTP."""
 
-import dataclasses
 import logging
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,14 +10,14 @@ from splinterjax.cli.items import read_lines, read_members
 from splinterjax.cli.tables import LabelOption, read_table
 from splinterjax.cli.token import StateOption
 from splinterjax.keys import secret_key
-from splinterjax.schemes.database import Database
-from splinterjax.schemes.matrix import Inverter
-from splinterjax.service.catalogue import Limits
+from splinterjax.schemes.messages import Limits
+from splinterjax.servers.database import Database
+from splinterjax.servers.inverter import Inverter
+from splinterjax.servers.items import ItemTable
+from splinterjax.servers.sets import ItemSet
 from splinterjax.service.exposure import Exposure
 from splinterjax.service.holdings import Holdings, derive
 from splinterjax.service.state import State
-from splinterjax.tasks.retrieval import ItemTable
-from splinterjax.tasks.sets import ItemSet
 
 _HOLDS, _GIVES, _NETWORK, _LIMITS = "What it holds", "What clients get", "Network", "Limits"
 _MEBIBYTE = 2**20
@@ -96,9 +95,11 @@ def serve(
 
     log = _start_log()
     with exposure.bind() as listener:
-        ledger, held = State(state), {}
+        ledger = State(state)
+        held: dict[str, Any] = {}
         if records:
-            held["database"] = _database(records, label, metric, public, gradients, noise)
+            values = read_table(records, label).values
+            held["database"] = Database.from_records(values, metric, public, gradients, noise=noise)
             _warn_of_budget(log, budget, held["database"].info.dim)
         if items:
             held["items"] = ItemTable.from_items(read_lines(items))
@@ -115,18 +116,6 @@ def serve(
         ready = f"Ready at {exposure.url(listener)}"
         run(holdings, exposure, listener, lambda: print(ready, flush=True))
     log.info("Stopped.")
-
-
-def _database(
-    path: Path, label: str | None, metric: str, public: bool, gradients: bool, noise: float
-) -> Any:
-    values = read_table(path, label).values
-    # Made with public=True, it would skip the preparation that makes lattice queries fast.
-    database = Database.from_records(values, metric, gradients=gradients, noise=noise)
-    if not public:
-        return database
-    exposed = Database.from_records(values, metric, public=True, gradients=gradients)
-    return dataclasses.replace(exposed, forward=database.forward, backward=database.backward)
 
 
 def _warn_of_budget(log: logging.Logger, budget: int | None, dim: int) -> None:

@@ -1,1 +1,1 @@
-"""Splint, respond and unsplint: the schemes, and the servers that answer them."""
+"""The cryptography: the messages of each scheme, and its steps to splint, respond and unsplint."""

@@ -13,13 +13,17 @@ import numpy as np
 from jax import Array
 from jaxtyping import Int
 
+from splinterjax.core.checks import require_count
 from splinterjax.core.integers import ceil_div
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.kernels.meshes import jit_on_any_mesh
 from splinterjax.schemes.lattice import LatticeReply, LatticeSplinters, Layout, Traffic, ring
 from splinterjax.schemes.lattice.client import decrypt, encrypt, is_stray
-from splinterjax.schemes.lattice.messages import require_like
 from splinterjax.schemes.lattice.table import RECORD_BITS, Table, make_table
+from splinterjax.schemes.messages import (
+    Message,
+    require_like,
+)
 from splinterjax.schemes.protocol import Server, ask
 
 WORD_BITS = 16
@@ -36,7 +40,7 @@ _SLICE_WORDS = 2**24
 
 
 @pytree
-class Grid:
+class Grid(Message):
     """The public shape of `count` entries, in rows of `words` 16-bit words."""
 
     operation: str = static()
@@ -53,6 +57,14 @@ class Grid:
     def layout(self) -> Layout:
         """The table as the server multiplies it: one record for each word of a row."""
         return Layout(self.operation, self.words, self.rows)
+
+    def require_valid(self) -> None:
+        """Refuse a shape that no real table has."""
+        require_count(self.count, "count")
+        # A row starts with two words for the length of each entry.
+        require_count(self.words, "words", minimum=2 * require_count(self.per_row, "per_row"))
+        if self.layout.packing(1).chunks > MOST_CHUNKS:
+            raise ValueError(f"A query cannot choose among {self.rows:,} rows.")
 
     def slices(self, queries: int) -> list[range]:
         """The parts of a batch that travel together."""

@@ -9,11 +9,19 @@ from jax import Array
 
 from splinterjax.core.arrays import as_floats, float_type
 from splinterjax.core.checks import is_concrete
-from splinterjax.schemes.lattice.scheme import split_norms
 
 METRICS = ("dot", "cosine", "l2")
 _CENTRE_SAMPLE = 512
 _FAR = 64
+
+
+def split_norms(rows: Array, floor: Array | float = 0.0) -> tuple[Array, Array]:
+    """Each row's norm as two factors that cannot overflow, the first at least `floor`.
+
+    The second is finite exactly when the row is.
+    """
+    largest = jnp.clip(jnp.max(jnp.abs(rows), axis=1), floor, jnp.finfo(rows.dtype).max / 8)
+    return largest, jnp.linalg.norm(rows / jnp.where(largest > 0, largest, 1)[:, None], axis=1)
 
 
 @jax.jit

@@ -7,7 +7,7 @@ from jax import Array
 from splinterjax.core.arrays import ArrayLike, as_real
 from splinterjax.keys import require_secret_key
 from splinterjax.schemes.database import DatabaseInfo
-from splinterjax.schemes.lattice import Lattice
+from splinterjax.schemes.lattice.scheme import Lattice
 from splinterjax.schemes.metrics import orient
 from splinterjax.schemes.protocol import Secret, select_info
 

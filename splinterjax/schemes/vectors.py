@@ -1,29 +1,79 @@
 """Real-valued splinters: plain vectors, of which a secret combination is the query."""
 
+import math
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
 from splinterjax.core.arrays import einsum, matmul
 from splinterjax.core.checks import raise_if
 from splinterjax.core.pytrees import pytree, static
+from splinterjax.schemes.messages import (
+    SMALL_SLOTS,
+    Limits,
+    Message,
+    Request,
+    require_at_most,
+    require_finite,
+)
+from splinterjax.schemes.padding import crop_to, next_power_of_two, pad_to, zeros_like
 from splinterjax.schemes.protocol import Secret
+
+_TILE = 256
 
 
 @pytree
-class VectorSplinters:
+class VectorSplinters(Request):
     """Vectors that the server multiplies by its records in the clear."""
 
     vectors: Float[Array, "*sets splinters dim"]
 
+    operation = "vectors"
+
+    @property
+    def slots(self) -> int:
+        """How many vectors there are."""
+        return math.prod(self.vectors.shape[:-1])
+
+    def require_valid(self) -> None:
+        """Refuse NaN and infinity."""
+        require_finite(self)
+
+    def require_within(self, limits: Limits) -> None:
+        """Refuse too many vectors."""
+        require_at_most(self.slots, SMALL_SLOTS * limits.batch, "The batch", "--max-batch")
+
+    def answer_padded(self, respond: Callable[[Any], Any], expected: Any) -> "VectorReply":
+        """Answer a tile of vectors at a time, in their own float type."""
+        reply = zeros_like(expected)
+        vectors = self.vectors.reshape(-1, self.vectors.shape[-1])
+        products = reply.products.reshape(len(vectors), reply.products.shape[-1])
+        with jax.enable_x64(vectors.dtype == np.float64):
+            for start in range(0, max(len(vectors), 1), _TILE):
+                rows = slice(start, start + _TILE)
+                length = max(next_power_of_two(len(vectors[rows])), _TILE // 8)
+                padded = respond(VectorSplinters(pad_to(vectors[rows], (length, vectors.shape[1]))))
+                products[rows] = crop_to(padded.products, products[rows].shape)
+        if reply.squared_norms is not None:
+            reply.squared_norms[...] = padded.squared_norms
+        return reply
+
 
 @pytree
-class VectorReply:
+class VectorReply(Message):
     """Every splinter's product with every record, and for "l2" the records' squared norms."""
 
     products: Float[Array, "*sets splinters records"]
     squared_norms: Float[Array, "*sets records"] | None = None
+
+    def require_valid(self) -> None:
+        """Refuse NaN and infinity."""
+        require_finite(self)
 
 
 @pytree

@@ -11,8 +11,8 @@ from typing import Any
 from fastapi import FastAPI, HTTPException, Request, Response
 from starlette.requests import ClientDisconnect
 
+from splinterjax.schemes.messages import LimitError, size_of
 from splinterjax.service.admission import Allowance
-from splinterjax.service.catalogue import LimitError, size_of
 from splinterjax.service.holdings import Holdings
 from splinterjax.service.state import Token
 from splinterjax.service.wire import FRAME_BYTES, MEDIA_TYPE, VERSION, encode

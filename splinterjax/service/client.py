@@ -12,9 +12,12 @@ from jax.lax import bitcast_convert_type
 
 from splinterjax.core.checks import is_concrete
 from splinterjax.core.gradients import refuse_gradient
-from splinterjax.schemes.lattice.messages import require_like
-from splinterjax.schemes.vectors import VectorReply
-from splinterjax.service.catalogue import Catalogue, Limits, size_of
+from splinterjax.schemes.messages import (
+    Limits,
+    require_like,
+    size_of,
+)
+from splinterjax.service.catalogue import Catalogue
 from splinterjax.service.wire import FRAME_BYTES, decode, encode
 
 TIMEOUT = 120.0
@@ -44,10 +47,9 @@ class RemoteServer:
         body = transport.exchange("/v1/info", max_reply + FRAME_BYTES)
         try:
             self.catalogue: Catalogue = decode(body, [Catalogue])
-            self.catalogue.check()
-            for info in (self.catalogue.items, self.catalogue.item_set):
-                if info is not None:
-                    self._require_fit(info.grid.traffic(1).down)
+            for info in self.info:
+                for example in info.examples():
+                    self._require_fit(size_of(info.reply_like(example)))
         except ValueError as error:
             raise ValueError(f"{transport.url} describes itself wrongly. {error}") from None
 
@@ -119,10 +121,6 @@ def read_reply(body: bytes, expected: Any) -> Any:
     """The reply in `body`, or `ValueError` unless it has the `expected` shapes and types."""
     reply = decode(body, [type(expected)])
     require_like(reply, expected, "reply")
-    # A singular matrix rightly has no finite inverse, and the matrix scheme checks its own replies.
-    floats = jax.tree.leaves(reply) if isinstance(reply, VectorReply) else []
-    if not all(np.isfinite(leaf).all() for leaf in floats):
-        raise ValueError("It holds NaN or infinity.")
     return reply
 
 

@@ -2,17 +2,18 @@
 
 import hashlib
 import hmac
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from splinterjax.keys import secret_key
-from splinterjax.schemes.lattice import Layout
-from splinterjax.schemes.matrix import MatrixSplinters
+from splinterjax.schemes.messages import (
+    Limits,
+)
 from splinterjax.schemes.protocol import Server
-from splinterjax.service.catalogue import REQUESTS, Catalogue, Limits, Plan
-from splinterjax.service.padding import answer_padded
+from splinterjax.service.catalogue import REQUESTS, Catalogue, Plan
 from splinterjax.service.state import State, Token
 from splinterjax.service.wire import decode, encode
 
@@ -64,9 +65,6 @@ class Holdings:
         """Check a request. Nothing is allocated beyond a copy of `body`."""
         request = decode(body, REQUESTS)
         plan = self.catalogue.plan(request)
-        for leaf in jax.tree.leaves(request):
-            if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
-                raise ValueError("The splinters hold NaN or infinity, and must be finite.")
         # Once the data changes, an old body gets a new answer, which must be paid for.
         digest = hashlib.sha256(self._fingerprints[plan.holding])
         digest.update(body)
@@ -84,18 +82,10 @@ class Holdings:
     def _reply(self, order: Order) -> bytes:
         key = secret_key(derive(self.state, "reply", order.digest))
         server = self._servers[order.plan.holding]
-        return encode(answer_padded(server, key, order.request, order.plan.reply))
+        return encode(order.request.answer_padded(partial(server.respond, key), order.plan.reply))
 
     def warm_up(self) -> None:
         """Compile the answer to one query of each kind, and fail now if it is past the limits."""
-        held = self.catalogue
-        layouts: list[Layout] = [info.grid.layout for info in (held.items, held.item_set) if info]
-        if held.database is not None:
-            layouts.append(held.database.layout("scores"))
-            layouts += [held.database.layout("gradients")] if held.database.gradients else []
-        likes: list[Any] = [layout.splinters_like(1) for layout in layouts]
-        if held.inverter is not None:
-            likes.append(MatrixSplinters(*[np.ones((1, 1), np.float32)] * 2))  # type: ignore
-        for like in likes:
+        for like in (each for server in self._servers.values() for each in server.info.examples()):
             ones = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), like)
             self._reply(self.read(encode(ones)))

@@ -9,18 +9,24 @@ import typing
 from collections.abc import Iterable
 from typing import Any
 
+import msgspec
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-VERSION = 1
+from splinterjax.schemes.messages import Message
+
+VERSION = 2
 MEDIA_TYPE = "application/octet-stream"
 # The most that a body holds beside its arrays.
 FRAME_BYTES = 4096
 
 _ENTRY = "splinterjax"
-_DTYPES = {"U8": "u1", "I16": "<i2", "U32": "<u4", "F32": "<f4", "F64": "<f8"}
+_DTYPES = {"BOOL": "?", "F32": "<f4", "F64": "<f8"} | {
+    f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)
+}
 _MOST_AXES = 16
+_COUNT = typing.Annotated[int, msgspec.Meta(ge=0, lt=2**48)]
 
 
 def encode(message: Any) -> bytes:
@@ -100,15 +106,17 @@ def _build(described: Any, kinds: list[Any], stored: dict[str, Any], prefix: str
             values[field.name] = _tensor(stored.pop(path, None), path)
     if described:
         raise ValueError(f"{name} has no field {_quote(min(described))}.")
-    return kind(**values)
+    message = kind(**values)
+    if isinstance(message, Message):
+        message.require_valid()
+    return message
 
 
 def _static(value: Any, kind: Any, path: str) -> Any:
-    if type(value) is not kind:
-        raise ValueError(f"`{path}` must have type {kind.__name__}, not be {_quote(value)}.")
-    if kind is int and not 0 <= value < 2**48:
-        raise ValueError(f"`{path}` is out of range: {_quote(value)}.")
-    return value
+    try:
+        return msgspec.convert(value, _COUNT if kind is int else kind)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"`{path}` cannot be {_quote(value)}. {error}.") from None
 
 
 def _tensor(stored: Any, path: str) -> np.ndarray:

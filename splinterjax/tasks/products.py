@@ -14,9 +14,8 @@ from splinterjax.core.checks import is_concrete
 from splinterjax.core.gradients import refuse_gradient
 from splinterjax.kernels.batching import tiled_under_vmap
 from splinterjax.keys import bind_key, require_secret_key
-from splinterjax.schemes.database import NO_RECORD_GRADIENT, Database, DatabaseInfo
-from splinterjax.schemes.lattice import Lattice
-from splinterjax.schemes.lattice.scheme import splint_rows
+from splinterjax.schemes.database import NO_RECORD_GRADIENT, DatabaseInfo
+from splinterjax.schemes.lattice.scheme import Lattice, splint_rows
 from splinterjax.schemes.protocol import Server, ask, server_info, unsplint
 from splinterjax.schemes.splint import Scheme, prepare_queries, require_scheme
 from splinterjax.schemes.statistical import Statistical
@@ -88,7 +87,7 @@ def inner_products(
     vectors = prepare_queries(queries, info)
     if isinstance(scheme, Lattice) and info.gradients and not is_concrete(vectors):
         return _layer(key, vectors, _hold(database))
-    is_local = isinstance(database, Database) and database.forward.mesh is None
+    is_local = getattr(database, "on_one_device", False)
     if isinstance(scheme, Statistical) and is_local and not is_concrete(key):
         # A reply is 2p+8 times the size of its scores, so `vmap` must not hold every key's.
         set_bytes = (2 * info.dim + 8) * (info.dim + info.count) * vectors.itemsize

@@ -20,10 +20,10 @@ import splinterjax as sj
 from benchmarks.serving import running
 from splinterjax.schemes.lattice import LatticeReply, Layout
 from splinterjax.schemes.matrix import MatrixSplinters
+from splinterjax.schemes.sets import SetElements
 from splinterjax.schemes.vectors import VectorSplinters
 from splinterjax.service.app import MOST_REQUESTS
 from splinterjax.service.wire import decode, encode
-from splinterjax.tasks.sets import SetElements
 
 RECORDS = np.random.default_rng(1).normal(size=(400, 6)).astype(np.float32)
 BUDGET, NOISE = 200, 0.5
@@ -63,8 +63,8 @@ BAD_BODIES = {
     "truncated": (400, body()[:-1]),
     "end within the header": (400, body()[:40]),
     "not safetensors": (400, b'{"queries": [1, 2, 3]}'),
-    "protocol version 7": (400, body().replace(b'version\\": 1', b'version\\": 7')),
-    "type I32": (400, body().replace(b"U32", b"I32")),
+    "protocol version 7": (400, body().replace(b'version\\": 2', b'version\\": 7')),
+    "not int32": (400, body().replace(b"U32", b"I32")),
     "not float32": (400, body().replace(b"U32", b"F32")),
     "not 'LatticeReply'": (400, encode(LatticeReply(EYE, EYE, EYE))),
     "NaN or infinity": (400, encode(MatrixSplinters(EYE * np.nan, EYE))),

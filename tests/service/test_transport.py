@@ -11,10 +11,11 @@ import pytest
 
 import splinterjax as sj
 from splinterjax.schemes.entries import Grid
+from splinterjax.schemes.items import ItemTableInfo
 from splinterjax.schemes.matrix import InverterInfo, MatrixReply, MatrixSplinters
-from splinterjax.service.catalogue import Catalogue, Limits
+from splinterjax.schemes.messages import Limits
+from splinterjax.service.catalogue import Catalogue
 from splinterjax.service.wire import encode
-from splinterjax.tasks.retrieval import ItemTableInfo
 
 EYE = np.eye(2, dtype=np.float32)
 REQUEST, REPLY = MatrixSplinters(EYE, EYE), encode(MatrixReply(EYE, EYE))
@@ -64,7 +65,7 @@ def test_a_closed_connection_and_a_busy_server_are_tried_again(script, key):
         (http(encode(MatrixReply(EYE[:1], EYE))), ValueError, r"must be float32\[2, 2\]"),
         (http(encode(MatrixReply(EYE.astype(float), EYE))), ValueError, "not float64"),
         (http(encode(REQUEST)), ValueError, "type MatrixReply"),
-        (http(REPLY.replace(b'version\\": 1', b'version\\": 2')), ValueError, "version 2"),
+        (http(REPLY.replace(b'version\\": 2', b'version\\": 1')), ValueError, "version 1"),
         (http(REPLY[:-1]), ValueError, "truncated"),
         (http(REPLY)[:-1], ConnectionError, "IncompleteRead"),
         (b"HTTP/1.1 200 X\r\nContent-Length: 999999999999\r\n\r\n", ValueError, "too long"),

@@ -10,14 +10,15 @@ from hypothesis import strategies as st
 
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.entries import Grid
+from splinterjax.schemes.items import ItemTableInfo
 from splinterjax.schemes.lattice import LatticeSplinters
 from splinterjax.schemes.matrix import InverterInfo, MatrixSplinters
+from splinterjax.schemes.messages import LimitError, Limits, size_of
+from splinterjax.schemes.sets import AllBucketsRequest, ItemSetInfo, SetElements
 from splinterjax.schemes.vectors import VectorSplinters
-from splinterjax.service.catalogue import REQUESTS, Catalogue, LimitError, Limits, size_of
+from splinterjax.service.catalogue import REQUESTS, Catalogue
 from splinterjax.service.client import read_reply
 from splinterjax.service.wire import FRAME_BYTES, decode, encode
-from splinterjax.tasks.retrieval import ItemTableInfo
-from splinterjax.tasks.sets import AllBucketsRequest, ItemSetInfo, SetElements
 
 like = jax.ShapeDtypeStruct
 
@@ -128,7 +129,7 @@ def test_a_damaged_request_is_refused_or_within_the_limits(body):
     try:
         request = decode(body, REQUESTS)
         plan = CATALOGUE.plan(request)
-    except ValueError:
+    except (ValueError, TypeError):
         return
     assert size_of(request) <= len(body)
     assert size_of(plan.reply) <= CATALOGUE.limits.body
@@ -151,7 +152,6 @@ def test_a_damaged_reply_is_refused_or_intact(case):
 def test_a_damaged_description_is_refused_or_usable(body):
     try:
         catalogue = decode(body, [Catalogue])
-        catalogue.check()
     except ValueError:
         return
     for info in (catalogue.database, catalogue.items, catalogue.item_set):
@@ -199,7 +199,7 @@ def test_limits_are_applied_to_shapes_alone(request_, option):
     ],
 )
 def test_misshapen_requests_are_refused(request_):
-    with pytest.raises(ValueError, match="`splinters"):
+    with pytest.raises((ValueError, TypeError), match="`splinters"):
         CATALOGUE.plan(request_)
 
 
@@ -217,4 +217,4 @@ def test_misshapen_requests_are_refused(request_):
 )
 def test_an_impossible_description_is_refused(change, cause):
     with pytest.raises(ValueError, match=cause):
-        dataclasses.replace(CATALOGUE, **change).check()
+        decode(encode(dataclasses.replace(CATALOGUE, **change)), [Catalogue])

@@ -3,10 +3,9 @@ import numpy as np
 import pytest
 
 import splinterjax as sj
-from splinterjax.schemes import oprf
+from splinterjax.schemes import oprf, sets
 from splinterjax.schemes.entries import choose_grid
-from splinterjax.tasks import sets
-from splinterjax.tasks.members import digests
+from splinterjax.schemes.members import digests
 
 SERVER_KEY = sj.secret_key(b"s" * 32)
 MEMBERS = range(0, 80_000, 2)
@@ -90,7 +89,7 @@ def test_fingerprints_are_useless_without_the_servers_key(key, ten):
     def matches(scalar, item_set):
         held = sj.respond(key, item_set, sets.AllBucketsRequest()).words
         outputs = b"".join(oprf.evaluate(scalar, each) for each in digests(range(10), "x"))
-        fingerprints = sets._locate(outputs, 1)[1]
+        fingerprints = sets.locate(outputs, 1)[1]
         return sum(bytes(each) in np.asarray(held).tobytes() for each in fingerprints)
 
     assert matches(ten.scalar.tobytes(), ten) == 10

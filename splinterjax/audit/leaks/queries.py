@@ -12,12 +12,14 @@ from splinterjax.audit.leaks.chance import cosine_test, label_test, pairing_test
 from splinterjax.audit.leaks.reconstruction import every_estimate, unit_rows
 from splinterjax.audit.leaks.report import Leak
 from splinterjax.published import DecoySplinters, GaussianSplinters, MixtureSplinters
-from splinterjax.schemes.database import Database, DatabaseInfo
-from splinterjax.schemes.lattice import Lattice, LatticeSplinters, Layout, ring
+from splinterjax.schemes.database import DatabaseInfo
+from splinterjax.schemes.lattice import LatticeSplinters, Layout, ring
+from splinterjax.schemes.lattice.scheme import Lattice
 from splinterjax.schemes.protocol import ask, unsplint
 from splinterjax.schemes.splint import splint
 from splinterjax.schemes.statistical import Statistical
 from splinterjax.schemes.vectors import VectorSplinters
+from splinterjax.servers.database import Database
 from splinterjax.stats.mixture import Mixture, random_mixture
 
 # The paper asks for masks of large variance. This is in deviations of the data.

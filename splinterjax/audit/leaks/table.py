@@ -26,7 +26,7 @@ from splinterjax.core.checks import require_count
 from splinterjax.core.integers import ceil_div
 from splinterjax.keys import secret_key
 from splinterjax.published.labels import as_classes
-from splinterjax.schemes.database import Database
+from splinterjax.servers.database import Database
 
 _LEAST_ROWS = 32
 _MOST_ROWS = 16_384

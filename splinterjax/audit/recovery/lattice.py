@@ -7,8 +7,8 @@ from scipy.special import entr
 
 from splinterjax.audit.recovery.oracle import Oracle
 from splinterjax.keys import secret_key
-from splinterjax.schemes.database import Database
 from splinterjax.schemes.lattice import Layout
+from splinterjax.servers.database import Database
 from splinterjax.tasks.products import inner_products
 
 _BATCH = 64

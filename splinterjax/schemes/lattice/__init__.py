@@ -5,6 +5,5 @@ decrypt), `table` and `server` (the answer), `scheme` (floats to integers and ba
 """
 
 from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters, Layout, Traffic
-from splinterjax.schemes.lattice.scheme import Lattice
 
-__all__ = ["Lattice", "LatticeReply", "LatticeSplinters", "Layout", "Traffic"]
+__all__ = ["LatticeReply", "LatticeSplinters", "Layout", "Traffic"]

@@ -9,7 +9,7 @@ from splinterjax.kernels.tiles import in_tiles, materialise
 from splinterjax.keys import bind_key
 from splinterjax.keys.secret import KEY_WORDS
 from splinterjax.schemes.lattice import ring
-from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters, Layout
+from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters, Layout, receipt
 
 
 def encrypt(
@@ -64,11 +64,6 @@ def decrypt(layout: Layout, secret: Int[Array, " n"], reply: LatticeReply) -> Ar
 
     masked = ring.wide(products, secret, reply.masks.reshape(-1, ring.DEGREE))
     return lax.bitcast_convert_type(reply.bodies - packing.by_query(masked), jnp.int32)
-
-
-def receipt(seed: UInt32[Array, " 8"], masks: UInt32[Array, "groups blocks n"]) -> Array:
-    """Two words that tie a reply to its splinters."""
-    return seed[:2] + masks[:, 0, :2].sum(axis=0, dtype=jnp.uint32)
 
 
 def is_stray(seed: UInt32[Array, " 8"], reply: LatticeReply) -> Bool[Array, ""]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,10 +15,17 @@ from splinterjax.core.pytrees import pytree, static
 from splinterjax.keys.secret import KEY_WORDS
 from splinterjax.schemes.lattice.packing import Packing, choose_packing
 from splinterjax.schemes.lattice.ring import DEGREE, PACKED_WORDS
+from splinterjax.schemes.messages import (
+    Message,
+    Request,
+    require_like,
+    size_of,
+)
+from splinterjax.schemes.padding import crop_to, next_power_of_two, pad_to
 
 
 @pytree
-class LatticeSplinters:
+class LatticeSplinters(Request):
     """Ciphertexts a·s + e + query, and the seed of every a. Each group's last encrypts zero.
 
     `operation` is "scores" or "gradients" for a `Database`, "items" for an `ItemTable` and
@@ -36,9 +44,18 @@ class LatticeSplinters:
         """How many queries the reply answers, which is what a budget counts."""
         return self.queries
 
+    def answer_padded(self, respond: Callable[[Any], Any], expected: Any) -> "LatticeReply":
+        """Answer more queries that are packed as these are, and keep the first."""
+        layout = Layout(self.operation, self.count, self.dim)
+        like = layout.splinters_like(padded_queries(layout, self.queries))
+        bodies = pad_to(self.bodies, like.bodies.shape)
+        padded = respond(dataclasses.replace(like, seed=self.seed, bodies=bodies))
+        reply = jax.tree.map(lambda array, leaf: crop_to(array, leaf.shape), padded, expected)
+        return dataclasses.replace(reply, receipt=receipt(self.seed, reply.masks))
+
 
 @pytree
-class LatticeReply:
+class LatticeReply(Message):
     """Every coefficient of a′, and those of b′ that hold scores.
 
     The receipt tells the client which splinters were answered. It proves nothing.
@@ -47,6 +64,11 @@ class LatticeReply:
     masks: UInt32[Array, "*batch groups blocks n"]
     bodies: UInt32[Array, "*batch queries count"]
     receipt: UInt32[Array, "*batch 2"]
+
+
+def receipt(seed: UInt32[Array, " 8"], masks: UInt32[Array, "groups blocks n"]) -> Array:
+    """Two words that tie a reply to its splinters."""
+    return seed[:2] + masks[:, 0, :2].sum(axis=0, dtype=np.uint32)
 
 
 class Traffic(NamedTuple):
@@ -59,31 +81,6 @@ class Traffic(NamedTuple):
     def total(self) -> int:
         """Both ways together."""
         return self.up + self.down
-
-
-def require_like(message: Any, expected: Any, name: str) -> None:
-    """Refuse a message unless its class, static fields, shapes and types are those expected."""
-
-    def form(value: Any) -> Any:
-        is_array = hasattr(value, "shape") and hasattr(value, "dtype")
-        return (value.dtype, value.shape) if is_array else (type(value), value)
-
-    def describe(value: Any) -> str:
-        kind, detail = form(value)
-        return f"{kind}{list(detail)}" if kind is not type(value) else repr(value)[:40]
-
-    if type(message) is not type(expected):
-        raise TypeError(
-            f"`{name}` must be {type(expected).__name__}, not {type(message).__name__}."
-        )
-    for field in dataclasses.fields(expected):
-        pair = getattr(message, field.name), getattr(expected, field.name)
-        if form(pair[0]) != form(pair[1]):
-            found, wanted = map(describe, pair)
-            raise ValueError(
-                f"`{name}.{field.name}` must be {wanted}, not {found}. Splinters are made from "
-                "the `info` of the server that answers them, and a batch of them needs jax.vmap."
-            )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -125,4 +122,15 @@ class Layout:
     def traffic(self, queries: int) -> Traffic:
         """The bytes that a batch moves."""
         messages = self.splinters_like(queries), self.reply_like(queries)
-        return Traffic(*(sum(4 * leaf.size for leaf in jax.tree.leaves(m)) for m in messages))
+        return Traffic(*map(size_of, messages))
+
+
+@functools.lru_cache(maxsize=4096)
+def padded_queries(layout: Layout, queries: int) -> int:
+    """The most queries that are packed as these are, in up to the next power of two of groups."""
+    packing = layout.packing(max(queries, 1))
+    for groups in range(next_power_of_two(packing.groups), packing.groups - 1, -1):
+        larger = layout.packing(groups * packing.stride)
+        if dataclasses.replace(larger, queries=packing.queries) == packing:
+            return larger.queries
+    return packing.queries

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,19 +14,16 @@ from splinterjax.core.checks import raise_if
 from splinterjax.core.gradients import refuse_gradient
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.kernels.meshes import jit_on_any_mesh
+from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.client import decrypt, encrypt, is_stray
-from splinterjax.schemes.lattice.messages import (
-    LatticeReply,
-    LatticeSplinters,
-    Layout,
+from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters, Layout
+from splinterjax.schemes.lattice.table import RECORD_BITS, power_of_two
+from splinterjax.schemes.messages import (
     require_like,
 )
-from splinterjax.schemes.lattice.table import RECORD_BITS, power_of_two
+from splinterjax.schemes.metrics import split_norms
 from splinterjax.schemes.protocol import Secret
-
-if TYPE_CHECKING:
-    from splinterjax.schemes.database import DatabaseInfo
 
 # A product of two norms stays below q / 2, with a sixty-fourth to spare for rounding and noise.
 QUERY_NORM = 2.0 ** (ring.MODULUS_BITS - 1 - RECORD_BITS) * 63 / 64
@@ -40,15 +37,6 @@ BAD_EXPONENT = 2**14
 _SMALLEST_EXPONENT = -1000
 
 _L2 = tuple[Any, Any] | None
-
-
-def split_norms(rows: Array, floor: Array | float = 0.0) -> tuple[Array, Array]:
-    """Each row's norm as two factors that cannot overflow, the first at least `floor`.
-
-    The second is finite exactly when the row is.
-    """
-    largest = jnp.clip(jnp.max(jnp.abs(rows), axis=1), floor, jnp.finfo(rows.dtype).max / 8)
-    return largest, jnp.linalg.norm(rows / jnp.where(largest > 0, largest, 1)[:, None], axis=1)
 
 
 @jax.jit
@@ -162,7 +150,7 @@ class Lattice:
     """
 
     def splint(
-        self, key: Array, queries: Array, info: "DatabaseInfo"
+        self, key: Array, queries: Array, info: DatabaseInfo
     ) -> tuple[LatticeSplinters, LatticeSecret]:
         """Split float queries that are oriented for the metric."""
         l2 = (info.radius, info.offsets) if info.metric == "l2" else None

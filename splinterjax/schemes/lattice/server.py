@@ -16,8 +16,7 @@ from splinterjax.kernels.meshes import jit_on_any_mesh
 from splinterjax.kernels.tiles import in_tiles, materialise
 from splinterjax.keys import bind_key, require_secret_key
 from splinterjax.schemes.lattice import ring
-from splinterjax.schemes.lattice.client import receipt
-from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters
+from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters, receipt
 from splinterjax.schemes.lattice.packing import Packing
 from splinterjax.schemes.lattice.table import Table, tile_blocks, transform_blocks
 

@@ -130,13 +130,7 @@ def _spectrum_and_digest(table: Table) -> tuple[Array, Array]:
     return table.on_each_shard(of_shard, out_specs)(table.rows, table.exponents, None, None)
 
 
-def make_table(
-    operation: str,
-    rows: Array,
-    exponents: Array,
-    mesh: Mesh | None = None,
-    prepare: bool = True,
-) -> Table:
+def make_table(operation: str, rows: Array, exponents: Array, mesh: Mesh | None = None) -> Table:
     """A table of rows whose norms are at most 2^exponents."""
     layout = Layout(operation, *rows.shape)
     if mesh is not None:
@@ -147,7 +141,5 @@ def make_table(
         )
         rows, exponents = pad(rows, exponents)
     table = Table(rows, exponents, None, None, layout, mesh)
-    if not prepare:
-        return table
     spectrum, digest = _spectrum_and_digest(lax.stop_gradient(table))
     return Table(rows, exponents, spectrum, digest, layout, mesh)

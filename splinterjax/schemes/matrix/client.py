@@ -13,8 +13,8 @@ from splinterjax.core.arrays import ArrayLike, as_floats, matmul
 from splinterjax.core.checks import raise_if
 from splinterjax.core.pytrees import pytree
 from splinterjax.keys import require_secret_key
-from splinterjax.schemes.matrix.inverter import MatrixReply, MatrixSplinters
 from splinterjax.schemes.matrix.masks import Masks, mask
+from splinterjax.schemes.matrix.messages import MatrixReply, MatrixSplinters
 from splinterjax.schemes.matrix.numerics import Linear, over_batch, refine
 from splinterjax.schemes.matrix.rotations import rotate
 from splinterjax.schemes.matrix.verification import Operator, verify

@@ -10,7 +10,7 @@ from splinterjax.core.arrays import matmul
 from splinterjax.core.pytrees import pytree
 from splinterjax.kernels.tiles import materialise
 from splinterjax.keys import bind_key
-from splinterjax.schemes.matrix.inverter import MatrixSplinters
+from splinterjax.schemes.matrix.messages import MatrixSplinters
 from splinterjax.schemes.matrix.numerics import minus_product, over_batch
 from splinterjax.schemes.matrix.rotations import Rotation, normals_needed, rotate, rotation_from
 from splinterjax.schemes.matrix.verification import PROBES, probes_from

@@ -6,7 +6,7 @@ from jax import Array
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.schemes.matrix.inverter import MatrixReply, MatrixSplinters
+from splinterjax.schemes.matrix.messages import MatrixReply, MatrixSplinters
 from splinterjax.schemes.matrix.numerics import invert, minus_product, refine
 
 

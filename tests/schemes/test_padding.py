@@ -3,7 +3,8 @@ import dataclasses
 import pytest
 
 from splinterjax.schemes.lattice import Layout
-from splinterjax.service.padding import padded_queries, padded_size
+from splinterjax.schemes.lattice.messages import padded_queries
+from splinterjax.schemes.matrix.messages import padded_size
 
 
 @pytest.mark.parametrize(("count", "dim", "most"), [(9000, 384, 16), (384, 9000, 16), (40, 3, 20)])

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splinterjax.tasks.members import digests
+from splinterjax.schemes.members import digests
 
 # Values in one row are equal, and no others.
 EQUAL = [

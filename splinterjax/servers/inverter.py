@@ -1,4 +1,4 @@
-"""The messages of the matrix scheme, and the server that answers them."""
+"""The server that inverts matrix splinters."""
 
 from typing import Any
 
@@ -9,30 +9,10 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import float_type, matmul
 from splinterjax.core.pytrees import pytree
+from splinterjax.schemes.matrix.messages import InverterInfo, MatrixReply, MatrixSplinters
 from splinterjax.schemes.matrix.numerics import invert, over_batch
 
 _MAX_NEWTON_STEPS = 4
-
-
-@pytree
-class MatrixSplinters:
-    """Z₁ and Z₂. The private matrix is a secret combination of them."""
-
-    large: Float[Array, "*batch n n"]
-    small: Float[Array, "*batch k k"]
-
-
-@pytree
-class MatrixReply:
-    """The inverse of each splinter, with its shape and type."""
-
-    large: Float[Array, "*batch n n"]
-    small: Float[Array, "*batch k k"]
-
-
-@pytree
-class InverterInfo:
-    """Says that a server inverts matrices. A client needs to know nothing more of it."""
 
 
 @pytree
@@ -51,20 +31,9 @@ class Inverter:
 
     def respond(self, key: Array, splinters: Any) -> MatrixReply:
         """Invert both splinters. Nothing here is random, so `key` is unused."""
-        if not isinstance(splinters, MatrixSplinters):
-            raise TypeError(f"An Inverter cannot answer {type(splinters).__name__}.")
-        large, small = splinters.large, splinters.small
-        square = all(z.ndim >= 2 and z.shape[-1] == z.shape[-2] > 0 for z in (large, small))
-        if not (square and large.shape[:-2] == small.shape[:-2] and small.shape <= large.shape):
-            raise ValueError(
-                "`splinters` must have shapes (..., n, n) and (..., k, k) with 1 ≤ k ≤ n, "
-                f"not {large.shape} and {small.shape}."
-            )
-        if not large.dtype == small.dtype == float_type(large):
-            raise TypeError(
-                "`splinters` must both be float32, or float64 where the server has "
-                f"jax_enable_x64 on, not {large.dtype} and {small.dtype}."
-            )
+        self.info.reply_like(splinters)
+        if splinters.large.dtype != float_type(splinters.large):
+            raise TypeError("`splinters` may be float64 only where jax_enable_x64 is on.")
         return _answer(splinters)
 
 

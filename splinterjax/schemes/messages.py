@@ -1,0 +1,126 @@
+"""What every message knows of itself, so that a service needs to know no scheme."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from splinterjax.core.pytrees import pytree, static
+
+# Set items and real-valued splinters are far smaller than queries, so a batch holds more of them.
+SMALL_SLOTS = 32
+
+
+class LimitError(ValueError):
+    """A request is past one of the server's stated limits."""
+
+
+class NotAllowedError(PermissionError, ValueError):
+    """A request is of a kind that the owner of the data has not allowed."""
+
+
+@pytree
+class Limits:
+    """The most bytes of arrays in a request or a reply, slots in a batch, and rows in a matrix."""
+
+    body: int = static(default=2**29)
+    batch: int = static(default=4096)
+    matrix: int = static(default=4096)
+
+
+class Message:
+    """A dataclass pytree that travels between a client and a server."""
+
+    def require_valid(self) -> None:
+        """Refuse values that no honest sender has. Whatever comes off the wire must pass."""
+
+
+class Request(Message, abc.ABC):
+    """Splinters, or anything else that a server answers. `operation` says which `Info` does."""
+
+    operation: str
+
+    @property
+    @abc.abstractmethod
+    def slots(self) -> int:
+        """How many answers the reply holds, which is what a budget counts."""
+
+    def require_within(self, limits: Limits) -> None:
+        """Refuse, from shapes alone, more work than a service takes at once."""
+        require_at_most(self.slots, limits.batch, "The batch", "--max-batch")
+
+    def answer_padded(self, respond: Callable[[Any], Any], expected: Any) -> Any:
+        """The reply, of the `expected` shapes, from calls of `respond` that have few shapes.
+
+        XLA compiles and keeps one program for each shape. So a service pads a request to the next
+        of a few sizes, and cuts the padding's answers from the reply.
+        """
+        return respond(self)
+
+
+class Info(Message, abc.ABC):
+    """What a server publishes about one thing that it holds."""
+
+    requests: ClassVar[tuple[type[Request], ...]]
+    operations: ClassVar[tuple[str, ...]]
+
+    @abc.abstractmethod
+    def reply_like(self, request: Any) -> Any:
+        """The reply, with shapes and types for leaves; an error if `request` gets none."""
+
+    @abc.abstractmethod
+    def examples(self) -> list[Request]:
+        """The smallest request of each kind, with shapes and types for leaves, to warm up on."""
+
+    def price(self, request: Request) -> int:
+        """The slots that a budget pays for the reply."""
+        return request.slots
+
+
+def size_of(message: Any) -> int:
+    """The bytes of a message's arrays, which may be mere shapes and types."""
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(message))
+
+
+def require_at_most(amount: int, limit: int, subject: str, option: str) -> None:
+    """Refuse an amount past a limit, and name the option that sets it."""
+    if amount > limit:
+        raise LimitError(
+            f"{subject} is {amount:,}, over the server's limit of {limit:,}. "
+            f"Send less at a time, or have the operator raise {option}."
+        )
+
+
+def require_finite(message: Message) -> None:
+    """Refuse a message of floats unless all of them are finite."""
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(message)):
+        raise ValueError(f"{type(message).__name__} holds NaN or infinity, and must be finite.")
+
+
+def require_like(message: Any, expected: Any, name: str) -> None:
+    """Refuse a message unless its class, static fields, shapes and types are those expected."""
+
+    def form(value: Any) -> Any:
+        is_array = hasattr(value, "shape") and hasattr(value, "dtype")
+        return (value.dtype, value.shape) if is_array else (type(value), value)
+
+    def describe(value: Any) -> str:
+        kind, detail = form(value)
+        return f"{kind}{list(detail)}" if kind is not type(value) else repr(value)[:40]
+
+    if type(message) is not type(expected):
+        raise TypeError(
+            f"`{name}` must be {type(expected).__name__}, not {type(message).__name__}."
+        )
+    for field in dataclasses.fields(expected):
+        pair = getattr(message, field.name), getattr(expected, field.name)
+        if form(pair[0]) != form(pair[1]):
+            found, wanted = map(describe, pair)
+            raise ValueError(
+                f"`{name}.{field.name}` must be {wanted}, not {found}. Splinters are made from "
+                "the `info` of the server that answers them, and a batch of them needs jax.vmap."
+            )

@@ -1,0 +1,1 @@
+"""What a server holds: databases, item tables, sets and the inverter."""
