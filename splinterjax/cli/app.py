@@ -1,11 +1,14 @@
 """The `splinterjax` command: its subcommands, and how their errors reach the user."""
 
+import errno
 import gc
 import importlib
 import io
 import os
+import re
 import signal
 import sys
+import traceback
 from typing import Annotated, NoReturn
 
 import typer
@@ -19,7 +22,11 @@ _COMMANDS = {
     "token": "Create, list and revoke a server's tokens.",
     "audit": "Measure what each party can learn.",
 }
-_WITH_EXTRA = ("serve", "audit")
+_EXTRAS = {"serve": "serve", "audit": "audit", "train": "audit"}
+_WITHOUT_JAX = ("token",)
+# Exit statuses. 1 is kept for a decoy that missed τ.
+_BAD_INPUT, _DISK_FAILURE, _BUG = 2, 3, 4
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
 _SHOW_CURSOR = b"\x1b[?25h\n"  # progress bars hide it
 
 
@@ -77,9 +84,10 @@ def _start(command: str | None) -> typer.Typer:
     app = create_app(command)
     gc.freeze()
     gc.enable()
-    if command not in (None, "token"):
-        from splinterjax.cli.runtime import remember_programs
+    if command and command not in _WITHOUT_JAX:
+        from splinterjax.cli.runtime import remember_programs, share_the_gpu
 
+        share_the_gpu()
         remember_programs()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A result that was paid for must print, whatever the terminal can show.
@@ -87,19 +95,32 @@ def _start(command: str | None) -> typer.Typer:
     return app
 
 
-def _fail(cause: object) -> NoReturn:
-    print(f"error: {cause}", file=sys.stderr)
-    sys.exit(2)
+def _explain(error: Exception, command: str | None) -> tuple[str, int]:
+    """What to tell the user, and the exit status."""
+    if isinstance(error, OSError) and (error.filename or error.errno in _DISK_ERRORS):
+        return f"{error.filename or 'Cannot write'}: {error.strerror}", _DISK_FAILURE
+    if isinstance(error, ValueError | TypeError | OSError):
+        return str(error), _BAD_INPUT
+    if isinstance(error, MemoryError) or re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)):
+        return f"This job does not fit in memory. {error}".splitlines()[0], _BAD_INPUT
+    if isinstance(error, ModuleNotFoundError) and command in _EXTRAS:
+        install = f"pip install 'splinterjax[{_EXTRAS[command]}]'"
+        return f"This needs {error.name}, from an extra: {install}", _BAD_INPUT
+    traceback.print_exception(error)
+    return "This is a fault in splinterjax. Please report it.", _BUG
 
 
 def main() -> None:
-    """Run the command. Bad input gives one line and exit status 2."""
+    """Run the command. A failure gives one line, and an exit status that tells its kind."""
     command = next((word for word in sys.argv[1:] if word in _COMMANDS), None)
     try:
-        _start(command)()
-    except (ValueError, TypeError, OSError) as error:
-        _fail(error)
-    except ModuleNotFoundError as error:
-        if command not in _WITH_EXTRA:
-            raise
-        _fail(f"This needs {error.name}, from an extra: pip install 'splinterjax[{command}]'")
+        try:
+            _start(command)()
+        finally:
+            sys.stdout.flush()
+    except Exception as error:
+        message, status = _explain(error, command)
+        print(f"error: {message}", file=sys.stderr)
+        if status == _DISK_FAILURE:
+            sys.stdout = io.StringIO()  # or Python tries a failed flush again, with its own status
+        sys.exit(status)

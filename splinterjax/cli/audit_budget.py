@@ -6,12 +6,23 @@ from typing import Annotated, Literal
 import typer
 from rich.console import Console
 
-from splinterjax.cli.tables import LabelOption, TableFile, read_table
+from splinterjax.cli.plots import require_plot_path, save_plot
+from splinterjax.cli.tables import (
+    DecimalOption,
+    HeaderOption,
+    IgnoreOption,
+    LabelOption,
+    TableFile,
+    read_table,
+)
 
 
 def budget(
     file: TableFile,
     label: LabelOption = None,
+    ignore: IgnoreOption = None,
+    header: HeaderOption = None,
+    decimal: DecimalOption = None,
     mode: Annotated[
         Literal["labelled", "shuffled", "mixture"],
         typer.Option(help="A plain reply: all scores in order, all shuffled, or one at random."),
@@ -37,11 +48,8 @@ def budget(
     """Find query budgets that give your records away, by simulating a server in memory."""
     from splinterjax.audit import audit_budget
 
-    if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
-        raise ValueError(
-            f"--plot must name a .png, .svg or .pdf in an existing folder, not {plot}."
-        )
-    records = read_table(file, label).values
+    require_plot_path(plot)
+    records = read_table(file, label, ignore, header, decimal).values
     with Console(stderr=True).status("Reading the records") as status:
         report = audit_budget(
             records,
@@ -56,4 +64,4 @@ def budget(
         )
     print(report)
     if plot:
-        report.plot().savefig(plot)
+        save_plot(report.plot(), plot)

@@ -11,7 +11,13 @@ import numpy as np
 import typer
 from rich.console import Console
 
-from splinterjax.cli.tables import LabelOption, read_table
+from splinterjax.cli.tables import (
+    DecimalOption,
+    HeaderOption,
+    IgnoreOption,
+    LabelOption,
+    read_table,
+)
 from splinterjax.cli.train import ComponentsOption, SeedOption, TauOption
 from splinterjax.core.integers import ceil_div
 from splinterjax.decoys import fit_decoy
@@ -49,6 +55,9 @@ def demo(
         typer.Argument(exists=True, dir_okay=False, help="A table. Without one, it makes one up."),
     ] = None,
     label: LabelOption = None,
+    ignore: IgnoreOption = None,
+    header: HeaderOption = None,
+    decimal: DecimalOption = None,
     components: ComponentsOption = 8,
     tau: TauOption = 0.05,
     seed: SeedOption = 0,
@@ -60,7 +69,7 @@ def demo(
         print("No file given, so this generates a table from a random mixture.")
         rows = np.asarray(random_mixture(table_key, 10, components).sample(table_key, 10_000))
     else:
-        rows = read_table(file, label).values
+        rows = read_table(file, label, ignore, header, decimal).values
     print(f"Table: {len(rows):,} rows of {rows.shape[1]}, on {jax.devices()[0].device_kind}")
 
     with _stage("Fitting the target"):

@@ -4,11 +4,14 @@ import gzip
 import zlib
 from pathlib import Path
 
+from splinterjax.cli.limits import require_memory
+
 
 def read_text(path: Path) -> tuple[str, list[str]]:
     """The text, and a note of its encoding unless that is UTF-8. A .gz file is unpacked."""
     from bs4 import UnicodeDammit
 
+    require_memory(3 * path.stat().st_size, "reading it as text", "Save it as .npy or Parquet.")
     data = path.read_bytes()
     try:
         data = gzip.decompress(data) if path.suffix.lower() == ".gz" else data

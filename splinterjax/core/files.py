@@ -1,8 +1,11 @@
 """Writing files atomically, and arrays as safetensors with a format version."""
 
 import contextlib
+import errno
 import json
 import os
+import re
+import shutil
 import uuid
 import zlib
 from collections.abc import Iterator
@@ -14,25 +17,57 @@ import safetensors
 import safetensors.numpy
 
 FORMAT_VERSION = 1
+_PARTIAL = f".*.{'[0-9a-f]' * 32}.partial"
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextlib.contextmanager
 def atomically(path: str | os.PathLike) -> Iterator[Path]:
-    """A file to write in place of `path`. After any crash, `path` is all old or all new."""
-    path = Path(path)
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}.")
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    """A file to write in place of `path`. After any crash, `path` is all old or all new.
+
+    An old file keeps its permissions, and a failure of the disk names `path`.
+    """
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: there is no folder {Path(path).parent}.")
+    if target.exists() and not target.is_file():
+        raise ValueError(f"Cannot write {path}: it is not an ordinary file.")
+    # A folder also catches the temporary files that the writer makes for itself.
+    scratch = target.with_name(f".{target.name[:40]}.{uuid.uuid4().hex}.partial")
+    partial = scratch / target.name
     try:
+        scratch.mkdir(0o700)
         partial.touch()
-        usual = partial.stat().st_mode
+        mode = (target if target.exists() else partial).stat().st_mode
         yield partial
-        partial.chmod(usual)  # safetensors makes its files private
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
+        _sync(partial)
+        partial.chmod(mode)
+        partial.replace(target)
+        with contextlib.suppress(OSError):  # Windows and some network disks sync no folders
+            _sync(target.parent)
+    except OSError as error:
+        is_ours = error.filename is None or str(scratch) in str(error.filename)
+        if is_ours and not isinstance(error, ConnectionError | TimeoutError):
+            raise OSError(error.errno or errno.EIO, error.strerror or error, str(path)) from None
+        raise
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove_partials(folder: Path) -> None:
+    """Remove what killed writers left in `folder`. No other writer may be at work there."""
+    for leftover in folder.glob(_PARTIAL):
+        if leftover.is_dir():
+            shutil.rmtree(leftover)
+        else:
+            leftover.unlink()
 
 
 def _checksum(tensors: dict[str, np.ndarray]) -> str:
@@ -44,7 +79,12 @@ def write_tensors(path: str | os.PathLike, kind: str, arrays: dict[str, Any]) ->
     tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     metadata = {"splinterjax": str(FORMAT_VERSION), "kind": kind, "crc32": _checksum(tensors)}
     with atomically(path) as partial:
-        safetensors.numpy.save_file(tensors, partial, metadata)
+        try:
+            safetensors.numpy.save_file(tensors, partial, metadata)
+        except safetensors.SafetensorError as error:
+            if not (found := re.search(r"os error (\d+)", str(error))):
+                raise
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
 
 
 def read_tensors(path: str | os.PathLike) -> tuple[str, dict[str, np.ndarray]]:

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from importlib import metadata
@@ -10,11 +11,10 @@ from splinterjax.cli.app import create_app
 COMMANDS = ["demo", "train", "serve", "query", "token", "audit"]
 
 
-def run(prelude, *arguments):
+def run(prelude, *arguments, **options):
     script = f"import sys; {prelude}; from splinterjax.cli.app import main; main()"
-    return subprocess.run(
-        [sys.executable, "-c", script, *arguments], capture_output=True, text=True
-    )
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+    return subprocess.run([sys.executable, "-c", script, *arguments], **options)
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -44,3 +44,18 @@ def test_a_missing_extra_is_named(tmp_path):
     result = run("sys.modules['uvicorn'] = None", "serve", *options)
     assert result.returncode == 2
     assert result.stderr.endswith("uvicorn, from an extra: pip install 'splinterjax[serve]'\n")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux")
+def test_output_that_cannot_be_written_is_a_failure_of_the_disk():
+    with open("/dev/full", "w") as full:
+        result = run("pass", "--version", stdout=full)
+    assert result.returncode == 3
+    assert result.stderr == "error: Cannot write: No space left on device\n"
+
+
+@pytest.mark.parametrize(("error", "status"), [("MemoryError()", 2), ("KeyError()", 4)])
+def test_no_failure_has_the_status_of_a_missed_tau(error, status):
+    prelude = f"import splinterjax.cli.app as app; app._start = lambda _: exec('raise {error}')"
+    result = run(prelude)
+    assert (result.returncode, "Traceback" in result.stderr) == (status, status == 4)
