@@ -12,22 +12,21 @@ import numpy as np
 import splinterjax as sj
 from benchmarks.serving import running
 from splinterjax.schemes.matrix import MatrixSplinters
-from splinterjax.schemes.sets import SetElements
 from splinterjax.service.wire import encode
 
 # The generator of ristretto255.
 POINT = bytes.fromhex("e2f2ae0a6abc4e71a884a961c500515f58e30b6aa582dd8db6a65945e08d2d76")
 
 
-def random_request(rng, layouts):
+def random_request(rng, database, table, members):
     """Random bits stand for ciphertexts, so that this process compiles nothing."""
-    kind = rng.integers(len(layouts) + 2)
-    size = int(2 ** rng.uniform(0, 8))
-    if kind < len(layouts):
-        like = layouts[kind].splinters_like(size)
+    kind, size = rng.integers(4), int(2 ** rng.uniform(0, 8))
+    if kind < 2:
+        rows = table.rows(table.grid.layout.splinters_like(size))
+        like = rows if kind else database.layout("scores").splinters_like(size)
         return jax.tree.map(lambda leaf: rng.integers(2**32, size=leaf.shape, dtype="u4"), like)
-    if kind == len(layouts):
-        return SetElements(np.frombuffer(POINT * size, np.uint8).reshape(size, -1))
+    if kind == 2:
+        return members.elements(np.frombuffer(POINT * size, np.uint8).reshape(size, -1))
     batch, dtype = rng.integers(1, 3, size=rng.integers(3)), rng.choice(["f4", "f8"])
     shapes = [(*batch, n, n) for n in (size, min(size, 4))]
     return MatrixSplinters(*(rng.normal(size=shape).astype(dtype) for shape in shapes))
@@ -47,14 +46,13 @@ def main():
         holds = records, "--items", items, "--set", items, "--inverter"
         with running(folder, *holds, "--budget", 10**9) as server:
             token = server.state.create_token("soak")
-            database, table, *_ = sj.connect(server.url, token=token).info
-            layouts, statuses = [database.layout("scores"), table.grid.layout], Counter()
+            infos, statuses = sj.connect(server.url, token=token).info[:3], Counter()
             print("| Requests | Resident MiB | Statuses |\n| --- | --- | --- |")
             for done in range(total + 1):
                 if done % max(total // 10, 1) == 0:
                     resident = resident_mebibytes(server.process)
                     print(f"| {done} | {resident} | {dict(statuses)} |", flush=True)
-                body, is_bad = encode(random_request(rng, layouts)), done % 10 == 9
+                body, is_bad = encode(random_request(rng, *infos)), done % 10 == 9
                 status, _ = server.post(token, body[: rng.integers(len(body))] if is_bad else body)
                 assert status == (400 if is_bad else 200)
                 statuses[status] += 1

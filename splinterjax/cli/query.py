@@ -135,7 +135,7 @@ def _search(queries: np.ndarray, server: RemoteServer, k: int, fetch: bool) -> R
 
 def _fetch(indices: np.ndarray, server: RemoteServer) -> np.ndarray:
     def texts(*arguments: Any) -> np.ndarray:
-        items = retrieve(*arguments)
+        items: Any = retrieve(*arguments)
         return np.array([item.decode(errors="backslashreplace") for item in items], object)
 
     count = server.catalogue.info("items").count

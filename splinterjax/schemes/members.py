@@ -1,4 +1,4 @@
-"""One byte string for each value that a set can hold, the same for equal values."""
+"""Reading the items and indices that users pass, and giving equal values one digest."""
 
 import hashlib
 import math
@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 from jax import Array
+
+from splinterjax.core.checks import raise_if
 
 _EXACT_INTEGERS = 2**53
 _TAGGED_FLOAT = np.dtype([("tag", "S1"), ("value", "<f8")])
@@ -48,20 +50,57 @@ def _encode(item: Any) -> bytes:
     if isinstance(item, list | tuple):
         return _sized(b"r", b"".join(map(_encode, item)))
     if isinstance(item, np.ndarray | np.generic | Array):
+        if np.ma.is_masked(item):
+            raise ValueError("it is masked")
         return _array(np.asarray(item))
     raise TypeError(f"it is {type(item).__name__}, not text, bytes, a number or a row of them")
 
 
-def digests(items: Iterable[Any], name: str) -> list[bytes]:
-    """A digest of each item. Numbers match by value, and text matches its UTF-8 bytes."""
-    # Arrays and data frames are collections of rows.
-    values: Any = np.asarray(items) if hasattr(items, "__array__") else items
+def _unmasked(values: Any, name: str) -> np.ndarray:
+    # As bytes, the mask of an array with named fields is like any other.
+    if isinstance(values, np.ma.MaskedArray) and b"\1" in values.mask.tobytes():
+        raise ValueError(f"`{name}` has masked entries. Drop them, or fill them in.")
+    return np.asarray(values)
+
+
+def _rows(values: Any, name: str) -> Any:
+    array = _unmasked(values, name)
+    return array.tolist() if array.ndim == 1 and array.dtype.kind in "biuf" else array
+
+
+def as_items(items: Any, name: str) -> Iterable[Any]:
+    """A collection's items. Those of an array or a data frame are its rows.
+
+    A frame is read column by column, since one array for all of it would round 64-bit integers.
+    With only one column, its items are that column's values.
+    """
+    if (names := getattr(items, "column_names", getattr(items, "columns", None))) is not None:
+        if len(set(names)) < len(names):
+            raise ValueError(f"The columns of `{name}` must have different names.")
+        columns = [_rows(items[column], name) for column in names]
+        return columns[0] if len(columns) == 1 else zip(*columns, strict=True)
+    values = _rows(items, name) if hasattr(items, "__array__") else items
     if isinstance(items, str | bytes | bytearray) or not np.iterable(values):
         raise TypeError(f"`{name}` must be a collection of items; put a single one in a list.")
-    if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biuf":
-        values = values.tolist()
+    return values
+
+
+def as_indices(indices: Any, count: int) -> np.ndarray:
+    """Positions among `count` items, of any shape."""
+    wanted = _unmasked(indices, "indices")
+    if wanted.size and wanted.dtype.kind not in "iu":
+        raise TypeError(f"`indices` must be integers of at most 64 bits, not {wanted.dtype}.")
+    raise_if(
+        ((wanted < 0) | (wanted >= count)).reshape(-1),
+        f"The index at position {{index}} is out of range: the table has {count} items.",
+    )
+    return wanted.astype(np.int64)
+
+
+def digests(items: Iterable[Any], name: str) -> list[bytes]:
+    """A digest of each item. Numbers match by value, and text matches its UTF-8 bytes."""
     found = []
-    for position, item in enumerate(values):
+    for position, item in enumerate(as_items(items, name)):
         try:
             found.append(hashlib.sha256(_encode(item)).digest())
         except (TypeError, ValueError) as error:

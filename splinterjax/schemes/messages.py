@@ -19,6 +19,10 @@ class LimitError(ValueError):
     """A request is past one of the server's stated limits."""
 
 
+class OutdatedError(ValueError):
+    """A request cannot be answered, since the data has changed. One from a newer `info` can."""
+
+
 class NotAllowedError(PermissionError, ValueError):
     """A request is of a kind that the owner of the data has not allowed."""
 
@@ -30,6 +34,12 @@ class Limits:
     body: int = static(default=2**29)
     batch: int = static(default=4096)
     matrix: int = static(default=4096)
+
+    def longest_batch(self, most: int, traffic: Callable[[int], tuple[int, int]]) -> int:
+        """A batch of up to `most` whose bytes each way, by `traffic`, fit in a body."""
+        while most > 1 and max(traffic(most)) > self.body:
+            most //= 2
+        return most
 
 
 class Message:
@@ -67,6 +77,8 @@ class Info(Message, abc.ABC):
 
     requests: ClassVar[tuple[type[Request], ...]]
     operations: ClassVar[tuple[str, ...]]
+    # The count of a budget to which its requests' slots are charged.
+    account: ClassVar[str] = "queries"
 
     @abc.abstractmethod
     def reply_like(self, request: Any) -> Any:
@@ -75,10 +87,6 @@ class Info(Message, abc.ABC):
     @abc.abstractmethod
     def examples(self) -> list[Request]:
         """The smallest request of each kind, with shapes and types for leaves, to warm up on."""
-
-    def price(self, request: Request) -> int:
-        """The slots that a budget pays for the reply."""
-        return request.slots
 
 
 def size_of(message: Any) -> int:

@@ -7,25 +7,64 @@ import contextlib
 import functools
 import hashlib
 import os
+import tempfile
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
+
+import jax
+import numpy as np
+
+from splinterjax.core.checks import is_concrete
+from splinterjax.keys import bind_key
 
 ELEMENT_BYTES = 32
 
 _CONTEXT = b"OPRFV1-\x00-ristretto255-SHA512"
 _TASK_LENGTH = 512
+_importing = threading.Lock()
 
 
 @functools.cache
 def _sodium() -> Any:
-    # Imported late, because rbcl unpacks libsodium to a temporary file, which it leaves behind.
-    import rbcl
-    from rbcl._sodium import lib_path
-
-    with contextlib.suppress(OSError):
-        os.unlink(lib_path)
+    """rbcl, whose import unpacks libsodium to a temporary file and would leave it behind."""
+    with _importing:
+        usual, tempfile.tempdir = tempfile.tempdir, (folder := tempfile.mkdtemp())
+        try:
+            import rbcl
+        except OSError as error:
+            raise OSError(
+                f"Cannot load libsodium, which items and sets need: {error}. On Linux it needs "
+                "glibc 2.33, and a temporary folder (TMPDIR) that is not mounted noexec."
+            ) from None
+        finally:
+            tempfile.tempdir = usual
+            # Another thread may have put a file of its own there meanwhile.
+            with contextlib.suppress(OSError):
+                for library in Path(folder).glob("*.so"):
+                    library.unlink()
+                os.rmdir(folder)
     return rbcl
+
+
+def key_bytes(key: jax.Array, label: str) -> bytes:
+    """32 secret bytes that follow from a secret key and a label."""
+    bound = bind_key(key, label)
+    if not is_concrete(bound):
+        raise TypeError("Items and sets hold bytes, so use them outside jit and vmap.")
+    return np.asarray(jax.random.key_data(bound), "<u4").tobytes()
+
+
+def to_array(elements: list[bytes]) -> np.ndarray:
+    """Elements as the rows of a message's array."""
+    return np.frombuffer(b"".join(elements), np.uint8).reshape(-1, ELEMENT_BYTES)
+
+
+def from_array(elements: np.ndarray) -> list[bytes]:
+    """The inverse of `to_array`."""
+    return [row.tobytes() for row in np.asarray(elements)]
 
 
 def _expand(message: bytes, domain: bytes) -> bytes:
@@ -78,16 +117,15 @@ def evaluate(key: bytes, message: bytes) -> bytes:
     return _finish(message, blind(key, message))
 
 
-def in_parallel(step: Callable[..., bytes], *columns: Sequence[bytes]) -> bytes:
-    """`step` across `columns`, with the results joined. libsodium releases the GIL."""
+def in_parallel(step: Callable[..., bytes], *columns: Sequence[Any]) -> list[bytes]:
+    """`step` across `columns`. libsodium releases the GIL."""
 
-    def task(start: int) -> bytes:
-        return b"".join(map(step, *(column[start : start + _TASK_LENGTH] for column in columns)))
+    def task(start: int) -> list[bytes]:
+        return list(map(step, *(column[start : start + _TASK_LENGTH] for column in columns)))
 
     starts = range(0, len(columns[0]), _TASK_LENGTH)
     if len(starts) <= 1:
         return task(0)
-    _sodium()
     # The Python between calls is about a sixth of the work, so more threads would only queue.
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
-        return b"".join(pool.map(task, starts))
+        return [result for results in pool.map(task, starts) for result in results]

@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 from jax import Array
 
 from splinterjax.keys import bind_key
+from splinterjax.schemes.messages import Limits
 
 Info = TypeVar("Info")
 
@@ -23,7 +24,10 @@ class Secret(abc.ABC):
 
 @runtime_checkable
 class Server(Protocol):
-    """Anything that answers splinters, in this process or on another machine."""
+    """Anything that answers splinters, in this process or on another machine.
+
+    One that bounds its requests also has `limits`, which `limits_of` reads.
+    """
 
     @property
     def info(self) -> Any:
@@ -46,6 +50,11 @@ def select_info(info: Any, kind: type[Info]) -> Info:
 def server_info(server: Server, kind: type[Info]) -> Info:
     """What a task needs to know of `server`, or an error if it holds no such thing."""
     return select_info(_require_server(server).info, kind)
+
+
+def limits_of(server: Server) -> Limits | None:
+    """The most that one request to `server` may ask, or None if it takes any size."""
+    return getattr(server, "limits", None)
 
 
 def _require_server(server: Any) -> Server:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from splinterjax.core.checks import require_choice
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.schemes.database import DatabaseInfo
-from splinterjax.schemes.items import ItemTableInfo
+from splinterjax.schemes.lookup import ItemSetInfo, ItemTableInfo
 from splinterjax.schemes.matrix import InverterInfo
 from splinterjax.schemes.messages import (
     Info,
@@ -15,7 +15,6 @@ from splinterjax.schemes.messages import (
     require_at_most,
     size_of,
 )
-from splinterjax.schemes.sets import ItemSetInfo
 
 _INFOS: dict[str, type[Info]] = {
     "database": DatabaseInfo,
@@ -70,7 +69,7 @@ class Catalogue(Message):
         request.require_within(self.limits)
         for name, message in (("request", request), ("reply", reply)):
             require_at_most(size_of(message), self.limits.body, f"The {name}'s size", "--max-body")
-        return Plan(holding, info.price(request), reply)
+        return Plan(holding, request.slots, reply)
 
     def require_valid(self) -> None:
         """Refuse an edition that a header cannot carry."""

@@ -1,23 +1,30 @@
 """Fetching items from a server's table without saying which."""
 
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 from jax import Array
 
 from splinterjax.core.arrays import ArrayLike
-from splinterjax.core.checks import is_concrete, raise_if
+from splinterjax.core.checks import is_concrete
 from splinterjax.keys import require_secret_key
-from splinterjax.schemes.entries import fetch
-from splinterjax.schemes.items import ItemTableInfo
+from splinterjax.schemes.items import name_of, unseal
+from splinterjax.schemes.lookup import ItemTableInfo
+from splinterjax.schemes.members import as_indices
+from splinterjax.schemes.messages import OutdatedError
 from splinterjax.schemes.protocol import Server, server_info
+from splinterjax.tasks.lookup import evaluate, fetch
+
+Items: TypeAlias = bytes | list["Items"] | None
+_MOST_TRIES = 4
 
 
-def retrieve(key: Array, indices: ArrayLike, table: Server) -> Any:
+def retrieve(key: Array, indices: ArrayLike, table: Server) -> Items:
     """The items at `indices`, exactly. The server learns only how many were asked for.
 
     A list of indices gives a list of bytes, a single index gives bytes, and an array such as
-    `nearest`'s gives nested lists. Since the result is not an array, this cannot run under `jit`.
+    `nearest`'s gives nested lists. An item that was removed is None. Since the result is not an
+    array, this cannot run under `jit`.
 
     >>> table = sj.ItemTable.from_items(["first", b"second", ""])
     >>> sj.retrieve(sj.secret_key(), [1, 0], table)
@@ -26,13 +33,20 @@ def retrieve(key: Array, indices: ArrayLike, table: Server) -> Any:
     key, info = require_secret_key(key), server_info(table, ItemTableInfo)
     if not is_concrete(key, indices):
         raise TypeError("`retrieve` returns bytes, so call it outside jit and vmap.")
-    wanted = np.asarray(indices)
-    if wanted.size and wanted.dtype.kind not in "iu":
-        raise TypeError(f"`indices` must be integers of at most 64 bits, not {wanted.dtype}.")
-    flat = wanted.reshape(-1)
-    raise_if(
-        (flat < 0) | (flat >= info.count),
-        f"The index at position {{index}} is out of range: the table has {info.count} items.",
-    )
-    found = fetch(key, info.grid, flat.astype(int), table)
-    return np.array(found, object).reshape(wanted.shape).tolist()
+    wanted = as_indices(indices, info.count)
+    if not wanted.size:
+        return wanted.tolist()
+    flat = wanted.reshape(-1).tolist()
+    names = list(map(name_of, flat))
+    # The rows come first, since they are free. A table that grows meanwhile moves its entries.
+    for tries_left in reversed(range(_MOST_TRIES)):
+        try:
+            entries = fetch(key, table, info, flat, names)
+            break
+        except OutdatedError:
+            if not tries_left:
+                raise
+            info = server_info(table, ItemTableInfo)
+    # Removed items are paid for too, or the server would see that one of them was wanted.
+    keys = [None] * len(names) if info.public else evaluate(key, table, info, names)
+    return np.array(list(map(unseal, entries, keys)), object).reshape(wanted.shape).tolist()

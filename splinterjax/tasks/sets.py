@@ -4,7 +4,6 @@ The set is stored as fingerprints under the server's oblivious PRF, in buckets. 
 PRF evaluated at its items, then looks in their buckets, fetched privately or all together.
 """
 
-import hashlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,29 +11,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool
 
-from splinterjax.keys import require_secret_key, secret_key
-from splinterjax.schemes import oprf
-from splinterjax.schemes.entries import fetch
+from splinterjax.keys import require_secret_key
+from splinterjax.schemes.lookup import ItemSetInfo
 from splinterjax.schemes.members import digests
-from splinterjax.schemes.messages import (
-    require_like,
-)
-from splinterjax.schemes.protocol import Server, ask, server_info
-from splinterjax.schemes.sets import (
-    AllBucketsRequest,
-    ItemSetInfo,
-    from_message,
-    key_bytes,
-    locate,
-    split,
-    to_message,
-)
-
-
-def _ask(key: Array, server: Server, info: ItemSetInfo, request: Any) -> Any:
-    reply = ask(key, server, request)
-    require_like(reply, info.reply_like(request), "reply")
-    return reply
+from splinterjax.schemes.protocol import Server, server_info
+from splinterjax.schemes.sets import locate
+from splinterjax.tasks.lookup import evaluate, fetch
 
 
 def contains(key: Array, items: Iterable[Any], item_set: Server) -> Bool[np.ndarray, " items"]:
@@ -51,25 +33,11 @@ def contains(key: Array, items: Iterable[Any], item_set: Server) -> Bool[np.ndar
     inputs = digests(items, "items")
     if not inputs:
         return np.zeros(0, bool)
-    # Bound to the whole batch: a reused key shows only that two batches were equal.
-    entropy = hashlib.shake_256(b"".join([key_bytes(key, "contains"), *inputs]))
-    spare, *uniform = split(entropy.digest(64 * (len(inputs) + 1)), 64)
-    key, blinds = secret_key(spare[:32]), [oprf.scalar_from(each) for each in uniform]
-
-    request = to_message(oprf.in_parallel(oprf.blind, blinds, inputs))
-    evaluated = from_message(_ask(key, item_set, info, request))
-    outputs = oprf.in_parallel(oprf.finalize, blinds, inputs, evaluated)
-    buckets, fingerprints = locate(outputs, info.grid.count)
-
-    if info.downloads(len(inputs)):
-        rows = np.asarray(_ask(key, item_set, info, AllBucketsRequest()).words).T.copy()
-        held = {b: info.grid.entry(rows[b // info.grid.per_row], b) for b in set(buckets.tolist())}
-    else:
-        held = dict(zip(buckets.tolist(), fetch(key, info.grid, buckets, item_set), strict=True))
-    stored = {b: np.frombuffer(entry, fingerprints.dtype) for b, entry in held.items()}
+    outputs = evaluate(key, item_set, info, inputs)
+    buckets, fingerprints = locate(outputs, info.count)
     found = np.zeros(len(inputs), bool)
-    for position, bucket in enumerate(buckets.tolist()):
-        wanted = fingerprints[position : position + 1]
-        after = stored[bucket].searchsorted(wanted)[0]
-        found[position] = stored[bucket][after : after + 1].tobytes() == wanted.tobytes()
+    for position, entry in enumerate(fetch(key, item_set, info, buckets.tolist(), outputs)):
+        stored, wanted = np.frombuffer(entry, fingerprints.dtype), fingerprints[position, None]
+        after = stored.searchsorted(wanted)[0]
+        found[position] = stored[after : after + 1].tobytes() == wanted.tobytes()
     return found

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from splinterjax.schemes import entries
+from splinterjax.schemes.items import seal
 from splinterjax.schemes.lattice import Layout, ring
 from splinterjax.schemes.lattice.client import decrypt, encrypt
 from splinterjax.schemes.lattice.server import answer
@@ -38,8 +39,13 @@ def test_the_largest_words_gather_the_noise_that_the_bound_assumes(key, rng):
     assert 0.95 < measured / noise_deviation(packing.chunks) < math.sqrt(1.25)
 
 
-def test_a_million_entries_of_256_bytes_cost_under_six_megabytes():
-    assert entries.choose_grid("items", np.full(10**6, 256)).traffic(1).total <= 6e6
+@pytest.mark.parametrize("length", [32, 256])
+def test_sealing_a_million_items_adds_under_a_third_to_their_traffic(length):
+    def traffic(size, spare):
+        return entries.choose_grid("items", np.full(10**6, size), spare).traffic(1).total
+
+    sealed = len(entries.with_length(seal(bytes(length), bytes(64))))
+    assert traffic(sealed, 0.02) <= min(6e6, 4 / 3 * traffic(4 + length, 0))
 
 
 def test_one_long_entry_does_not_inflate_the_rest():
@@ -48,13 +54,11 @@ def test_one_long_entry_does_not_inflate_the_rest():
     assert 2 * grid.rows * grid.words < 10 * lengths.sum()
 
 
-@given(st.lists(st.integers(0, 10**6), min_size=1, max_size=50), st.integers(1, 40))
+@given(st.lists(st.integers(1, 10**6), min_size=1, max_size=50), st.integers(1, 40))
 def test_every_grid_holds_its_rows_within_the_noise_limit(lengths, repeats):
     lengths = np.repeat(lengths, repeats)
     grid = entries.choose_grid("items", lengths)
-    sizes = np.add.reduceat(lengths, np.arange(0, len(lengths), grid.per_row))
-    assert len(sizes) == grid.rows
-    assert sizes.max() + 4 * grid.per_row <= 2 * grid.words
+    assert np.bincount(np.arange(len(lengths)) % grid.rows, lengths).max() <= 2 * grid.words
     assert grid.layout.packing(1).chunks <= entries.MOST_CHUNKS
     assert [i for part in grid.slices(2500) for i in part] == list(range(2500))
 
@@ -66,4 +70,4 @@ def test_a_table_past_the_limit_is_refused():
 
 def test_a_row_whose_lengths_overrun_it_is_refused():
     with pytest.raises(ValueError, match="does not hold a row"):
-        entries.Grid("items", 1, 1, 4).entry(np.int16([5, 0, 0, 0]), 0)
+        entries.places_in(bytes([1, 7, 5, 0]), 2)

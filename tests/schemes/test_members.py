@@ -1,5 +1,6 @@
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -48,6 +49,20 @@ def test_an_arrays_items_are_its_rows():
     assert digests(np.arange(2.0), "a") == digests(iter(range(2)), "b")
 
 
+def test_a_data_frame_keeps_its_64_bit_integers_beside_floats():
+    frame = pd.DataFrame({"id": [2**60 + 1, 7], "weight": [0.5, 2.0], "name": ["a", "b"]})
+    for form in (frame, frame.convert_dtypes()):
+        assert digests(form, "a") == digests([(2**60 + 1, 0.5, "a"), (7, 2, "b")], "b")
+        assert digests(form[["id", "weight"]], "a")[0] != digests([(2**60 + 2, 0.5)], "b")[0]
+        assert (
+            digests(form[["id"]], "a") == digests(form["id"], "b") == digests([2**60 + 1, 7], "c")
+        )
+
+
+def test_a_mask_that_hides_nothing_changes_nothing():
+    assert digests(np.ma.array([1, 2], mask=[0, 0]), "a") == digests([1, 2], "b")
+
+
 @pytest.mark.parametrize(
     ("items", "error", "message"),
     [
@@ -58,6 +73,12 @@ def test_an_arrays_items_are_its_rows():
         ([1j], TypeError, "complex"),
         (np.array(["2020-01-01"], "M8[ns]"), TypeError, "datetime64"),
         (np.array([[1, np.nan]]), ValueError, "NaN"),
+        (np.ma.masked_equal([1, -9999], -9999), ValueError, "masked"),
+        (np.ma.array([(1, 2)], "i8,f8", mask=[(0, 1)]), ValueError, "masked"),
+        ([np.ma.masked_equal([1, -9999], -9999)], ValueError, "Item 0.*masked"),
+        (pd.Series([2**60 + 1, None], dtype="Int64"), (TypeError, ValueError), "Item 1"),
+        (pd.DataFrame({"day": pd.to_datetime(["2020-01-01"]), "n": [1]}), TypeError, "datetime64"),
+        (pd.DataFrame([[1, 2]], columns=["a", "a"]), ValueError, "different names"),
     ],
 )
 def test_unusable_items(items, error, message):

@@ -1,5 +1,9 @@
 """The vectors are those of RFC 9497, appendix A.1.1."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 from splinterjax.schemes import oprf
@@ -44,6 +48,11 @@ def test_the_identity_and_invalid_points_are_refused(element):
 
 def test_threads_keep_the_order():
     numbers = [n.to_bytes(2) for n in range(2000)]
-    assert oprf.in_parallel(lambda a, b: a + b, numbers, numbers) == b"".join(
-        2 * n for n in numbers
-    )
+    assert oprf.in_parallel(lambda a, b: a + b, numbers, numbers) == [2 * n for n in numbers]
+
+
+def test_loading_libsodium_leaves_no_file_behind(tmp_path):
+    program = "from splinterjax.schemes import oprf; oprf.scalar_from(bytes(64))"
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+    assert list(tmp_path.iterdir()) == []

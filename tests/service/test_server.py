@@ -20,7 +20,6 @@ import splinterjax as sj
 from benchmarks.serving import running
 from splinterjax.schemes.lattice import LatticeReply, Layout
 from splinterjax.schemes.matrix import MatrixSplinters
-from splinterjax.schemes.sets import SetElements
 from splinterjax.schemes.vectors import VectorSplinters
 from splinterjax.service.app import MOST_REQUESTS
 from splinterjax.service.wire import decode, encode
@@ -72,7 +71,6 @@ BAD_BODIES = {
         400,
         encode(dataclasses.replace(splinters(queries=2), queries=1)),
     ),
-    "no point of ristretto255": (400, encode(SetElements(np.full((2, 32), 255, np.uint8)))),
     "without --items": (400, body(layout=Layout("items", 3, 3))),
     "real-valued splinters": (403, encode(VectorSplinters(RECORDS[:6]))),
     "backward requests": (403, body(layout=Layout("gradients", 6, 400))),

@@ -11,7 +11,7 @@ import pytest
 
 import splinterjax as sj
 from splinterjax.schemes.entries import Grid
-from splinterjax.schemes.items import ItemTableInfo
+from splinterjax.schemes.lookup import ItemTableInfo
 from splinterjax.schemes.matrix import InverterInfo, MatrixReply, MatrixSplinters
 from splinterjax.schemes.messages import Limits
 from splinterjax.service.catalogue import Catalogue
@@ -104,7 +104,7 @@ def test_a_flood_is_cut_short_whatever_its_framing(script, key):
 
 def test_a_server_cannot_make_the_client_allocate_without_bound(script):
     with pytest.raises(ValueError, match="max_reply"):
-        script(describing(ItemTableInfo(Grid("items", 1, 1, 2**40))))
+        script(describing(ItemTableInfo(Grid("items", 1, 2**40), 1, "a")))
 
 
 def test_a_task_that_the_server_lacks_is_named(script, key):

@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.entries import Grid
-from splinterjax.schemes.items import ItemTableInfo
 from splinterjax.schemes.lattice import LatticeSplinters
+from splinterjax.schemes.lookup import ItemSetInfo, ItemTableInfo
 from splinterjax.schemes.matrix import InverterInfo, MatrixSplinters
 from splinterjax.schemes.messages import LimitError, Limits, size_of
-from splinterjax.schemes.sets import AllBucketsRequest, ItemSetInfo, SetElements
 from splinterjax.schemes.vectors import VectorSplinters
 from splinterjax.service.catalogue import REQUESTS, Catalogue
 from splinterjax.service.client import read_reply
@@ -38,20 +37,21 @@ def matrices(large, small, dtype=np.float32):
 
 
 INFO = database_info(7, 3)
-ITEMS, BUCKETS = Grid("items", 9, 2, 30), Grid("buckets", 1, 1, 12)
-CATALOGUE = Catalogue(
-    INFO, ItemTableInfo(ITEMS), ItemSetInfo(BUCKETS), InverterInfo(), Limits(2**20, 50, 40), "e0"
+ITEMS, BUCKETS = (
+    ItemTableInfo(Grid("items", 5, 30), 9, "a"),
+    ItemSetInfo(Grid("members", 1, 12), 1, "b"),
 )
+CATALOGUE = Catalogue(INFO, ITEMS, BUCKETS, InverterInfo(), Limits(2**20, 50, 40), "e0")
 SENT = filled(
     [
         INFO.layout("scores").splinters_like(2),
         INFO.layout("gradients").splinters_like(0),
-        ITEMS.layout.splinters_like(9),
-        BUCKETS.layout.splinters_like(1),
+        ITEMS.rows(ITEMS.grid.layout.splinters_like(9)),
+        ITEMS.elements(like((1, 32), np.uint8)),
         VectorSplinters(like((2, 5, 3), np.float64)),
         matrices((2, 5, 5), (2, 4, 4)),
-        SetElements(like((3, 32), np.uint8)),
-        AllBucketsRequest(),
+        BUCKETS.elements(like((3, 32), np.uint8)),
+        BUCKETS.rows(None),
     ]
 )
 REPLIES = [filled(CATALOGUE.plan(request).reply) for request in SENT]
@@ -90,9 +90,7 @@ def places(node):
 
 JSON = st.recursive(
     st.sampled_from([None, True, -1, 0, 1, 2, 2**31, 2**47, 2**64, 1.5, float("nan")])
-    | st.sampled_from(
-        ["F32", "F64", "U8", "BF16", "items", "dot", "Grid", "SetElements", "\ud800"]
-    ),
+    | st.sampled_from(["F32", "F64", "U8", "BF16", "items", "dot", "Grid", "Elements", "\ud800"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.just("type"), inner),
     max_leaves=3,
 )
@@ -168,14 +166,14 @@ def test_a_reply_must_be_finite_and_of_the_kind_asked_for():
 
 
 def test_slots_count_what_a_reply_answers():
-    assert [CATALOGUE.plan(request).slots for request in SENT] == [2, 0, 9, 0, 10, 2, 3, 0]
+    assert [CATALOGUE.plan(request).slots for request in SENT] == [2, 0, 0, 1, 10, 2, 3, 0]
 
 
 @pytest.mark.parametrize(
     ("request_", "option"),
     [
         (INFO.layout("scores").splinters_like(51), "--max-batch"),
-        (SetElements(like((1601, 32), np.uint8)), "--max-batch"),
+        (BUCKETS.elements(like((1601, 32), np.uint8)), "--max-batch"),
         (matrices((10**6, 2, 2), (10**6, 2, 2)), "--max-batch"),
         (matrices((41, 41), (4, 4)), "--max-matrix"),
         (VectorSplinters(like((10**12, 0, 3), np.float32)), "--max-body"),
@@ -209,9 +207,9 @@ def test_misshapen_requests_are_refused(request_):
         ({"database": dataclasses.replace(INFO, count=8)}, "exponents"),
         ({"database": dataclasses.replace(INFO, metric="dot")}, "centre"),
         ({"database": dataclasses.replace(INFO, radius=np.float32("nan"))}, "radius"),
-        ({"items": ItemTableInfo(BUCKETS)}, "operation"),
-        ({"items": ItemTableInfo(Grid("items", 9, 0, 30))}, "per_row"),
-        ({"items": ItemTableInfo(Grid("items", 2**40, 1, 30))}, "cannot choose"),
+        ({"items": ItemTableInfo(BUCKETS.grid, 1, "a")}, "operation"),
+        ({"items": ItemTableInfo(Grid("items", 0, 30), 9, "a")}, "rows"),
+        ({"items": ItemTableInfo(Grid("items", 2**40, 30), 9, "a")}, "cannot choose"),
         ({"edition": "a\r\nb"}, "edition"),
     ],
 )

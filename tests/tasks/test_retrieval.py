@@ -1,35 +1,102 @@
+import contextlib
+import itertools
+
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
 import splinterjax as sj
+from splinterjax.schemes import oprf
+from splinterjax.schemes.entries import places_in
+from splinterjax.schemes.items import name_of, padded_length, unseal
+from splinterjax.schemes.lookup import LookupInfo
+from splinterjax.schemes.messages import Limits
+from splinterjax.tasks.lookup import evaluate
+from tests.watching import Watched, damaging
 
 _RNG = np.random.default_rng(0)
-ITEMS = [b"", b"\xff" * 700, b"\x00" * 701, b"\x00\x80" * 350, "naïve ✓".encode(), b""]
-ITEMS += [_RNG.bytes(length) for length in _RNG.integers(0, 200, 1195)]
-
-
-class Watched:
-    def __init__(self, table, tamper=lambda reply: reply):
-        self.table, self.info, self.seen, self.tamper = table, table.info, [], tamper
-
-    def respond(self, key, splinters):
-        self.seen.append(splinters)
-        return self.tamper(sj.respond(key, self.table, splinters))
+ITEMS = [b"", b"\xff" * 700, b"\x00" * 701, b"\x00\x80" * 350, "naïve ✓".encode(), b"\x80"]
+ITEMS += [_RNG.bytes(length) for length in _RNG.integers(0, 300, 1995)]
+SERVER_KEY = sj.secret_key(b"s" * 32)
 
 
 @pytest.fixture(scope="module")
 def table():
-    return sj.ItemTable.from_items([*ITEMS[:4], "naïve ✓", *ITEMS[5:]])
+    return sj.ItemTable.from_items([*ITEMS[:4], "naïve ✓", *ITEMS[5:]], SERVER_KEY)
 
 
-def test_every_index_in_one_batch(key, table):
-    assert table.info.grid.rows > 1 < table.info.grid.per_row
-    assert len(table.info.grid.slices(len(ITEMS))) > 1
-    assert sj.retrieve(key, range(len(ITEMS)), table) == ITEMS
+def test_a_large_batch_downloads_the_table_and_one_item_does_not(key, table):
+    for indices in (range(len(ITEMS)), [7]):
+        server = Watched(table)
+        assert sj.retrieve(key, indices, server) == [ITEMS[index] for index in indices]
+        assert len(server.splinters()) == (len(indices) == 1)
+        assert server.bytes == table.info.traffic(len(indices)).total
+        assert sum(request.slots for request in server.seen) == len(indices)
+
+
+def test_rows_are_fetched_in_slices_that_fit_the_limits(key, table):
+    server = Watched(table)
+    server.limits = Limits(body=table.info.grid.size, batch=1)
+    assert sj.retrieve(key, range(9), server) == ITEMS[:9]
+    assert len(server.splinters()) == 9
+
+
+def test_a_batch_of_rows_fetched_privately(key, table, monkeypatch):
+    monkeypatch.setattr(LookupInfo, "downloads", lambda *_: False)
+    assert sj.retrieve(key, [*range(30), 2, 2], table) == [*ITEMS[:30], ITEMS[2], ITEMS[2]]
+
+
+def every_entry(key, table):
+    """What any client can have for nothing."""
+    rows = sj.respond(key, table, table.info.rows(None)).data
+    counts = np.bincount(np.arange(table.info.count) % len(rows))
+    rows = [row.tobytes() for row in rows]
+    return [row[at] for row, n in zip(rows, counts, strict=True) for at in places_in(row, n)]
+
+
+def opened(entries, keys):
+    found = set()
+    for entry, key in itertools.product(entries, keys):
+        with contextlib.suppress(ValueError):
+            found.add(unseal(entry, key))
+    return found
+
+
+def test_one_slot_opens_one_item_where_a_plain_table_gives_all_for_none(key):
+    texts = [f"text number {number}".encode() for number in range(300)]
+    plain, sealed = (sj.ItemTable.from_items(texts, public=public) for public in (True, False))
+    assert opened(every_entry(key, plain), [None]) == set(texts)
+    entries = every_entry(key, sealed)
+    assert b"text" not in b"".join(entries)
+    assert opened(entries, evaluate(key, sealed, sealed.info, [name_of(7)])) == {texts[7]}
+
+    # One element that mixes two indices opens neither.
+    one, sodium = (1).to_bytes(32, "little"), oprf._sodium()
+    mixed = sodium.crypto_core_ristretto255_add(*(oprf.blind(one, name_of(i)) for i in (7, 8)))
+    answer = sj.respond(key, sealed, sealed.info.elements(oprf.to_array([mixed]))).data.tobytes()
+    assert not opened(entries, [oprf.finalize(one, name_of(i), answer) for i in (7, 8)])
+
+
+def test_slots_paid_for_one_table_open_no_rebuilt_one_even_under_the_same_key(key):
+    old, new = (sj.ItemTable.from_items(["a", last], SERVER_KEY) for last in "bc")
+    paid = evaluate(key, old, old.info, [name_of(0), name_of(1)])
+    assert opened(every_entry(key, old), paid) == {b"a", b"b"}
+    assert not opened(every_entry(key, new), paid)
+    outdated = Watched(new)
+    outdated.info = old.info
+    with pytest.raises(ValueError, match="`info` of another table"):
+        sj.retrieve(key, 0, outdated)
+
+
+def test_rows_show_lengths_only_roughly(key):
+    table = sj.ItemTable.from_items(["", "no", "yes", "fifteen letters"])
+    assert len(set(map(len, every_entry(key, table)))) == 1
+    assert all(n < padded_length(n) <= max(16, n + 8, n * 9 / 8) for n in range(5000))
+    assert len({padded_length(n) for n in range(1024, 2048)}) == 8
 
 
 @given(st.integers(0, len(ITEMS) - 1), st.binary(min_size=32, max_size=32))
@@ -39,7 +106,20 @@ def test_one_index(table, index, seed):
 
 @pytest.mark.parametrize("item", [b"", b"\xff" * 5001])
 def test_a_table_of_one_item(item, key):
-    assert sj.retrieve(key, [0], sj.ItemTable.from_items([item])) == [item]
+    for public in (False, True):
+        assert sj.retrieve(key, [0], sj.ItemTable.from_items([item], public=public)) == [item]
+
+
+def test_the_items_of_a_one_column_frame_are_its_values(key):
+    frame = pd.DataFrame({"text": ["a", "b"]})
+    for items in (frame, frame.convert_dtypes(), frame["text"]):
+        assert sj.retrieve(key, [0, 1], sj.ItemTable.from_items(items)) == [b"a", b"b"]
+    with pytest.raises(TypeError, match="Item 1"):
+        sj.ItemTable.from_items(pd.DataFrame({"text": ["a", None]}).convert_dtypes())
+    with pytest.raises(ValueError, match="masked"):
+        sj.ItemTable.from_items(np.ma.array(["a", "b"], mask=[0, 1]))
+    with pytest.raises(ValueError, match="masked"):
+        sj.retrieve(key, np.ma.array([0, 1], mask=[0, 1]), sj.ItemTable.from_items(frame))
 
 
 def test_the_result_has_the_shape_of_the_indices(key, table):
@@ -49,25 +129,27 @@ def test_the_result_has_the_shape_of_the_indices(key, table):
 
 def test_the_server_cannot_tell_indices_apart_even_under_one_key(key, table):
     server = Watched(table)
-    for index in (0, 1, len(ITEMS) - 1, 0):
+    for index in (0, table.info.grid.rows, len(ITEMS) - 1, 0):
         sj.retrieve(key, index, server)
 
     def is_uniform(words):
         counts = np.bincount(words.view(np.uint8).ravel(), minlength=256)
         return stats.chisquare(counts).pvalue > 1e-4
 
-    first, same_row, last, repeat = (np.asarray(each.bodies) for each in server.seen)
+    first, same_row, last, repeat = (np.asarray(each.bodies) for each in server.splinters())
     assert all(map(is_uniform, (first, last, first - same_row, first - last)))
     assert not is_uniform(first - repeat)
-    assert first.nbytes + 32 == table.info.traffic().up
+    assert len({request.elements.tobytes() for request in server.seen[1::2]}) == 3
 
 
 def test_a_damaged_reply_is_refused(key, table):
     short = Watched(table, lambda reply: jax.tree.map(lambda leaf: leaf[..., :-1], reply))
-    with pytest.raises(ValueError, match=r"reply\.masks"):
+    with pytest.raises(ValueError, match=r"`reply\."):
         sj.retrieve(key, 0, short)
-    with pytest.raises(ValueError, match="other splinters"):
-        sj.retrieve(key, 0, Watched(table, lambda reply: jax.tree.map(np.zeros_like, reply)))
+    plain = sj.ItemTable.from_items(["pay 100"], public=True)
+    for server, turn, leaf in [(table, 0, 0), (table, 0, 1), (table, 1, 0), (plain, 0, 0)]:
+        with pytest.raises(ValueError, match="damaged"):
+            sj.retrieve(key, 0, Watched(server, damaging(turn, leaf, 5)))
 
 
 @pytest.mark.parametrize("index", [-1, len(ITEMS), 2**32, 2**63])

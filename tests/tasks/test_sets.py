@@ -1,25 +1,20 @@
+import dataclasses
+import itertools
+
 import jax
 import numpy as np
 import pytest
 
 import splinterjax as sj
 from splinterjax.schemes import oprf, sets
-from splinterjax.schemes.entries import choose_grid
+from splinterjax.schemes.entries import choose_grid, splint_rows
+from splinterjax.schemes.lookup import ItemSetInfo
 from splinterjax.schemes.members import digests
+from splinterjax.tasks.lookup import evaluate
+from tests.watching import Watched, damaging
 
 SERVER_KEY = sj.secret_key(b"s" * 32)
 MEMBERS = range(0, 80_000, 2)
-
-
-class Watched:
-    def __init__(self, item_set):
-        self.item_set, self.info, self.seen, self.bytes = item_set, item_set.info, [], 0
-
-    def respond(self, key, splinters):
-        reply = sj.respond(key, self.item_set, splinters)
-        self.seen.append(splinters)
-        self.bytes += sum(leaf.nbytes for leaf in jax.tree.leaves((splinters, reply)))
-        return reply
 
 
 @pytest.fixture(scope="module")
@@ -32,22 +27,49 @@ def ten():
     return sj.ItemSet.from_items(SERVER_KEY, [*range(10), *np.arange(10.0)])
 
 
-@pytest.mark.parametrize(
-    ("items", "second"),
-    [([4], "LatticeSplinters"), ([5], "LatticeSplinters"), (range(3000), "AllBucketsRequest")],
-)
-def test_buckets_come_by_the_cheaper_way(items, second, key, evens):
+@pytest.mark.parametrize("items", [[4], [5], range(3000)])
+def test_buckets_come_by_the_cheaper_way(items, key, evens):
     server = Watched(evens)
     assert sj.contains(key, items, server).tolist() == [item in MEMBERS for item in items]
-    assert [type(each).__name__ for each in server.seen] == ["SetElements", second]
-    assert server.seen[0].slots == len(items)
+    assert len(server.splinters()) == (len(items) == 1)
+    assert [request.slots for request in server.seen] == [len(items), 0]
     assert server.bytes == evens.info.traffic(len(items)).total
 
 
-def test_a_batch_of_buckets_fetched_privately(key, evens, monkeypatch):
-    monkeypatch.setattr(sets.ItemSetInfo, "downloads", lambda *_: False)
-    items = [*range(100), 2, 2]
-    assert sj.contains(key, items, evens).tolist() == [item in MEMBERS for item in items]
+def test_polling_a_changing_set_under_one_key_does_not_show_the_item(key, evens):
+    """Equal requests would tell the server which of its functions put the item in one row."""
+    secret, grid, seeds, unbound, rows = 77, evens.info.grid, [], [], []
+    for edit in range(40):
+        scalar = oprf.derive_key(bytes(32), bytes([edit]))
+        edited = dataclasses.replace(evens, scalar=np.frombuffer(scalar, np.uint8))
+        sj.contains(key, [secret], server := Watched(edited))
+        seeds += [np.asarray(each.seed).tobytes() for each in server.splinters()]
+        outputs = evaluate(key, edited, edited.info, digests(range(100), "candidates"))
+        rows.append(sets.locate(outputs, evens.info.count)[0] % grid.rows)
+        # What a client would send if its splinters were bound to the row alone.
+        plain, _ = splint_rows(key, grid, rows[-1][secret, None].astype(np.uint32))
+        unbound.append(np.asarray(plain.seed).tobytes())
+
+    def suspects(seeds):
+        equal = np.array([[first == second for first in seeds] for second in seeds])
+        return [
+            n
+            for n, own in enumerate(np.transpose(rows))
+            if (equal == np.equal.outer(own, own)).all()
+        ]
+
+    assert suspects(unbound) == [secret]
+    assert len(set(seeds)) == 40
+
+
+def test_outdated_info_and_damaged_replies_are_errors(key, ten):
+    outdated = Watched(sj.ItemSet.from_items(SERVER_KEY, range(1, 11)))
+    outdated.info = ten.info
+    with pytest.raises(ValueError, match="`info` of another table"):
+        sj.contains(key, [3], outdated)
+    for turn, place in itertools.product((0, 1), range(0, 50, 7)):
+        with pytest.raises(ValueError, match="damaged"):
+            sj.contains(key, [3], Watched(ten, damaging(turn, 0, place)))
 
 
 def test_many_more_queries_than_members(key, ten):
@@ -55,21 +77,21 @@ def test_many_more_queries_than_members(key, ten):
 
 
 def test_duplicates_and_empty_sides(key, ten):
-    assert 2 * ten.info.grid.words == 4 + 10 * sets.FINGERPRINT_BYTES
+    assert ten.info.grid.size == 2 + 10 * sets.FINGERPRINT_BYTES
     assert sj.contains(key, [3, "3", 3.0, [3]], ten).tolist() == [True, False, True, False]
     assert sj.contains(key, [], ten).shape == (0,)
     assert not sj.contains(key, [0, ""], sj.ItemSet.from_items(SERVER_KEY, [])).any()
 
 
 def test_false_positives_are_rarer_than_one_in_a_billion(evens):
-    assert len(MEMBERS) / evens.info.grid.count <= sets.MEAN_BUCKET
+    assert len(MEMBERS) / evens.info.count <= sets.MEAN_BUCKET
     assert sets.MEAN_BUCKET / 256**sets.FINGERPRINT_BYTES <= 1e-9
 
 
 def test_traffic_at_a_million_members(rng):
     """Against 3.9 bytes a member and 70 an item, which a Golomb-coded set takes."""
     sizes = rng.multinomial(10**6, np.full(977, 1 / 977)) * sets.FINGERPRINT_BYTES
-    info = sets.ItemSetInfo(choose_grid("buckets", sizes))
+    info = ItemSetInfo(choose_grid("members", sizes), 977, "")
     assert info.traffic(1).total <= 3.9e6 / 4
     for items in (2, 7, 8, 20, 50, 100, 1000, 10**5):
         assert info.traffic(items).total <= 2 * (3.9e6 + 70 * items)
@@ -87,8 +109,8 @@ def test_the_server_sees_unrelated_points_even_for_equal_items(key, ten):
 
 def test_fingerprints_are_useless_without_the_servers_key(key, ten):
     def matches(scalar, item_set):
-        held = sj.respond(key, item_set, sets.AllBucketsRequest()).words
-        outputs = b"".join(oprf.evaluate(scalar, each) for each in digests(range(10), "x"))
+        held = sj.respond(key, item_set, item_set.info.rows(None)).data
+        outputs = [oprf.evaluate(scalar, each) for each in digests(range(10), "x")]
         fingerprints = sets.locate(outputs, 1)[1]
         return sum(bytes(each) in np.asarray(held).tobytes() for each in fingerprints)
 
@@ -115,4 +137,4 @@ def test_bad_keys_and_messages(key, ten):
         ((2, 32), np.uint8, "identity"),
     ]:
         with pytest.raises(ValueError, match=message):
-            sj.respond(key, ten, sets.SetElements(np.zeros(shape, dtype)))
+            sj.respond(key, ten, ten.info.elements(np.zeros(shape, dtype)))
