@@ -6,12 +6,22 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from splinterjax.cli.tables import LabelOption, TableFile, read_table
+from splinterjax.cli.tables import (
+    DecimalOption,
+    HeaderOption,
+    IgnoreOption,
+    LabelOption,
+    TableFile,
+    read_table,
+)
 
 
 def leaks(
     file: TableFile,
     label: LabelOption = None,
+    ignore: IgnoreOption = None,
+    header: HeaderOption = None,
+    decimal: DecimalOption = None,
     image: Annotated[
         tuple[int, int] | None,
         typer.Option(metavar="HEIGHT WIDTH", help="Each row is a grey picture of this size."),
@@ -26,11 +36,13 @@ def leaks(
     """Measure what a server and a client can recover of your table, simulated in memory."""
     from splinterjax.audit.leaks import audit_leaks
 
-    table = read_table(file, label)
+    table = read_table(file, label, ignore, header, decimal)
     if plot:
         plot.mkdir(parents=True, exist_ok=True)
     with Console(stderr=True).status("Preparing the table") as status:
-        report = audit_leaks(*table, image_shape=image, seed=seed, progress=status.update)
+        report = audit_leaks(
+            table.values, table.labels, image_shape=image, seed=seed, progress=status.update
+        )
     print(report.to_json() if json else report)
     if plot:
         for name, figure in report.plots().items():

@@ -9,8 +9,9 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import float_type, matmul
 from splinterjax.core.pytrees import pytree
+from splinterjax.kernels.dense import invert
 from splinterjax.schemes.matrix.messages import InverterInfo, MatrixReply, MatrixSplinters
-from splinterjax.schemes.matrix.numerics import invert, over_batch
+from splinterjax.schemes.matrix.numerics import over_batch
 
 _MAX_NEWTON_STEPS = 4
 

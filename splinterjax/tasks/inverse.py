@@ -13,9 +13,10 @@ from splinterjax.schemes.protocol import Server, ask, server_info, unsplint
 def inverse(key: Array, matrix: ArrayLike, server: Server) -> Array:
     """The inverse of each matrix in (..., n, n), for O(n² log n) work of the caller's own.
 
-    The server learns n and the ratios of the singular values. The result is checked to a relative
-    error of max(10·cond, 100)·ε. A singular matrix or a wrong reply raises `ValueError`, or gives
-    NaN under `jit`. A gradient asks the server nothing more.
+    Rows and columns of very different sizes are scaled first. The server learns n and the ratios
+    of the scaled matrix's singular values, and the result is checked to a relative error of
+    max(10·cond, 100)·ε in those scales. A singular matrix or a wrong reply raises `ValueError`, or
+    gives NaN under `jit`. A gradient asks the server nothing more.
 
     >>> sj.inverse(sj.secret_key(), [[2.0, 1.0], [1.0, 1.0]], sj.Inverter()).round(2).tolist()
     [[1.0, -1.0], [-1.0, 2.0]]

@@ -41,6 +41,7 @@ def test_every_scheme_gets_its_verdict(report, folder):
     assert broken("Untrained")["which draws are decoys"]["score"] > 0.55
 
     assert not any(map(broken, ["Lattice", "Statistical", "fit_decoy", "modified EM"]))
+    assert any(x["recovers"] == "whether it is diagonal" for x in report["leaks"])
     assert list(broken("Matrix")) == ["ratios of singular values"]
     assert broken("Statistical", "client")["records, from one reply"]["score"] > 0.999
     given_away = broken("Lattice", "client")

@@ -147,7 +147,7 @@ def test_the_client_does_no_cubic_work_and_keeps_full_precision(key):
     products = re.findall(r"stablehlo\.dot_general.*", text)
     assert products
     assert all("HIGHEST" in line and line.count("3001x3001") <= 1 for line in products)
-    assert set(re.findall(r"lapack_.*?: \(tensor<(\w+)>", text)) == {"4x4xf32"}
+    assert set(re.findall(r"lapack_.*?: \(tensor<(\w+)>", text)) == {"4x4xf32", "16x16xf32"}
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from jax import Array
 
 from splinterjax.audit.leaks.chance import label_test
 from splinterjax.audit.leaks.classifier import classifier_test
-from splinterjax.audit.leaks.report import Leak
+from splinterjax.audit.leaks.leak import Leak
 from splinterjax.decoys import DecoyRun, fit_decoy, init_decoy
 from splinterjax.published import modified_em
 from splinterjax.stats.em import fit_mixture

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from splinterjax.audit.leaks.report import Leak
+from splinterjax.audit.leaks.leak import Leak
 from splinterjax.core.integers import ceil_div
 
 _MOST_CLASSES = 4

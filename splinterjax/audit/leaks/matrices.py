@@ -9,8 +9,9 @@ from jax import Array
 from splinterjax import published
 from splinterjax.audit.leaks import reconstruction
 from splinterjax.audit.leaks.chance import cosine_test, pairing_test
+from splinterjax.audit.leaks.leak import Leak
 from splinterjax.audit.leaks.reconstruction import unit_rows
-from splinterjax.audit.leaks.report import Leak
+from splinterjax.audit.leaks.rotations import rotation_test
 from splinterjax.schemes.matrix import splint_matrix
 
 _MATRICES = 16
@@ -47,3 +48,5 @@ def matrix_leaks(key: Array, matrices: np.ndarray) -> Iterator[Leak]:
         test = pairing_test(1 - np.linalg.norm(estimates[:, None] - spectra[None], axis=2))
         leak = Leak.of(name, "ratios of singular values", "1 − error", test)
         yield leak._replace(by_design=split is splint_matrix)
+        if split is splint_matrix:
+            yield Leak.of(name, "whether it is diagonal", "AUC", rotation_test(key))

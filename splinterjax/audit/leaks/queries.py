@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from splinterjax.audit.leaks.chance import cosine_test, label_test, pairing_test
+from splinterjax.audit.leaks.leak import Leak
 from splinterjax.audit.leaks.reconstruction import every_estimate, unit_rows
-from splinterjax.audit.leaks.report import Leak
 from splinterjax.published import DecoySplinters, GaussianSplinters, MixtureSplinters
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.lattice import LatticeSplinters, Layout, ring

@@ -12,12 +12,7 @@ from jax.scipy.linalg import cho_factor, cho_solve
 from splinterjax.audit.inputs import as_matrix
 from splinterjax.core.checks import require_count
 from splinterjax.core.pytrees import select
-from splinterjax.kernels.devices import on_cpu
-
-
-def each(function: Callable[[Any], Any], batch: Any) -> Any:
-    """Map over a batch. A CPU takes items in turn, so that each loop stops when it is done."""
-    return jax.lax.map(function, batch) if on_cpu() else jax.vmap(function)(batch)
+from splinterjax.kernels.dense import map_loops
 
 
 def in_float64(kernel: Callable[..., Any], *arguments: Any) -> Any:
@@ -89,7 +84,7 @@ def _basis_pursuit(rows: Array, targets: Array) -> Array:
         x = jax.lax.while_loop(lambda v: (v[3] > 0) & (jnp.vdot(*v[:2]) > 1e-9), step, start)[0]
         return (x[0] - x[1]) * scale
 
-    return each(solve, targets)
+    return map_loops(solve, targets)
 
 
 def refit_largest(
@@ -122,4 +117,4 @@ def _subspace_pursuit(rows: Array, targets: Array, sparsity: int) -> Array:
         start = (jnp.zeros(len(columns)), target, jnp.array(True))
         return jax.lax.while_loop(lambda state: state[2], step, start)[0]
 
-    return each(solve, targets)
+    return map_loops(solve, targets)

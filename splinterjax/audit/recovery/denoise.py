@@ -10,9 +10,10 @@ from jax import Array
 from scipy.special import ndtr
 
 from splinterjax.audit.inputs import as_matrix
-from splinterjax.audit.recovery.decode import each, in_float64
+from splinterjax.audit.recovery.decode import in_float64
 from splinterjax.audit.recovery.oracle import Client
 from splinterjax.core.checks import require_count
+from splinterjax.kernels.dense import map_loops
 
 _CHUNK = 8
 _MOST_MEANS = 10  # each step tries 3^count shifts
@@ -102,7 +103,7 @@ def _climb(batch: tuple[Array, Array, Array], shifts: Array) -> Array:
         initial = (start, jnp.array(-jnp.inf), jnp.array(True))
         return jax.lax.while_loop(lambda state: state[2], step, initial)[0]
 
-    return each(climb, batch)
+    return map_loops(climb, batch)
 
 
 def minimum_distance(replies: np.ndarray, count: int, noise: float, means: range) -> np.ndarray:

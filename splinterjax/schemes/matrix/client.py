@@ -12,11 +12,13 @@ from jaxtyping import Float
 from splinterjax.core.arrays import ArrayLike, as_floats, matmul
 from splinterjax.core.checks import raise_if
 from splinterjax.core.pytrees import pytree
+from splinterjax.kernels.dense import nan_unless
 from splinterjax.keys import require_secret_key
 from splinterjax.schemes.matrix.masks import Masks, mask
 from splinterjax.schemes.matrix.messages import MatrixReply, MatrixSplinters
-from splinterjax.schemes.matrix.numerics import Linear, over_batch, refine
+from splinterjax.schemes.matrix.numerics import over_batch, refine
 from splinterjax.schemes.matrix.rotations import rotate
+from splinterjax.schemes.matrix.scaling import Scaling
 from splinterjax.schemes.matrix.verification import Operator, verify
 from splinterjax.schemes.matrix.woodbury import woodbury
 from splinterjax.schemes.protocol import Secret
@@ -48,9 +50,9 @@ class MatrixSecret(Secret):
 def splint_matrix(key: Array, matrix: ArrayLike) -> tuple[MatrixSplinters, MatrixSecret]:
     """Split matrices of shape (..., n, n) into splinters for an `Inverter` and a secret to keep.
 
-    The splinters are Z₁ = P·M·Q/α − U·Z₂·V and a small Z₂, for secret rotations P and Q. They
-    show n and the ratios of M's singular values. Use this to carry the messages yourself;
-    `inverse` and `solve` take all three steps.
+    The splinters are Z₁ = P·R·M·C·Q − U·Z₂·V and a small Z₂, for secret rotations P and Q. R and
+    C scale the rows and columns. The splinters show n and the singular values of R·M·C. Use this
+    to carry the messages yourself; `inverse` and `solve` take all three steps.
 
     >>> splinters, secret = sj.splint_matrix(sj.secret_key(), [[2.0, 1.0], [1.0, 1.0]])
     >>> reply = sj.respond(sj.secret_key(), sj.Inverter(), splinters)
@@ -61,7 +63,7 @@ def splint_matrix(key: Array, matrix: ArrayLike) -> tuple[MatrixSplinters, Matri
     matrices = as_floats(matrix, "matrix")
     require_square(matrices.shape)
     splinters, masks, not_finite = mask(key, lax.stop_gradient(matrices))
-    raise_if(not_finite, f"{_subject(not_finite)} holds NaN or infinity, or its norm overflows.")
+    raise_if(not_finite, f"{_subject(not_finite)} holds NaN or infinity.")
     return splinters, MatrixSecret(matrices, masks, splinters)
 
 
@@ -92,21 +94,23 @@ def _raise_if_refused(refused: Array, result: Array) -> None:
     raise_if(
         refused,
         f"{_subject(refused)} is singular to {result.dtype} precision, or the server's reply is "
-        "wrong: the result failed its check. If the server is sound, bring the rows and columns "
-        f"to a common scale near 1 or regularise the matrix{wider}.",
+        "wrong: the result failed its check. If the server is sound, regularise the "
+        f"matrix{wider}.",
     )
 
 
 @jax.jit
 def _inverses(secret: MatrixSecret, reply: MatrixReply) -> tuple[Array, Array]:
     def restore(secret: MatrixSecret, reply: MatrixReply) -> tuple[Array, Array]:
-        masks = secret.masks
+        masks, scaling = secret.masks, secret.masks.scaling
         rotated = woodbury(secret.splinters, reply, masks.u, masks.v)
-        inverse = rotate(masks.q, rotated / masks.scale, masks.p)
-        matrix = Operator.of(secret.matrix, 1 / masks.scale)
-        passed, _ = verify(matrix, Operator.of(inverse, masks.scale), masks.probes)
-        # A loop of at most one step works in place, where `where` would take a second n×n buffer.
-        return lax.fori_loop(0, jnp.where(passed, 0, 1), lambda _, x: x * jnp.nan, inverse), ~passed
+        inverse = scaling.transpose()(rotate(masks.q, rotated, masks.p))
+        passed, _ = verify(
+            Operator.of(secret.matrix).scaled(scaling.rows, scaling.columns),
+            Operator.of(inverse).scaled(1 / scaling.columns, 1 / scaling.rows),
+            masks.probes,
+        )
+        return nan_unless(passed, inverse), ~passed
 
     inverses, refused = over_batch(restore, secret.matrix.ndim - 2)(
         *lax.stop_gradient((secret, reply))
@@ -141,8 +145,8 @@ def _solutions(secret: MatrixSecret, reply: MatrixReply, rhs: Array) -> tuple[Ar
 
 def _solve_one(secret: MatrixSecret, reply: MatrixReply, rhs: Array) -> tuple[Array, Array]:
     fixed, reply = lax.stop_gradient((secret, reply))
-    masks = fixed.masks
-    matrix = Operator.of(fixed.matrix, 1 / masks.scale)
+    masks, scaling = fixed.masks, fixed.masks.scaling
+    matrix = Operator.of(fixed.matrix).scaled(scaling.rows, scaling.columns)
     rotated = Operator.of(woodbury(fixed.splinters, reply, masks.u, masks.v))
     p_transposed, q_transposed = masks.p.transpose(), masks.q.transpose()
     inverse = Operator(
@@ -151,14 +155,15 @@ def _solve_one(secret: MatrixSecret, reply: MatrixReply, rhs: Array) -> tuple[Ar
     )
     passed, allowance = verify(matrix, inverse, masks.probes)
 
-    def solver(times_matrix: Linear, times_inverse: Linear, _: Linear, columns: Array) -> Array:
-        solution, error = refine(times_matrix, times_inverse, columns)
-        return jnp.where(passed & (error <= allowance)[None], solution / masks.scale, jnp.nan)
+    def solver(matrix: Operator, inverse: Operator, scaling: Scaling, _: Any, rhs: Array) -> Array:
+        solution, error = refine(matrix.times, inverse.times, scaling.rows[:, None] * rhs)
+        accepted = passed & (error <= allowance)
+        return jnp.where(accepted[None], scaling.columns[:, None] * solution, jnp.nan)
 
     solution = lax.custom_linear_solve(
         partial(matmul, secret.matrix),
         rhs,
-        partial(solver, matrix.times, inverse.times),
-        partial(solver, matrix.transposed_times, inverse.transposed_times),
+        partial(solver, matrix, inverse, scaling),
+        partial(solver, matrix.transpose(), inverse.transpose(), scaling.transpose()),
     )
     return solution, ~(passed & jnp.isfinite(solution).all())

@@ -1,4 +1,4 @@
-"""Hiding a matrix M as Z₁ = P·M·Q/α − U·Z₂·V, beside a small random Z₂."""
+"""Hiding a matrix M as Z₁ = P·R·M·C·Q − U·Z₂·V, beside a small random Z₂."""
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +8,16 @@ from jaxtyping import Bool, Float
 
 from splinterjax.core.arrays import matmul
 from splinterjax.core.pytrees import pytree
-from splinterjax.kernels.tiles import materialise
+from splinterjax.kernels.dense import minus_product, thin_product
 from splinterjax.keys import bind_key
 from splinterjax.schemes.matrix.messages import MatrixSplinters
-from splinterjax.schemes.matrix.numerics import minus_product, over_batch
+from splinterjax.schemes.matrix.numerics import over_batch
 from splinterjax.schemes.matrix.rotations import Rotation, normals_needed, rotate, rotation_from
+from splinterjax.schemes.matrix.scaling import Scaling, scaling_for
 from splinterjax.schemes.matrix.verification import PROBES, probes_from
 
 # Change it with any change to how draws become masks, or a reused key would give related masks.
-_LABEL = "matrix masks 2"
+_LABEL = "matrix masks 3"
 _RANK = 4
 # The rotations do the hiding, so the low-rank term is kept small.
 _LOW_RANK_NORM = 0.01
@@ -24,13 +25,13 @@ _LOW_RANK_NORM = 0.01
 
 @pytree
 class Masks:
-    """P, Q, U, V and α, and the probes that will check the reply."""
+    """P, Q, U, V and the scaling R and C, and the probes that will check the reply."""
 
     p: Rotation
     q: Rotation
     u: Float[Array, "*batch n k"]
     v: Float[Array, "*batch k n"]
-    scale: Float[Array, "*batch"]
+    scaling: Scaling
     probes: Float[Array, "*batch n _"]
 
 
@@ -60,17 +61,12 @@ def _mask_one(matrix: Array, normals: Array) -> tuple[MatrixSplinters, Masks, Ar
     # Singular values between 1/3 and 1.
     small = (2 * jnp.eye(k, dtype=matrix.dtype) + noise.reshape(k, k)) / 3
 
-    scale = _rms_singular_value(matrix)
-    rotated = rotate(p, jnp.where(jnp.isfinite(scale) & (scale > 0), matrix / scale, 0), q)
+    scaling = scaling_for(matrix)
+    is_finite = jnp.isfinite(scaling.rows).all()
+    rotated = rotate(p, jnp.where(is_finite, scaling(matrix), 0), q)
     # With U drawn through the matrix, Z₁ = rotated·(I − directions·Z₂·V) is conditioned like M.
     # An independent U makes it far worse for some keys, once 1/cond(M) is below the term's norm.
-    u = materialise(matmul(rotated, directions))  # or XLA would transpose the product, and slow it
+    u = thin_product(rotated, directions)
     large = minus_product(rotated, u, matmul(small, v))
-    masks = Masks(p, q, u, v, scale, probes_from(for_probes.reshape(n, PROBES)))
-    return MatrixSplinters(large, small), masks, ~jnp.isfinite(scale)
-
-
-def _rms_singular_value(matrix: Array) -> Array:
-    """α, unrounded: a power of two would leave part of the scale in Z₁."""
-    peak = jnp.maximum(jnp.abs(matrix).max(), jnp.finfo(matrix.dtype).tiny)
-    return peak * jnp.sqrt(jnp.sum((matrix / peak) ** 2) / len(matrix))
+    masks = Masks(p, q, u, v, scaling, probes_from(for_probes.reshape(n, PROBES)))
+    return MatrixSplinters(large, small), masks, ~is_finite

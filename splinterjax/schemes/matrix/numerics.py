@@ -9,13 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from splinterjax.core.arrays import matmul
-from splinterjax.kernels.devices import on_cpu
-
 Linear = Callable[[Array], Array]
 
 _MAX_REFINEMENTS = 30
-_MAX_FUSED_RANK = 4
 
 
 def over_batch(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
@@ -25,19 +21,9 @@ def over_batch(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
     return function
 
 
-def invert(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    """The inverse by LU. A CPU takes a batch in turn: batched LAPACK can deadlock jax 0.10.2."""
-    inverse: Any = jnp.linalg.inv
-    return (jax.custom_batching.sequential_vmap(inverse) if on_cpu() else inverse)(matrix)
-
-
-def minus_product(
-    matrix: Float[Array, "n n"], left: Float[Array, "n k"], right: Float[Array, "k n"]
-) -> Float[Array, "n n"]:
-    """`matrix - left @ right`. For small k it is one pass, with no n×n product in memory."""
-    if len(right) > _MAX_FUSED_RANK:
-        return matrix - matmul(left, right)
-    return matrix - sum(jnp.outer(column, row) for column, row in zip(left.T, right, strict=True))
+def signs_of(values: Array) -> Array:
+    """−1 or 1 for each value, and never 0."""
+    return jnp.where(values < 0, -1, 1).astype(values.dtype)
 
 
 def refine(

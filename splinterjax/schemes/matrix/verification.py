@@ -1,13 +1,14 @@
 """Checking a claimed inverse in O(n²), with random probes that the server never sees."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from splinterjax.core.arrays import matmul
-from splinterjax.schemes.matrix.numerics import Linear
+from splinterjax.kernels.dense import thin_product, transposed_product
+from splinterjax.schemes.matrix.numerics import Linear, signs_of
 
 PROBES = 32
 _MAX_ERROR = 0.1
@@ -22,9 +23,21 @@ class Operator(NamedTuple):
     transposed_times: Linear
 
     @classmethod
-    def of(cls, matrix: Float[Array, "n n"], scale: Array | float = 1.0) -> "Operator":
-        """`scale * matrix`, with no copy made of it or of its transpose."""
-        return cls(lambda x: matmul(matrix, x) * scale, lambda x: matmul(x.T, matrix).T * scale)
+    def of(cls, matrix: Float[Array, "n n"]) -> "Operator":
+        """A stored matrix."""
+        return cls(partial(thin_product, matrix), partial(transposed_product, matrix))
+
+    def transpose(self) -> "Operator":
+        """Aᵀ."""
+        return Operator(self.transposed_times, self.times)
+
+    def scaled(self, rows: Float[Array, " n"], columns: Float[Array, " n"]) -> "Operator":
+        """This matrix between two diagonal ones, with no copy made of it."""
+        left, right = rows[:, None], columns[:, None]
+        return Operator(
+            lambda x: left * self.times(right * x),
+            lambda x: right * self.transposed_times(left * x),
+        )
 
 
 def probes_from(normals: Float[Array, "n probes"]) -> Float[Array, "n _"]:
@@ -32,7 +45,7 @@ def probes_from(normals: Float[Array, "n probes"]) -> Float[Array, "n _"]:
     n = len(normals)
     if n <= PROBES:
         return jnp.eye(n, dtype=normals.dtype)
-    return jnp.where(normals < 0, -1, 1).astype(normals.dtype) * PROBES**-0.5
+    return signs_of(normals) * PROBES**-0.5
 
 
 def verify(

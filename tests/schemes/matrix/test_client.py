@@ -10,6 +10,7 @@ import pytest
 import splinterjax as sj
 from benchmarks.inverse_accuracy import allowance, matrices, relative_error, with_spectrum
 from splinterjax.schemes.matrix import MatrixReply, MatrixSplinters, woodbury
+from splinterjax.schemes.matrix.messages import padded_size
 
 N = 257
 REFUSAL = "singular to float32 precision, or the server's reply is wrong"
@@ -87,8 +88,8 @@ def test_malformed_messages_are_named(key):
     for shapes in [((3, 4), (2, 2)), ((3,), (2, 2)), ((2, 2), (3, 3)), ((5, 3, 3), (2, 2))]:
         with pytest.raises(ValueError, match="must have shapes"):
             sj.respond(key, sj.Inverter(), MatrixSplinters(*map(np.ones, shapes)))
-    for dtype in (np.int32, np.float64):
-        with pytest.raises(TypeError, match="must both be float32"):
+    for dtype, message in [(np.int32, "must both be float32"), (np.float64, "jax_enable_x64")]:
+        with pytest.raises(TypeError, match=message):
             sj.respond(key, sj.Inverter(), MatrixSplinters(*np.ones((2, 2, 2), dtype)))
 
 
@@ -98,3 +99,8 @@ def test_woodbury_matches_numpy(rng):
     reply = MatrixReply(np.linalg.inv(large), np.linalg.inv(small))
     result = jax.jit(woodbury)(MatrixSplinters(large, small), reply, u, v)
     assert relative_error(result, np.linalg.inv(np.float64(large + u @ small @ v))) < 1e-5
+
+
+def test_every_matrix_size_shares_one_of_a_few_programs():
+    assert len({padded_size(n) for n in range(1, 4097)}) == 21
+    assert all(n <= padded_size(n) <= max(256, 1.25 * n) for n in range(1, 4097))

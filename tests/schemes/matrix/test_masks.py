@@ -18,7 +18,7 @@ def sent(key, matrix):
 
 def sent_after_two_rounds(key, matrix):
     masks = sj.splint_matrix(key, np.float32(matrix))[1].masks
-    p, q = (Rotation(r.orders[np.array([0, 1, -1])], r.blocks[:2], N) for r in (masks.p, masks.q))
+    p, q = (Rotation(r.orders[:3], r.signs[:3], r.blocks[:2]) for r in (masks.p, masks.q))
     return np.asarray(jax.jit(rotate)(p, np.float32(matrix), q), np.float64)
 
 
@@ -46,7 +46,7 @@ def test_no_correlation_with_the_matrix(key, rng, dropped):
 
 
 @pytest.mark.parametrize(
-    "spectrum", [np.geomspace(1, 1e-2, N), np.r_[1, np.linspace(1e-3, 2e-3, N - 1)]]
+    "spectrum", [np.geomspace(1, 0.04, N), np.r_[1, np.linspace(0.04, 0.05, N - 1)]]
 )
 def test_a_diagonal_matrix_looks_as_under_dense_rotations(key, rng, spectrum):
     haar = [structure(with_spectrum(spectrum, rng)) for _ in range(24)]
