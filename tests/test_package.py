@@ -11,7 +11,7 @@ import pytest
 from jaxtyping import TypeCheckError
 
 import splinterjax as sj
-from splinterjax.stats.pairs import traces
+from splinterjax.kernels.linalg import traces
 
 LAYERS = ["core", "kernels", "keys", "stats", "decoys", "schemes", "servers", "tasks"]
 LAYERS += ["published", "audit", "service", "cli"]
@@ -37,7 +37,7 @@ assert "jax" not in sys.modules
     subprocess.run([sys.executable, "-c", program], check=True)
     program = """
 import sys, splinterjax.api, jax
-assert not {"fastapi", "uvicorn", "matplotlib", "duckdb", "xgboost", "typer"} & set(sys.modules)
+assert not {"aiohttp", "matplotlib", "pyarrow", "xgboost", "typer"} & set(sys.modules)
 assert not jax.config.jax_enable_x64
 jax.config.update("jax_num_cpu_devices", 3)  # refused once a device is in use
 assert jax.device_count("cpu") == 3

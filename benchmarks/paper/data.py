@@ -69,4 +69,4 @@ def load(source, folder, mirror=UCI):
     for name, digest in source.files.items():
         checked((folder / name).read_bytes(), digest, folder / name)
     tables = [read_table(folder / name, "-1") for name in source.files]
-    return tuple(np.concatenate(parts) for parts in zip(*tables, strict=True))
+    return np.concatenate([t.values for t in tables]), np.concatenate([t.labels for t in tables])

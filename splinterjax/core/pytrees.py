@@ -1,6 +1,7 @@
-"""Frozen dataclasses that JAX can trace."""
+"""Frozen dataclasses that JAX can trace, and helpers for their leaves."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -25,3 +26,19 @@ def pytree(cls: type[T]) -> type[T]:
 def select(condition: jax.Array, if_true: T, if_false: T) -> T:
     """`jnp.where` over two pytrees of one structure, on a scalar condition."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def batch_size(tree: Any) -> int:
+    """The length of the leading axis that a pytree's leaves share."""
+    return jax.tree.leaves(tree)[0].shape[0]
+
+
+def pick(chosen: Sequence[bool], leaves: Sequence[T], wanted: bool = True) -> list[T]:
+    """The leaves that are chosen, or with `wanted=False` the others."""
+    return [leaf for leaf, is_chosen in zip(leaves, chosen, strict=True) if is_chosen == wanted]
+
+
+def merge(chosen: Sequence[bool], picked: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+    """The list that `pick` divided."""
+    sources = iter(others), iter(picked)
+    return [next(sources[is_chosen]) for is_chosen in chosen]

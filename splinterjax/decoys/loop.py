@@ -10,7 +10,6 @@ from jaxtyping import Float
 
 from splinterjax.decoys.certificate import LOOK_EVERY, look
 from splinterjax.kernels.pool import pooled_loop
-from splinterjax.kernels.tiles import SHARED_CACHE
 from splinterjax.stats.mixture import Mixture
 
 
@@ -75,7 +74,7 @@ def train_until_certified(
         turn,
         (key, target, step if isinstance(step, Partial) else Partial(step), state.steps),
         (state, History(blank, blank), blank[0], state.steps),
-        item_bytes=pairs * target.covariances[0].nbytes // SHARED_CACHE,
+        item_bytes=pairs * target.covariances[0].nbytes,
     )
     history = History(history.objective[:max_steps], history.tv[:max_steps])
     return DecoyRun(state.mixture, bound, bound <= tau, state.steps, state, history)

@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.stats.linalg import factor_and_whitener
+from splinterjax.kernels.linalg import factor_and_whitener
 from splinterjax.stats.mixture import Mixture
 
 # Weights may have to fall by orders of magnitude while the rest moves by a fraction of a deviation.

@@ -6,10 +6,10 @@ from jax import Array
 
 from splinterjax.core.arrays import matmul
 from splinterjax.decoys.parameters import Frame, frame_at
+from splinterjax.kernels.linalg import factor_and_whitener
+from splinterjax.kernels.sampling import draw_noise
 from splinterjax.stats.em import fit_mixture
-from splinterjax.stats.linalg import factor_and_whitener
 from splinterjax.stats.mixture import Mixture
-from splinterjax.stats.sampling import draw_noise
 
 
 def starting_frame(key: Array, target: Mixture, components: int) -> Frame:

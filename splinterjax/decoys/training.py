@@ -12,13 +12,13 @@ from jax.tree_util import Partial
 
 from splinterjax.core.arrays import ArrayLike, as_floats
 from splinterjax.core.checks import raise_if, require_count, require_finite_rows
-from splinterjax.core.pytrees import pytree, select
+from splinterjax.core.pytrees import pytree
 from splinterjax.decoys.certificate import require_tau
 from splinterjax.decoys.loop import DecoyRun, train_until_certified
 from splinterjax.decoys.optimisers import DEFAULT_OPTIMIZER, descend, fresh_state
 from splinterjax.decoys.parameters import Frame, Parameters, as_mixture, moved, zero_parameters
 from splinterjax.decoys.start import starting_frame
-from splinterjax.kernels.batching import any_in_batch, tiled_under_vmap, with_batch_rule
+from splinterjax.kernels.batching import bounded_under_vmap, tiled_under_vmap, when
 from splinterjax.keys import require_key
 from splinterjax.stats.divergences import kl_coupled, kl_symmetric
 from splinterjax.stats.mixture import Mixture, require_mixture
@@ -52,13 +52,6 @@ def _state_at(frame: Frame, optimizer: Optimizer, steps: Array) -> DecoyState:
     return DecoyState(frame, parameters, fresh_state(optimizer, parameters), steps)
 
 
-def _when(condition: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
-    """`compute()` if `condition`. Under `vmap` it is skipped unless some member needs it."""
-    return select(
-        condition, lax.cond(any_in_batch(condition), compute, lambda: otherwise), otherwise
-    )
-
-
 @partial(jax.jit, static_argnums=(2, 3))
 def _init(key: Array, target: Mixture, components: int, optimizer: Optimizer) -> DecoyState:
     start = partial(starting_frame, components=components)
@@ -82,7 +75,7 @@ def _step(
         if objective is None:
             total = jnp.zeros((), decoy.means.dtype), jax.tree.map(jnp.zeros_like, decoy)
             for due, function in ((~stalled, kl_symmetric), (stalled, kl_coupled)):
-                total = _when(due, partial(slope_of, function, decoy), total)
+                total = when(due, partial(slope_of, function, decoy), total)
         else:
             total = slope_of(objective, decoy)
         if em is None:
@@ -105,7 +98,7 @@ def _step(
         def restart() -> DecoyState:
             return _state_at(moved(after.frame, after.parameters), optimizer, after.steps)
 
-        after = _when(after.steps == _SWITCH_STEP, restart, after)
+        after = when(after.steps == _SWITCH_STEP, restart, after)
     return after, both[0]
 
 
@@ -120,13 +113,14 @@ def _fit(
     max_steps: int,
     **recipe: Any,
 ) -> DecoyRun:
-    @jax.jit
     def train(key: Array, target: Mixture, state: DecoyState | None, em: EmTerm) -> DecoyRun:
         state = state or _init(key, target, components, recipe["optimizer"])
         step = Partial(partial(_step, **recipe), target=target, em=em)
         return train_until_certified(key, target, state, step, tau, max_steps)
 
-    return with_batch_rule(train, (key, *lax.stop_gradient((target, state, em))))
+    # A run holds a frame, its parameters, two moments and a history.
+    run_bytes = 4 * components * target.covariances[0].nbytes + 8 * max_steps
+    return bounded_under_vmap(train, run_bytes)(key, *lax.stop_gradient((target, state, em)))
 
 
 def checked_rows(data: ArrayLike, target: Mixture, name: str = "data") -> Array:

@@ -1,9 +1,55 @@
-"""The device that a program is traced for."""
+"""The kinds of device that get their own tuned forms, and which one is being traced for."""
+
+import enum
+import os
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 
+MOSAIC_SETTING = "SPLINTERJAX_MOSAIC"
+
+
+class Device(enum.Enum):
+    """`HOPPER` is a GPU that may run Mosaic kernels. `GPU` is any other, and runs XLA's alone."""
+
+    CPU = enum.auto()
+    TPU = enum.auto()
+    GPU = enum.auto()
+    HOPPER = enum.auto()
+
+
+# `with tracing_for(kind):` is part of the key of `jax.jit`'s caches, unlike a plain variable.
+tracing_for = jax.make_user_context(None)
+
+
+def kind_of(platform: str, devices: Sequence[Any]) -> Device:
+    """The kind of a platform's `devices`, which are empty where nobody knows them yet.
+
+    A Mosaic kernel aborts the process on a GPU older than Hopper, so any doubt means `GPU`.
+    """
+    if platform in ("cpu", "tpu"):
+        return Device[platform.upper()]
+    majors = [str(getattr(each, "compute_capability", "")).partition(".")[0] for each in devices]
+    is_recent = majors and all(major.isdigit() and int(major) >= 9 for major in majors)
+    is_allowed = platform in ("cuda", "gpu") and os.environ.get(MOSAIC_SETTING) != "0"
+    return Device.HOPPER if is_recent and is_allowed else Device.GPU
+
+
+def device() -> Device:
+    """The device that is being traced for. Outside `dispatch`'s functions it is only a guess."""
+    if tracing_for.value is not None:
+        return tracing_for.value
+    chosen = jax.default_device.value or jax.default_backend()
+    platform = getattr(chosen, "platform", chosen)
+    return kind_of(platform, jax.devices(platform))
+
 
 def on_cpu() -> bool:
-    """Whether programs traced now will run on a CPU by default."""
-    chosen = jax.default_device.value or jax.default_backend()
-    return getattr(chosen, "platform", chosen) == "cpu"
+    """Whether `device()` is a CPU."""
+    return device() is Device.CPU
+
+
+def on_gpu() -> bool:
+    """Whether `device()` is a GPU of any age."""
+    return device() in (Device.GPU, Device.HOPPER)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from splinterjax.kernels.tiles import batch_size
+from splinterjax.core.pytrees import batch_size
 
 
 def _batch_axes(items: Any) -> tuple[Any, tuple[str, ...]]:

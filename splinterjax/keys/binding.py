@@ -15,13 +15,12 @@ from jax import Array, lax
 from jaxtyping import UInt32
 
 from splinterjax.core.integers import ceil_div
-from splinterjax.kernels.tiles import map_tiles, tile_length
-from splinterjax.keys.chacha import blocks
-from splinterjax.keys.secret import KEY_WORDS, Use, key_from_words, require_secret_key, stream
+from splinterjax.kernels.chacha import cascade
+from splinterjax.kernels.hashing import nh
+from splinterjax.keys.secret import Use, key_from_words, require_secret_key, stream
 
 _PASSES = 8
 _BLOCK_WORDS = 512
-_LOW_HALF = np.uint32(0xFFFF)
 
 
 def _words(array: Array) -> UInt32[Array, " n"]:
@@ -32,22 +31,6 @@ def _words(array: Array) -> UInt32[Array, " n"]:
     if array.dtype != bool:
         array = lax.bitcast_convert_type(array, f"uint{min(8 * array.dtype.itemsize, 32)}")
     return array.astype(jnp.uint32).reshape(-1)
-
-
-def _compress(pads: UInt32[Array, "passes width"], words: Array) -> UInt32[Array, " n"]:
-    """One level of NH: eight words for each block of `width`."""
-    width = pads.shape[1]
-
-    def block_digest(block: Array) -> Array:
-        low = (block[None] + pads) & _LOW_HALF
-        high = ((block[None] >> 16) + (pads >> 16)) & _LOW_HALF
-        return jnp.sum(low * high, axis=1, dtype=jnp.uint32)
-
-    count = ceil_div(words.size, width)
-    length = tile_length(count, item_bytes=4 * pads.size)
-    # Padding to whole tiles here copies the words once rather than twice.
-    padded = jnp.pad(words, (0, -words.size % (length * width))).reshape(-1, width)
-    return map_tiles(jax.vmap(block_digest), padded, length)[:count].reshape(-1)
 
 
 def _level_widths(count: int) -> list[int]:
@@ -61,12 +44,8 @@ def _level_widths(count: int) -> list[int]:
 def _absorb(key: Array, words: Array) -> UInt32[Array, " 8"]:
     """The cascade construction: each three words, as a nonce, select the next key."""
     triples = jnp.pad(words, (0, -words.size % 3)).reshape(-1, 3)
-
-    def step(key: Array, triple: Array) -> tuple[Array, None]:
-        inputs = jnp.concatenate([triple[:1], jnp.array([Use.BIND], jnp.uint32), triple[1:]])
-        return blocks(key, inputs[:, None])[0, :KEY_WORDS], None
-
-    return lax.scan(step, key, triples)[0]
+    use = np.full((len(triples), 1), Use.BIND, np.uint32)
+    return cascade(key, jnp.hstack([triples[:, :1], use, triples[:, 1:]]))
 
 
 @partial(jax.jit, static_argnums=1)
@@ -81,7 +60,7 @@ def _bind(key: Array, label: str, arrays: tuple[Array, ...]) -> Array:
     widths = _level_widths(words.size)
     pads = stream(labelled, Use.BITS, _PASSES * sum(widths)).reshape(_PASSES, -1)
     for width in widths:
-        words, pads = _compress(pads[:, :width], words), pads[:, width:]
+        words, pads = nh(pads[:, :width], words), pads[:, width:]
     return key_from_words(_absorb(labelled, words))
 
 
@@ -89,6 +68,7 @@ def bind_key(key: Array, label: str, *arrays: Array) -> Array:
     """A secret key that is independent for every label and every content of `arrays`.
 
     Pass the exact integers or bits that the result will mask, and put the operation and any
-    packing in `label`. Shapes and types are bound too. With no arrays this derives a subkey.
+    packing in `label`. Pass computed ones through `evaluated_once`, and mask its result too.
+    Shapes and types are bound too. With no arrays this derives a subkey.
     """
     return _bind(require_secret_key(key), label, lax.stop_gradient(arrays))

@@ -11,11 +11,11 @@ from jaxtyping import Bool, Float
 
 from splinterjax.core.arrays import ArrayLike, as_floats, matmul
 from splinterjax.core.checks import raise_if, require_count
-from splinterjax.kernels.tiles import map_tiles, tile_length
+from splinterjax.kernels.batching import map_items
+from splinterjax.kernels.pairs import log_overlaps
 from splinterjax.keys import require_key
 from splinterjax.stats.linalg import logdet
 from splinterjax.stats.mixture import Mixture, require_mixture
-from splinterjax.stats.pairs import overlap_table
 from splinterjax.stats.variation import total_variation
 
 _SLACK = 1e-3  # for rounding in a closed-form bound
@@ -38,7 +38,7 @@ def _condition_number(key: Array, mixture: Mixture, draws: int) -> Array:
     k, dim = mixture.means.shape
     halves = logdet(mixture.covariances) / 4 + dim * math.log(8 * math.pi) / 4
     roots = Mixture(mixture.weights, mixture.means, 2 * mixture.covariances)
-    floors = -jnp.expm1(overlap_table(roots, k) + halves[:, None] + halves[None])
+    floors = -jnp.expm1(log_overlaps(roots) + halves[:, None] + halves[None])
     a, b = map(jnp.asarray, np.triu_indices(k, 1))
     return 1 / lax.scan(lower, mixture.weights.min(), (a, b, floors[a, b] - _SLACK))[0]
 
@@ -143,16 +143,14 @@ def convexity_condition(target: Mixture, decoy: Mixture) -> Convexity:
     return _convexity(target, decoy)
 
 
+def _convexity_with(covariance: Array, decoy: Mixture) -> Convexity:
+    sums = covariance[None] + decoy.covariances
+    return Convexity(
+        logdet(sums) / 2 <= jnp.log(decoy.weights),
+        jnp.trace(sums, axis1=1, axis2=2) <= decoy.dim * decoy.weights ** (2 / decoy.dim),
+    )
+
+
 @jax.jit
 def _convexity(target: Mixture, decoy: Mixture) -> Convexity:
-    dim, weights = decoy.dim, decoy.weights[None]
-
-    def tile(covariances: Array) -> Convexity:
-        sums = covariances[:, None] + decoy.covariances[None]
-        return Convexity(
-            logdet(sums) / 2 <= jnp.log(weights),
-            jnp.trace(sums, axis1=2, axis2=3) <= dim * weights ** (2 / dim),
-        )
-
-    length = tile_length(target.components, decoy.covariances.nbytes, multiple=1)
-    return map_tiles(tile, target.covariances, length)
+    return map_items(_convexity_with, decoy.covariances.nbytes, target.covariances, decoy)

@@ -14,14 +14,14 @@ from jaxtyping import Float
 from splinterjax.core.arrays import ArrayLike, as_floats
 from splinterjax.core.checks import bad_rows, raise_if, require_count
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.kernels.tiles import materialise
+from splinterjax.kernels.linalg import factor_and_whitener
+from splinterjax.kernels.order import random_order
+from splinterjax.kernels.sampling import choose_components, colour, draw_noise, draw_normals
 from splinterjax.keys import bind_key
 from splinterjax.published.coefficients import draw_coefficients
 from splinterjax.schemes.database import DatabaseInfo
-from splinterjax.schemes.vectors import VectorSecret, VectorSplinters, random_order, rounding_error
-from splinterjax.stats.linalg import factor_and_whitener
+from splinterjax.schemes.vectors import VectorSecret, VectorSplinters, rounding_error
 from splinterjax.stats.mixture import Mixture
-from splinterjax.stats.sampling import choose_components, colour, draw_noise
 
 _MAX_ERROR = 1e-3
 
@@ -101,9 +101,7 @@ class GaussianSplinters(_Published):
             ) from None
         for_draws, for_coefficients = jax.random.split(key)
         alphas = draw_coefficients(for_coefficients, (queries, drawn + 1), self.bits, rows.dtype)
-        # Fused into a loop over a short last axis, drawing is three times slower.
-        normals = materialise(jax.random.normal(for_draws, (queries * drawn * dim,), rows.dtype))
-        normals = normals.reshape(queries, drawn, dim)
+        normals = draw_normals(for_draws, (queries, drawn, dim), rows.dtype)
         real = jnp.concatenate([alphas[:, :masks], alphas[:, -1:]], axis=1)
         return _Draws(normals * deviations[None] / alphas[:, :-1, None], real)
 

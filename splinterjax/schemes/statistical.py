@@ -10,11 +10,12 @@ from splinterjax.core.arrays import matmul
 from splinterjax.core.checks import bad_rows, raise_if, require_count
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.kernels.batching import tiled_under_vmap
+from splinterjax.kernels.linalg import factor_and_whitener
+from splinterjax.kernels.order import random_order
+from splinterjax.kernels.sampling import choose_components, colour, draw_noise
 from splinterjax.schemes.database import DatabaseInfo
-from splinterjax.schemes.vectors import VectorSecret, VectorSplinters, random_order, rounding_error
-from splinterjax.stats.linalg import factor_and_whitener
+from splinterjax.schemes.vectors import VectorSecret, VectorSplinters, rounding_error
 from splinterjax.stats.mixture import Mixture, random_mixture, require_mixture
-from splinterjax.stats.sampling import choose_components, colour, draw_noise
 
 _MAX_ERROR = 1e-3
 _DEFAULT_COMPONENTS = 4

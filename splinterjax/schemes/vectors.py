@@ -105,15 +105,6 @@ class VectorSecret(Secret):
         return scores
 
 
-def random_order(scores: Float[Array, " n"]) -> Array:
-    """A random permutation from uniform draws. For few, counting ranks beats XLA's sort."""
-    if len(scores) > 256:
-        return jnp.argsort(scores)
-    # A float32 uniform has 24 bits, which leaves 8 for the place that breaks a tie.
-    distinct = (scores * 2**24).astype(jnp.uint32) << 8 | jnp.arange(len(scores), dtype=jnp.uint32)
-    return (distinct[:, None] < distinct[None]).sum(axis=0, dtype=jnp.float32).astype(jnp.int32)
-
-
 def rounding_error(queries: Array, coefficients: Array, vectors: Array) -> Array:
     """How far scores may be from the truth, as a share of ‖x‖‖y‖, for each row of `queries`."""
     queries, coefficients, vectors = jax.lax.stop_gradient((queries, coefficients, vectors))

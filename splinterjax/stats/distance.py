@@ -1,57 +1,17 @@
 """Székely's distance covariance and correlation, with their gradients."""
 
-from collections.abc import Callable
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 
-from splinterjax.core.arrays import ArrayLike, as_floats, as_real, matmul
+from splinterjax.core.arrays import ArrayLike, as_floats, as_real
 from splinterjax.core.checks import bad_rows, raise_if
 from splinterjax.core.integers import ceil_div
+from splinterjax.kernels.distances import Finish, distance_statistic
 from splinterjax.kernels.shards import replicated
-from splinterjax.stats.distance_tiles import Tile, cut_tiles, distances, shifted, squared_statistics
-
-
-def _gradient(own: Tile, other: Tile, cross_slope: Array, own_slope: Array, n: int) -> Array:
-    """The slope along each row of `own`, given the slopes along its two squared statistics."""
-
-    def tile_row(rows: tuple[Tile, Tile]) -> Array:
-        def block(total: Array, against: tuple[Tile, Tile]) -> tuple[Array, None]:
-            lengths = distances(rows[0].columns, against[0].columns)
-            theirs = shifted(distances(rows[1].columns, against[1].columns), rows[1], against[1])
-            pull = cross_slope * theirs + 2 * own_slope * shifted(lengths, rows[0], against[0])
-            pull = jnp.where(lengths > 0, pull / jnp.where(lengths > 0, lengths, 1), 0)
-            towards = matmul(pull, against[0].columns.T)
-            return total + pull.sum(axis=1, keepdims=True) * rows[0].columns.T - towards, None
-
-        return lax.scan(block, jnp.zeros_like(rows[0].columns.T), (own, other))[0]
-
-    return 2 * lax.map(tile_row, (own, other)).reshape(-1, own.columns.shape[1])[:n] / n / n
-
-
-Finish = Callable[[Array], Array]
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _statistic(finish: Finish, x: Array, y: Array) -> Array:
-    return finish(squared_statistics(cut_tiles(x), cut_tiles(y), len(x))[0])
-
-
-@partial(_statistic.defjvp, symbolic_zeros=True)
-def _statistic_jvp(finish: Finish, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    n = len(primals[0])
-    squared, sides = squared_statistics(cut_tiles(primals[0]), cut_tiles(primals[1]), n)
-    value, slopes = jax.value_and_grad(finish)(squared)
-    change = jnp.zeros_like(value)
-    for index, tangent in enumerate(tangents):
-        if not isinstance(tangent, SymbolicZero):
-            gradient = _gradient(sides[index], sides[1 - index], slopes[0], slopes[1 + index], n)
-            change = change + jnp.sum(gradient * tangent)
-    return value, change
 
 
 def _root(value: Array) -> Array:
@@ -63,7 +23,7 @@ def _covariance(squared: Array) -> Array:
 
 
 def correlation_from(squared: Array) -> Array:
-    """The distance correlation, from `squared_statistics`."""
+    """The distance correlation, from the squared statistics (xy, xx, yy)."""
     scale = _root(squared[1]) * _root(squared[2])
     return jnp.minimum(_root(squared[0] / jnp.where(scale > 0, scale, jnp.inf)), 1)
 
@@ -81,7 +41,7 @@ def _compiled(finish: Finish, x: Array, y: Array) -> tuple[Array, list[Array]]:
     dtype = jnp.result_type(x, y)
     samples = [replicated(side).reshape(len(side), -1).astype(dtype) for side in (x, y)]
     (x, x_scale), (y, y_scale) = map(_normalised, samples)
-    value = _statistic(finish, x, y)
+    value = distance_statistic(finish, x, y)
     if finish is _covariance:
         value = value * jnp.sqrt(x_scale) * jnp.sqrt(y_scale)
     bad = [bad_rows(side) for side in samples]

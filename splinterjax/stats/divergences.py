@@ -9,11 +9,11 @@ from jax import Array, lax
 
 from splinterjax.core.arrays import matmul
 from splinterjax.core.checks import require_choice, require_count
-from splinterjax.kernels.batching import tiled_scalar
-from splinterjax.kernels.tiles import SHARED_CACHE
-from splinterjax.stats.linalg import inner
-from splinterjax.stats.mixture import Mixture, join, log_weighted_sum, require_mixture
-from splinterjax.stats.pairs import Table, kl_table, overlap_table, traces
+from splinterjax.core.logs import log_weighted_sum
+from splinterjax.kernels.divergences import of_pairs
+from splinterjax.kernels.linalg import inner, traces
+from splinterjax.kernels.pairs import Pairs, Table
+from splinterjax.stats.mixture import Mixture, join, require_mixture
 
 _LOG_ZERO = -1e30
 
@@ -33,41 +33,41 @@ def _average_gap(f: Mixture, g: Mixture, closeness: Table, overlap: Table) -> Ar
     return jax.vmap(partial(_gap, f, g))(tables, tables).mean()
 
 
-def _lower(f: Mixture, g: Mixture) -> Array:
-    kl, entropies = kl_table(join(f, g), f.components)
-    return _gap(f, g, -kl, overlap_table(join(f, g), f.components) + entropies[:, None])
+def _lower(tabulate: type[Pairs], f: Mixture, g: Mixture) -> Array:
+    pairs = tabulate(f, g)
+    kl, entropies = pairs.kl(f.components)
+    return _gap(f, g, -kl, pairs.log_overlaps(f.components) + entropies[:, None])
 
 
-def _upper(f: Mixture, g: Mixture) -> Array:
-    kl, entropies = kl_table(join(f, g), f.components)
-    return _gap(f, g, overlap_table(f, f.components) + entropies[:, None], -kl)
+def _upper(tabulate: type[Pairs], f: Mixture, g: Mixture) -> Array:
+    kl, entropies = tabulate(f, g).kl(f.components)
+    return _gap(f, g, tabulate(f).log_overlaps(f.components) + entropies[:, None], -kl)
 
 
-def _average(f: Mixture, g: Mixture) -> Array:
-    both = join(f, g)
-    return _average_gap(f, g, -kl_table(both, f.components)[0], overlap_table(both, f.components))
+def _average(tabulate: type[Pairs], f: Mixture, g: Mixture) -> Array:
+    pairs = tabulate(f, g)
+    return _average_gap(f, g, -pairs.kl(f.components)[0], pairs.log_overlaps(f.components))
 
 
-def _symmetric(f: Mixture, g: Mixture) -> Array:
-    both, split = join(f, g), f.components
-    tables = -kl_table(both, both.components)[0], overlap_table(both, both.components)
+def _symmetric(tabulate: type[Pairs], f: Mixture, g: Mixture) -> Array:
+    pairs, split = tabulate(f, g), f.components
+    tables = -pairs.kl(pairs.components)[0], pairs.log_overlaps(pairs.components)
     forward = _average_gap(f, g, *(table[:split] for table in tables))
     return forward + _average_gap(g, f, *(jnp.roll(t[split:], -split, axis=1) for t in tables))
 
 
-def _surrogate(f: Mixture, g: Mixture, kind: str) -> Array:
-    both = join(f, g)
-    matrices = both.covariances
+def _surrogate(tabulate: type[Pairs], f: Mixture, g: Mixture, kind: str) -> Array:
+    matrices = join(f, g).covariances
     if kind == "dcor":
         # Dividing by the trace first keeps the squares in range.
         matrices = matrices / jnp.trace(matrices, axis1=1, axis2=2)[:, None, None]
         matrices = matrices * lax.rsqrt(inner(matrices, matrices))[:, None, None]
     closeness = traces(matrices[: f.components], matrices)
-    return _average_gap(f, g, closeness, overlap_table(both, f.components))
+    return _average_gap(f, g, closeness, tabulate(f, g).log_overlaps(f.components))
 
 
-def _coupled(f: Mixture, g: Mixture, rounds: int) -> Array:
-    kl = kl_table(join(f, g), f.components)[0][:, f.components :]
+def _coupled(tabulate: type[Pairs], f: Mixture, g: Mixture, rounds: int) -> Array:
+    kl = tabulate(f, g).kl(f.components)[0][:, f.components :]
     log_u, log_v = (
         jnp.where(w == 0, _LOG_ZERO, jnp.log(jnp.where(w == 0, 1, w)))
         for w in (f.weights, g.weights)
@@ -83,8 +83,7 @@ def _coupled(f: Mixture, g: Mixture, rounds: int) -> Array:
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _compiled(formula: Callable[..., Array], options: tuple, f: Mixture, g: Mixture) -> Array:
-    pair_bytes = f.components * (f.covariances.nbytes // 2 + g.covariances.nbytes)
-    return tiled_scalar(lambda f, g: formula(f, g, *options), pair_bytes // SHARED_CACHE, f, g)
+    return of_pairs(lambda *arguments: formula(*arguments, *options), f, g)
 
 
 def _evaluate(formula: Callable[..., Array], f: Mixture, g: Mixture, *options: object) -> Array:

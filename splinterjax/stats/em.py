@@ -12,11 +12,12 @@ from jax import Array, lax
 
 from splinterjax.core.arrays import ArrayLike, as_floats, as_real, float_type
 from splinterjax.core.checks import is_concrete, raise_if, require_count, require_finite_rows
+from splinterjax.kernels.moments import Moments
 from splinterjax.kernels.shards import take_rows
 from splinterjax.keys import require_key
 from splinterjax.stats.host_rows import HostRows
 from splinterjax.stats.mixture import Mixture, require_mixture
-from splinterjax.stats.moments import Moments, maximise, moments
+from splinterjax.stats.moments import maximise, moments
 from splinterjax.stats.seeding import GAP_ROWS, START_ROWS, column_gaps, kmeans_start, sample_rows
 
 

@@ -7,8 +7,9 @@ import numpy as np
 from jax import Array
 
 from splinterjax.core.integers import ceil_div
+from splinterjax.kernels.moments import Moments
 from splinterjax.stats.mixture import Mixture
-from splinterjax.stats.moments import Moments, moments
+from splinterjax.stats.moments import moments
 
 _RESIDENT_BYTES = 2**28
 _BLOCK_BYTES = 2**24

@@ -12,13 +12,11 @@ from jaxtyping import Float
 from splinterjax.core.arrays import ArrayLike, as_floats, matmul
 from splinterjax.core.checks import bad_rows, raise_if, require_count
 from splinterjax.core.pytrees import pytree
-from splinterjax.kernels.shards import on_shards
-from splinterjax.kernels.tiles import map_tiles, tile_length
+from splinterjax.kernels.densities import Whitened, log_density
+from splinterjax.kernels.linalg import factor_and_whitener
+from splinterjax.kernels.sampling import draw
 from splinterjax.keys import require_key
-from splinterjax.stats.linalg import TINY_DIM, factor_and_whitener, whitened_squares
-from splinterjax.stats.sampling import sample
 
-LOG_2PI = math.log(2 * math.pi)
 _MAX_ASYMMETRY = 0.01  # as a correlation
 
 
@@ -75,8 +73,7 @@ class Mixture:
 
     def sample(self, key: Array, n: int) -> Float[Array, "n dim"]:
         """`n` independent draws."""
-        moments = jax.tree.leaves(require_mixture(self, "self"))
-        return sample(require_key(key), *moments, require_count(n, "n", 0))
+        return _sample(require_key(key), require_mixture(self, "self"), require_count(n, "n", 0))
 
 
 def require_mixture(mixture: Any, name: str, dim: int | None = None) -> Mixture:
@@ -119,47 +116,21 @@ def _checked(weights: Array, means: Array, covariances: Array) -> tuple[Mixture,
     return Mixture(poison * weights / weights.sum(), poison * means, poison * covariances), faults
 
 
-def log_weighted_sum(log_terms: Array, weights: Array, axis: int) -> Array:
-    """log Σ weights·exp(log_terms), with the right finite gradient at a weight of zero."""
-    shift = lax.stop_gradient(jnp.max(log_terms + jnp.log(weights), axis, keepdims=True))
-    shift = jnp.where(jnp.isfinite(shift), shift, 0)
-    # Only a term of negligible weight can reach the cap, which keeps 0 × exp finite.
-    cap = 0.9 * math.log(jnp.finfo(log_terms.dtype).max)
-    scaled = jnp.exp(jnp.where(log_terms - shift > cap, cap, log_terms - shift))
-    return jnp.log(jnp.sum(weights * scaled, axis)) + shift.squeeze(axis)
-
-
-def component_log_probs(
-    whiteners: Float[Array, "k dim dim"], offsets: Float[Array, "k dim n"]
-) -> Float[Array, "k n"]:
-    """Each component's log density, from the points' offsets from its mean."""
-    log_scales = jnp.sum(jnp.log(jnp.diagonal(whiteners, axis1=1, axis2=2)), axis=1)
-    squares = whitened_squares(whiteners, offsets)
-    return log_scales[:, None] - (whiteners.shape[1] * LOG_2PI + squares) / 2
-
-
-def row_tile_length(mixture: Mixture, count: int, multiple: int = 128) -> int:
-    """How many points to set against all the components at a time."""
-    # Passes over few columns are too short to share between cores, so their tiles stay small.
-    row_bytes = 4 * mixture.means.nbytes if mixture.dim <= TINY_DIM else mixture.means.nbytes // 2
-    return tile_length(count, row_bytes, multiple)
-
-
-def _local_log_prob(rows: Array, mixture: Mixture) -> Array:
-    _, whiteners = factor_and_whitener(mixture.covariances)
-
-    @jax.checkpoint
-    def tile(rows: Array) -> Array:
-        terms = component_log_probs(whiteners, rows.T[None] - mixture.means[:, :, None])
-        return log_weighted_sum(terms, mixture.weights[:, None], axis=0)
-
-    return map_tiles(tile, rows, row_tile_length(mixture, len(rows)))
+def whitened(mixture: Mixture) -> Whitened:
+    """The mixture as the density kernels take it."""
+    return Whitened(mixture.weights, mixture.means, factor_and_whitener(mixture.covariances)[1])
 
 
 @jax.jit
 def _log_prob(mixture: Mixture, points: Array) -> Array:
     rows = points.reshape(-1, mixture.dim)
-    return on_shards(_local_log_prob, rows, mixture).reshape(points.shape[:-1])
+    return log_density(whitened(mixture), rows).reshape(points.shape[:-1])
+
+
+@jax.jit(static_argnums=2)
+def _sample(key: Array, mixture: Mixture, n: int) -> Array:
+    factors, _ = factor_and_whitener(mixture.covariances)
+    return draw(key, mixture.weights, mixture.means, factors, n)
 
 
 def random_mixture(key: Array, dim: int, components: int) -> Mixture:

@@ -9,18 +9,12 @@ import numpy as np
 from jax import Array, lax
 
 from splinterjax.core.checks import is_concrete, require_count
-from splinterjax.kernels.tiles import map_tiles
+from splinterjax.kernels.batching import bounded_under_vmap
+from splinterjax.kernels.densities import Whitened, log_ratios
+from splinterjax.kernels.linalg import factor_and_whitener
+from splinterjax.kernels.sampling import choose_components, draw_noise
 from splinterjax.keys import require_key
-from splinterjax.stats.linalg import factor_and_whitener
-from splinterjax.stats.mixture import (
-    Mixture,
-    component_log_probs,
-    join,
-    log_weighted_sum,
-    require_mixture,
-    row_tile_length,
-)
-from splinterjax.stats.sampling import choose_components, colour, draw_noise
+from splinterjax.stats.mixture import Mixture, join, require_mixture
 
 FAILURE_PROBABILITY = 1e-6
 _STAKES = np.array([0.98, 0.8, 0.5, 0.25, 0.12, 0.06, 0.03, 0.01])
@@ -47,30 +41,31 @@ def upper_confidence(values: Array, failure_probability: Array | float) -> Array
     return jnp.where(jnp.isfinite(growth).all(), bound, jnp.nan)
 
 
+def _estimate(
+    key: Array, f: Mixture, g: Mixture, failure_probability: Array, draws: int
+) -> TotalVariation:
+    both, split = join(f, g), f.components
+    factors, whiteners = factor_and_whitener(both.covariances)
+    whitened = Whitened(both.weights, both.means, whiteners)
+    own, other = (Whitened(*(x[part] for x in whitened)) for part in np.s_[:split, split:])
+    uniform, normals = draw_noise(key, draws, both.means)
+    chosen = choose_components(own.weights, uniform[:, 0])
+    ratios = log_ratios(own, other, factors[:split], chosen, normals)
+    # This factor is 1. It carries the gradient of the chance of each choice.
+    chance = own.weights[chosen] / lax.stop_gradient(own.weights[chosen])
+    values = -jnp.expm1(jnp.where(ratios > 0, 0, ratios)) * chance
+    sound = jnp.stack([jnp.isfinite(x).all() for x in whitened]).all()
+    values = jnp.where(sound, values, jnp.nan)
+    return TotalVariation(values.mean(), upper_confidence(values, failure_probability))
+
+
 @partial(jax.jit, static_argnums=3)
 def _total_variation(
     key: Array, f: Mixture, g: Mixture, draws: int, failure_probability: Array | float
 ) -> TotalVariation:
-    both, split = join(f, g), f.components
-    factors, whiteners = factor_and_whitener(both.covariances)
-
-    @jax.checkpoint
-    def shortfall(noise: tuple[Array, Array]) -> Array:
-        chosen = choose_components(f.weights, noise[0][:, 0])
-        # Means are subtracted from means, so that a distant, tight component keeps its digits.
-        spread = colour(jnp.zeros_like(f.means), factors[:split], chosen, noise[1])
-        offsets = (f.means[chosen].T[None] - both.means[:, :, None]) + spread.T[None]
-        terms, weights = component_log_probs(whiteners, offsets), both.weights[:, None]
-        log_f = log_weighted_sum(terms[:split], weights[:split], axis=0)
-        log_g = log_weighted_sum(terms[split:], weights[split:], axis=0)
-        # This factor is 1. It carries the gradient of the chance of each choice.
-        chance = f.weights[chosen] / lax.stop_gradient(f.weights[chosen])
-        return -jnp.expm1(jnp.where(log_g > log_f, 0, log_g - log_f)) * chance
-
-    values = map_tiles(shortfall, draw_noise(key, draws, both.means), row_tile_length(both, draws))
-    sound = jnp.stack([jnp.isfinite(x).all() for x in (both.weights, both.means, whiteners)]).all()
-    values = jnp.where(sound, values, jnp.nan)
-    return TotalVariation(values.mean(), upper_confidence(values, failure_probability))
+    noise_bytes = draws * (f.dim + 1) * f.means.itemsize
+    estimate = bounded_under_vmap(partial(_estimate, draws=draws), noise_bytes)
+    return estimate(key, f, g, failure_probability)
 
 
 def total_variation(

@@ -6,7 +6,7 @@ import pytest
 from splinterjax.kernels.pool import pooled_loop
 
 
-@pytest.mark.parametrize(("item_bytes", "width"), [(2**17, 4), (1, 300)])
+@pytest.mark.parametrize(("item_bytes", "width"), [(2**19, 4), (1, 300)])
 def test_a_slow_member_costs_only_a_narrow_tile(item_bytes, width):
     lanes = []
 

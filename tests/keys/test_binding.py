@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import splinterjax as sj
+from splinterjax.kernels.hashing import nh
 from splinterjax.keys import bind_key
-from splinterjax.keys.binding import _compress
 
 
 def fingerprint(key):
@@ -22,7 +22,7 @@ def test_one_level_is_nh_in_exact_integers(rng):
         % 2**32
         for row in pads
     ]
-    assert _compress(jnp.asarray(pads), jnp.asarray(words)).tolist() == expected
+    assert nh(jnp.asarray(pads), jnp.asarray(words)).tolist() == expected
 
 
 @pytest.mark.parametrize("size", [3, 40_001])

@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike
 
 from splinterjax.audit.inputs import as_matrix
 from splinterjax.audit.leaks.reconstruction import unit_rows
-from splinterjax.audit.leaks.shuffles import shuffled_correlations
 from splinterjax.core.checks import require_count
+from splinterjax.kernels.shuffles import shuffled_statistics
+from splinterjax.stats.distance import correlation_from
 
 LEVEL = 0.001
 PERMUTATIONS = 1999
@@ -131,5 +132,7 @@ def label_test(
         log_orders -= _log_factorials(*np.bincount(sizes))
     marks = np.eye(len(sizes))[codes] if classes else _near_origin(marks)
     orders = _orders(len(values), permutations, seed)
-    scores = np.asarray(shuffled_correlations(_near_origin(values), marks, orders, classes))
+    scores = np.asarray(
+        shuffled_statistics(correlation_from, _near_origin(values), marks, orders, classes)
+    )
     return _against(scores, 1e-6 * scores[0], log_orders)

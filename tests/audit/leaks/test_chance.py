@@ -4,7 +4,8 @@ from scipy import stats
 from scipy.spatial import distance
 
 from splinterjax.audit.leaks import cosine_test, label_test, pairing_test
-from splinterjax.audit.leaks.shuffles import shuffled_correlations
+from splinterjax.kernels.shuffles import shuffled_statistics
+from splinterjax.stats.distance import correlation_from
 
 
 def correlation(x, y):
@@ -79,4 +80,6 @@ def test_every_shuffle_scores_as_the_definition_says(rng, classes):
     labels = np.eye(5, dtype=np.float32)[rng.integers(5, size=531)] if classes else rows[:, :2] ** 2
     orders = np.stack([np.arange(531), rng.permutation(531), rng.permutation(531)])
     wanted = [correlation(rows, labels[order]) for order in orders]
-    np.testing.assert_allclose(shuffled_correlations(rows, labels, orders, classes), wanted, 1e-4)
+    np.testing.assert_allclose(
+        shuffled_statistics(correlation_from, rows, labels, orders, classes), wanted, 1e-4
+    )

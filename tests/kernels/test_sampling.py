@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from splinterjax.stats.sampling import colour
+from splinterjax.kernels.sampling import colour
 
 
 # By one product, by gathers, and by groups in one tile and in several.

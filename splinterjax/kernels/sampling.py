@@ -1,6 +1,8 @@
 """Drawing from a mixture's moments: noise, the choice of components, and their covariances."""
 
 import math
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +12,8 @@ from jaxtyping import Float
 from splinterjax.core.arrays import matmul
 from splinterjax.core.integers import ceil_div, round_up
 from splinterjax.kernels.devices import on_cpu
+from splinterjax.kernels.dispatch import each_item, per_device
 from splinterjax.kernels.tiles import LANES, map_tiles, materialise, tile_length
-from splinterjax.stats.linalg import factor_and_whitener
 
 _TILE_VALUES = 2**14  # the same on every device, so that a key gives the same draws
 _FEW_COMPONENTS = 24
@@ -28,6 +30,11 @@ def draw_noise(key: Array, n: int, like: Array, uniforms: int = 1) -> tuple[Arra
     signed = materialise(signed)
     normals = materialise(math.sqrt(2) * lax.erf_inv(signed[split:]))
     return (signed[:split].reshape(n, uniforms) + 1) / 2, normals.reshape(n, dim)
+
+
+def draw_normals(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """`jax.random.normal`. Fused into a loop over a short last axis, it is three times slower."""
+    return materialise(jax.random.normal(key, (math.prod(shape),), dtype)).reshape(shape)
 
 
 def choose_components(weights: Array, uniform: Array) -> Array:
@@ -58,10 +65,16 @@ def _is_grouped(k: int, dim: int) -> bool:
     return k > 2 and min(k, _FEW_COMPONENTS) * dim**2 >= _MIN_GROUPED_WORK
 
 
+def plain_colour(means: Array, factors: Array, chosen: Array, normals: Array) -> Array:
+    """Turn rows of standard normals into draws from the `chosen` components."""
+    return means[chosen] + jnp.sum(factors[chosen] * normals[:, None], axis=-1)
+
+
+@per_device
 def colour(
     means: Array, factors: Array, chosen: Array, normals: Float[Array, "n dim"]
 ) -> Float[Array, "n dim"]:
-    """Turn rows of standard normals into draws from the `chosen` components."""
+    """`plain_colour`, by whichever products are cheapest."""
     k, dim = means.shape
     grouped, few = _is_grouped(k, dim) and len(chosen) >= 8 * k, k <= _FEW_COMPONENTS
 
@@ -74,17 +87,17 @@ def colour(
         if few:
             every = matmul(rows, factors.reshape(k * dim, dim).T).reshape(-1, dim)
             return means[index] + every[k * jnp.arange(len(rows)) + index]
-        return means[index] + jnp.sum(factors[index] * rows[:, None], axis=-1)
+        return plain_colour(means, factors, index, rows)
 
     item_bytes = dim * (k if few else dim) * means.itemsize
     length = tile_length(len(chosen), item_bytes, k * _GROUP_ROWS if grouped else LANES)
     return map_tiles(tile, (chosen, normals), length)
 
 
-@jax.jit(static_argnums=4)
-def sample(key: Array, weights: Array, means: Array, covariances: Array, n: int) -> Array:
-    """`n` draws, a tile at a time."""
-    (k, dim), (factors, _) = means.shape, factor_and_whitener(covariances)
+@per_device
+def draw(key: Array, weights: Array, means: Array, factors: Array, n: int) -> Float[Array, "n dim"]:
+    """`n` draws from a mixture, a tile at a time."""
+    k, dim = means.shape
     length = round_up(ceil_div(_TILE_VALUES, dim), k * _GROUP_ROWS if _is_grouped(k, dim) else 64)
 
     def tile(key: Array) -> Array:
@@ -94,5 +107,5 @@ def sample(key: Array, weights: Array, means: Array, covariances: Array, n: int)
     if n <= length:
         return tile(key)
     keys = jax.random.split(key, ceil_div(n, length))
-    together = None if on_cpu() else ceil_div(1024 * _TILE_VALUES, length * dim)
-    return lax.map(tile, keys, batch_size=together).reshape(-1, dim)[:n]
+    together = 1 if on_cpu() else tile_length(len(keys), length * means.nbytes, multiple=1)
+    return map_tiles(partial(each_item, tile), keys, together).reshape(-1, dim)[:n]

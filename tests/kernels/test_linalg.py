@@ -7,7 +7,7 @@ import pytest
 from jax.test_util import check_grads
 
 import splinterjax as sj
-from splinterjax.stats.linalg import (
+from splinterjax.kernels.linalg import (
     factor_and_whitener,
     inverse_and_logdet,
     logdet_plus_mahalanobis,

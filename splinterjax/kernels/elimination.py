@@ -1,4 +1,4 @@
-"""Gaussian elimination on many symmetric matrices at once, with the batch in the vector lanes.
+"""Gaussian elimination for a CPU or TPU, on many symmetric matrices with the batch in the lanes.
 
 It calls no LAPACK, whose threads fight XLA's, and of which two batched calls in one program can
 deadlock jax 0.10.2. A matrix that is not positive definite gives NaN.
@@ -15,8 +15,7 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
 from splinterjax.core.integers import ceil_div, round_up
-from splinterjax.kernels.batching import joining_vmap
-from splinterjax.kernels.tiles import SHARED_CACHE, in_tiles, materialise, tile_length
+from splinterjax.kernels.tiles import SHARED_CACHE, in_tiles, materialise, take_tile, tile_length
 
 Matrices = Float[Array, "*batch p p"]
 
@@ -140,7 +139,7 @@ def _pivots(matrices: Matrices, unrolled: bool) -> Float[Array, "n p"]:
     width = _PANEL_DIM if unrolled else max(round_up(dim // _PANELS, 4), _BLOCK_DIM)
     one_panel = 2 * _PANEL_DIM if unrolled else SWEEP_DIM
 
-    def eliminate(block: Matrices) -> tuple[Array, Matrices]:
+    def of_panel(block: Matrices) -> tuple[Array, Matrices]:
         if unrolled:
             pivots, columns = _cholesky(block)
             return jnp.concatenate(pivots), _whitener(pivots, columns)
@@ -150,39 +149,36 @@ def _pivots(matrices: Matrices, unrolled: bool) -> Float[Array, "n p"]:
     # The last panel takes up to a few columns more, rather than leave them a panel of their own.
     while dim > one_panel and matrices.shape[-1] > width + _PANELS:
         top, rest = jnp.split(matrices, [width], axis=1)
-        pivots, whitener = eliminate(top[:, :, :width])
+        pivots, whitener = of_panel(top[:, :, :width])
         across = matmul(whitener, top[:, :, width:])
         matrices = rest[:, :, width:] - matmul(_transposed(across), across)
         found.append(pivots)
-    return materialise(jnp.concatenate([*found, eliminate(matrices)[0]])).T
+    return materialise(jnp.concatenate([*found, of_panel(matrices)[0]])).T
 
 
-@jax.jit(static_argnums=1)
-def decompose(matrices: Matrices, wanted: tuple[str, ...]) -> list[Array]:
-    """The named parts, for any leading axes. Work that only the others need is dropped."""
+def eliminate(matrices: Float[Array, "n p p"], wanted: tuple[str, ...]) -> list[Array]:
+    """The named fields of `_Parts`. Work that only the others need is dropped."""
+    count, dim, _ = matrices.shape
+    many = count >= _MIN_UNROLLED_COUNT and dim <= _MAX_UNROLLED_DIM
+    only_pivots = wanted == ("pivots",)
 
-    @joining_vmap
-    def of_batch(matrices: Matrices) -> list[Array]:
-        *batch, dim, _ = matrices.shape
-        flat = matrices.reshape(-1, dim, dim)
-        many = len(flat) >= _MIN_UNROLLED_COUNT and dim <= _MAX_UNROLLED_DIM
-        only_pivots = wanted == ("pivots",)
+    def of_tile(start: Array, length: int) -> list[Array]:
+        tile = matrices if length == count else take_tile(matrices, start, length)
+        if only_pivots:
+            return [_pivots(tile, unrolled=many)]
+        parts = _parts(tile)
+        found = [getattr(parts, name) for name in wanted]
+        return found if length == count else materialise(found)
 
-        def of_tile(start: Array, length: int) -> list[Array]:
-            tile = flat if length == len(flat) else lax.dynamic_slice_in_dim(flat, start, length)
-            if only_pivots:
-                return [_pivots(tile, unrolled=many)]
-            parts = _parts(tile)
-            found = [getattr(parts, name) for name in wanted]
-            return found if length == len(flat) else materialise(found)
+    item_bytes = dim * min(dim, _BLOCK_DIM) * matrices.itemsize
+    # Tiles cost a copy, which a batch that fits the shared cache does not repay.
+    length = tile_length(count, item_bytes, fit=SHARED_CACHE)
+    if length < count:
+        # Cholesky's passes are too short to share between cores.
+        length = tile_length(count, item_bytes * (3 if only_pivots and many else 1))
+    return in_tiles(of_tile, count, length)
 
-        item_bytes = dim * min(dim, _BLOCK_DIM) * flat.itemsize
-        # Tiles cost a copy, which a batch that fits the shared cache does not repay.
-        length = tile_length(len(flat), item_bytes // SHARED_CACHE)
-        if length < len(flat):
-            # Cholesky's passes are too short to share between cores.
-            length = tile_length(len(flat), item_bytes * (3 if only_pivots and many else 1))
-        parts = in_tiles(of_tile, len(flat), length)
-        return [part.reshape((*batch, *part.shape[1:])) for part in parts]
 
-    return of_batch(matrices)
+def sum_of_logs(pivots: Float[Array, "n p"]) -> Float[Array, " n"]:
+    """Over so short a last axis, a product is vectorised and a sum is not."""
+    return matmul(jnp.log(pivots), jnp.ones(pivots.shape[-1], pivots.dtype))

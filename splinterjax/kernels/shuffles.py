@@ -1,29 +1,32 @@
-"""Distance correlations under many shuffles of the labels, with the rows' distances found once."""
+"""Distance statistics under many shuffles of the labels, with the rows' distances found once."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from splinterjax.kernels.tiles import materialise
-from splinterjax.stats.distance import correlation_from
-from splinterjax.stats.distance_tiles import (
+from splinterjax.kernels.dispatch import per_device
+from splinterjax.kernels.distances import (
+    Finish,
     cut_tiles,
     distances,
     shifted,
     squared_statistics,
-    take_tile,
+    tile_at,
 )
+from splinterjax.kernels.tiles import materialise, scan_tiles
 
 
-@jax.jit(static_argnames="classes")
-def shuffled_correlations(
+@jax.jit(static_argnames=("finish", "classes"))
+@per_device
+def shuffled_statistics(
+    finish: Finish,
     rows: Float[Array, "n dim"],
     labels: Float[Array, "n width"],
     orders: Int[Array, "shuffles n"],
     classes: bool,
 ) -> Float[Array, " shuffles"]:
-    """`distance_correlation(rows, labels[order])` for each order, on values near the origin.
+    """`distance_statistic(finish, rows, labels[order])` for each order, on values near the origin.
 
     With `classes` the labels are one-hot, and a shuffle costs the same however many there are.
     """
@@ -36,9 +39,11 @@ def shuffled_correlations(
     # The rows' distances are centred, so this changes nothing but the rounding.
     typical = 2 * jnp.sum(others.shift * others.present) / n
 
-    def tile_row(i: Array) -> Array:
+    def tile_row(sums: Array, first: Array, _: None) -> tuple[Array, None]:
+        i = first // length
+
         def block(j: Array, total: Array) -> Array:
-            u, v = take_tile(tiles, i), take_tile(tiles, j)
+            u, v = tile_at(tiles, i), tile_at(tiles, j)
             centred = materialise(shifted(distances(u.columns, v.columns), u, v))
 
             def product(pair: tuple[Array, Array]) -> Array:
@@ -49,7 +54,7 @@ def shuffled_correlations(
             # A block off the diagonal also stands for its mirror image.
             return total + (1 + (j > i)) * lax.map(product, (shuffled[i], shuffled[j]))
 
-        return lax.fori_loop(i, count, block, jnp.zeros(len(orders), rows.dtype))
+        return sums + lax.fori_loop(i, count, block, jnp.zeros_like(sums)), None
 
-    crossed = lax.map(tile_row, jnp.arange(count)).sum(axis=0) / n / n
-    return jax.vmap(lambda cross: correlation_from(squared.at[0].set(cross)))(crossed)
+    crossed = scan_tiles(tile_row, jnp.zeros(len(orders), rows.dtype), n, length)[0] / n / n
+    return jax.vmap(lambda cross: finish(squared.at[0].set(cross)))(crossed)
