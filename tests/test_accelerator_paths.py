@@ -6,13 +6,15 @@ import pytest
 
 import splinterjax as sj
 from benchmarks import reference
+from splinterjax.kernels import devices, dispatch
 from splinterjax.kernels.devices import on_cpu
 
 
 @pytest.fixture(autouse=True, scope="module")
 def _as_accelerator():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax, "default_backend", lambda: "gpu")
+        for module in (devices, dispatch):
+            patch.setattr(module, "kind_of", lambda *_: devices.Device.GPU)
         jax.clear_caches()
         assert not on_cpu()
         yield

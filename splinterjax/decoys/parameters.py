@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.kernels.linalg import factor_and_whitener
+from splinterjax.kernels.linalg import factor_and_whitener, gram
 from splinterjax.stats.mixture import Mixture
 
 # Weights may have to fall by orders of magnitude while the rest moves by a fraction of a deviation.
@@ -46,9 +46,9 @@ def zero_parameters(frame: Frame) -> Parameters:
 def moved(frame: Frame, parameters: Parameters) -> Frame:
     """The frame whose origin is the mixture that `parameters` describe."""
     dim = frame.means.shape[-1]
-    diagonal = jnp.exp(jnp.diagonal(parameters.factors, axis1=-2, axis2=-1))[..., None]
-    identity = jnp.broadcast_to(jnp.eye(dim, dtype=diagonal.dtype), frame.factors.shape)
-    change = identity * diagonal + jnp.tril(parameters.factors, -1) / math.sqrt(dim)
+    on_diagonal = jnp.broadcast_to(jnp.eye(dim, dtype=bool), parameters.factors.shape)
+    below = jnp.tril(parameters.factors) / math.sqrt(dim)
+    change = jnp.where(on_diagonal, jnp.exp(jnp.where(on_diagonal, parameters.factors, 0)), below)
     return Frame(
         frame.logits + _LOGIT_GAIN * parameters.logits,
         frame.means + jnp.sum(frame.factors * parameters.means[..., None, :], axis=-1),
@@ -60,4 +60,4 @@ def moved(frame: Frame, parameters: Parameters) -> Frame:
 def as_mixture(frame: Frame, parameters: Parameters) -> Mixture:
     """The mixture that `parameters` describe, over any leading axes."""
     logits, means, factors = moved(frame, parameters)
-    return Mixture(jax.nn.softmax(logits), means, matmul(factors, factors.mT))
+    return Mixture(jax.nn.softmax(logits), means, gram(factors))

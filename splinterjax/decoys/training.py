@@ -83,14 +83,16 @@ def _step(
         return jax.tree.map(jnp.add, total, slope_of(lambda _, g: em[1] * em_loss(g, em[0]), decoy))
 
     def loss(parameters: Parameters) -> Array:
-        # The branches hold whole gradients; this has the same value and first derivative.
+        # For a line search. It has the objective's value and first derivative.
         decoy = as_mixture(state.frame, parameters)
         value, slopes = slope(lax.stop_gradient(decoy))
         linear = optax.tree.vdot(slopes, decoy)
         return value + (linear - lax.stop_gradient(linear))
 
     stalled = state.steps >= _SWITCH_STEP
-    both = jax.value_and_grad(loss)(state.parameters)
+    decoy, pull_back = jax.vjp(partial(as_mixture, state.frame), state.parameters)
+    value, slopes = slope(decoy)
+    both = value, *pull_back(slopes)
     parameters, moments = descend(optimizer, loss, state.parameters, state.optimizer_state, both)
     after = DecoyState(state.frame, parameters, moments, state.steps + 1)
     if objective is None:
@@ -99,7 +101,7 @@ def _step(
             return _state_at(moved(after.frame, after.parameters), optimizer, after.steps)
 
         after = when(after.steps == _SWITCH_STEP, restart, after)
-    return after, both[0]
+    return after, value
 
 
 @partial(jax.jit, static_argnames=("objective", "optimizer", "components", "tau", "max_steps"))

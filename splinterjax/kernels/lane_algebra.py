@@ -42,7 +42,7 @@ def lower_entries(matrices: Float[Array, "*batch p p"]) -> Float[Array, "*batch 
 
 
 def as_symmetric(entries: Float[Array, "*batch entries"]) -> Float[Array, "*batch p p"]:
-    """The symmetric matrices with these triangles."""
+    """The symmetric matrices with these triangles. Entries past the triangle are ignored."""
     dim = side(entries.shape[-1])
     places = np.array([[place(i, j) for j in range(dim)] for i in range(dim)], np.int32)
     return entries.at[..., places].get(mode="promise_in_bounds")

@@ -26,7 +26,7 @@ def _packed(means: Array, covariances: Array) -> Components:
 
 def _unpacked(_: None, slopes: Components) -> tuple[Array, Array]:
     dim = side(slopes.shape[1])
-    return slopes[:, -dim:], as_symmetric(slopes[:, :-dim])
+    return slopes[:, -dim:], as_symmetric(slopes)
 
 
 _packed.defvjp(lambda *moments: (_packed(*moments), None), _unpacked)

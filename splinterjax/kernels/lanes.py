@@ -35,16 +35,23 @@ def lanewise(
         return jnp.stack(program(*(list(jnp.broadcast_to(x, (len(x), count))) for x in inputs)))
     from splinterjax.kernels import mosaic
 
+    tiles, width = ceil_div(count, mosaic.THREADS), mosaic.THREADS
+
     def body(place: list[Array], *references: Any) -> None:
         *sources, out = references
-        mine = mosaic.tile(place[0])
         loaded = [
-            [mosaic.spread(x[j, 0]) if x.shape[1] == 1 else x[j, mine] for j in range(x.shape[0])]
+            [mosaic.spread(x[j]) for j in range(x.shape[0])]
+            if len(x.shape) == 1
+            else [x[place[0], j, :] for j in range(x.shape[1])]
             for x in sources
         ]
         for row, value in zip(range(results), program(*loaded), strict=True):
-            out[row, mine] = value
+            out[place[0], row, :] = value
 
-    padded = [x if x.shape[1] == 1 else pad_lanes(x, mosaic.THREADS) for x in inputs]
-    tiles = ceil_div(count, mosaic.THREADS)
-    return mosaic.launch(body, [tiles], [(results, tiles * mosaic.THREADS)], *padded)[0][:, :count]
+    # A block's entries lie together, so that gathering them from matrices stays in the cache.
+    blocked = [
+        x[:, 0] if x.shape[1] == 1 else pad_lanes(x, width).reshape(-1, tiles, width).swapaxes(0, 1)
+        for x in inputs
+    ]
+    (found,) = mosaic.launch(body, [tiles], [(tiles, results, width)], *blocked)
+    return found.swapaxes(0, 1).reshape(results, -1)[:, :count]

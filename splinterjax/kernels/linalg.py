@@ -27,6 +27,18 @@ def product(a: Float[Array, "*batch m p"], b: Float[Array, "*batch p n"]) -> Arr
     return jnp.moveaxis(_contract(left[:, :, None], right[:, None]), (0, 1), (-2, -1))
 
 
+@jax.custom_jvp
+def gram(factors: Matrices) -> Matrices:
+    """L·Lᵀ, whose derivative takes one product where autodiff would take two."""
+    return matmul(factors, factors.mT)
+
+
+@gram.defjvp
+def _gram_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    half = matmul(tangents[0], primals[0].mT)
+    return gram(*primals), half + half.mT
+
+
 def inner(a: Matrices, b: Matrices) -> Float[Array, "*batch"]:
     """The sum of each pair's entrywise products: the trace of a·b for symmetric matrices."""
     return jnp.sum(a * b, axis=(-2, -1))

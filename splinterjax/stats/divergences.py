@@ -18,19 +18,24 @@ from splinterjax.stats.mixture import Mixture, join, require_mixture
 _LOG_ZERO = -1e30
 
 
-def _gap(f: Mixture, g: Mixture, within: Array, across: Table) -> Array:
-    """Σ_a u_a [log Σ_α u_α exp(within_aα) − log Σ_b v_b exp(across_ab)].
+def _log_ratios(f: Mixture, g: Mixture, within: Array, across: Array) -> Array:
+    """log Σ_α u_α exp(within_aα) − log Σ_b v_b exp(across_ab), for each row a.
 
-    Both tables have f's components as rows, and f's and then g's as columns.
+    A table's columns are f's components and then g's.
     """
     own = log_weighted_sum(within[:, : f.components], f.weights[None], axis=1)
-    other = log_weighted_sum(across[:, f.components :], g.weights[None], axis=1)
-    return jnp.sum(f.weights * (own - other))
+    return own - log_weighted_sum(across[:, f.components :], g.weights[None], axis=1)
+
+
+def _gap(f: Mixture, g: Mixture, within: Array, across: Table) -> Array:
+    return jnp.sum(f.weights * _log_ratios(f, g, within, across))
 
 
 def _average_gap(f: Mixture, g: Mixture, closeness: Table, overlap: Table) -> Array:
-    tables = jnp.stack([closeness, overlap])
-    return jax.vmap(partial(_gap, f, g))(tables, tables).mean()
+    """D_avg(f‖g) over f's rows. If the tables have g's rows too, those add D_avg(g‖f)."""
+    signed = jnp.concatenate([f.weights, -g.weights])[: len(overlap)]
+    tables = jnp.concatenate([closeness, overlap])
+    return jnp.sum(jnp.tile(signed, 2) * _log_ratios(f, g, tables, tables)) / 2
 
 
 def _lower(tabulate: type[Pairs], f: Mixture, g: Mixture) -> Array:
@@ -50,10 +55,8 @@ def _average(tabulate: type[Pairs], f: Mixture, g: Mixture) -> Array:
 
 
 def _symmetric(tabulate: type[Pairs], f: Mixture, g: Mixture) -> Array:
-    pairs, split = tabulate(f, g), f.components
-    tables = -pairs.kl(pairs.components)[0], pairs.log_overlaps(pairs.components)
-    forward = _average_gap(f, g, *(table[:split] for table in tables))
-    return forward + _average_gap(g, f, *(jnp.roll(t[split:], -split, axis=1) for t in tables))
+    pairs, rows = tabulate(f, g), f.components + g.components
+    return _average_gap(f, g, -pairs.kl(rows)[0], pairs.log_overlaps(rows))
 
 
 def _surrogate(tabulate: type[Pairs], f: Mixture, g: Mixture, kind: str) -> Array:
