@@ -92,7 +92,7 @@ def _step(
     stalled = state.steps >= _SWITCH_STEP
     decoy, pull_back = jax.vjp(partial(as_mixture, state.frame), state.parameters)
     value, slopes = slope(decoy)
-    both = value, *pull_back(slopes)
+    both = value, pull_back(slopes)[0]
     parameters, moments = descend(optimizer, loss, state.parameters, state.optimizer_state, both)
     after = DecoyState(state.frame, parameters, moments, state.steps + 1)
     if objective is None:
