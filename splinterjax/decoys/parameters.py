@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from splinterjax.core.arrays import matmul
-from splinterjax.kernels.linalg import factor_and_whitener, gram
+from splinterjax.kernels.linalg import factor_and_whitener, gram, product
 from splinterjax.stats.mixture import Mixture
 
 # Weights may have to fall by orders of magnitude while the rest moves by a fraction of a deviation.
@@ -52,7 +51,7 @@ def moved(frame: Frame, parameters: Parameters) -> Frame:
     return Frame(
         frame.logits + _LOGIT_GAIN * parameters.logits,
         frame.means + jnp.sum(frame.factors * parameters.means[..., None, :], axis=-1),
-        matmul(frame.factors, change),
+        product(frame.factors, change),
     )
 
 

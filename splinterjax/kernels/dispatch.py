@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.interpreters import ad, batching, mlir
 
 from splinterjax.core.pytrees import merge, pick
-from splinterjax.kernels.devices import Device, device, kind_of, on_gpu, tracing_for
+from splinterjax.kernels.devices import Device, device, kind_of, tracing_for
 from splinterjax.kernels.shards import on_shards
 
 P = ParamSpec("P")
@@ -125,6 +125,16 @@ def _lower(platform: str, context: Any, *values: Any, forms: _Forms) -> Any:
         return lower(context, *values)
 
 
+def either(on_cpu: Callable[..., R], elsewhere: Callable[..., R], *args: Any) -> R:
+    """One of two functions, by device. Unless that is known, both are traced now.
+
+    It suits short functions, and derivatives, which JAX must see in order to transpose them.
+    """
+    if tracing_for.value is None:
+        return lax.platform_dependent(*args, cpu=on_cpu, default=elsewhere)
+    return (on_cpu if device() is Device.CPU else elsewhere)(*args)
+
+
 def _differentiate(primals: Sequence[Array], tangents: Sequence[Any], forms: _Forms) -> Any:
     moving = [type(tangent) is not ad.Zero for tangent in tangents]
     fixed = pick(moving, primals, False)
@@ -133,13 +143,8 @@ def _differentiate(primals: Sequence[Array], tangents: Sequence[Any], forms: _Fo
         with tracing_for(kind):
             return jax.jvp(lambda *free: forms.call_plain(kind, *merge(moving, free, fixed)), *pair)
 
-    pair = pick(moving, primals), pick(moving, tangents)
-    if tracing_for.value is not None:
-        return on(Device.GPU if on_gpu() else device(), *pair)
-    # A derivative must be traced now, so that JAX can transpose it.
-    return lax.platform_dependent(
-        *pair, cpu=partial(on, Device.CPU), default=partial(on, Device.GPU)
-    )
+    on_cpu, elsewhere = partial(on, Device.CPU), partial(on, Device.GPU)
+    return either(on_cpu, elsewhere, pick(moving, primals), pick(moving, tangents))
 
 
 def _join(forms: _Forms, mapped: list[bool], outer: list[Array], fixed: list[Array]) -> list[Array]:

@@ -14,7 +14,7 @@ from splinterjax.kernels import lane_pairs
 from splinterjax.kernels.batching import Leaves, batch_in_tiles
 from splinterjax.kernels.dispatch import batch_length, each_item, kernel
 from splinterjax.kernels.lanes import has_mosaic
-from splinterjax.kernels.pairs import Gaussians, MatrixPairs, Pairs
+from splinterjax.kernels.pairs import Gaussians, MatrixPairs, Tabulate
 from splinterjax.kernels.tiles import SHARED_CACHE
 
 # Fewer mixtures leave most lanes idle. Their pairs go in the lanes instead.
@@ -35,17 +35,19 @@ class _Sizes(NamedTuple):
         return cls(dim, rows * (own // 2 + other), max(own + other, tables))
 
 
-def _tuned(function: Callable[..., Any], sizes: _Sizes) -> Callable[..., Any]:
+def _tuned(
+    function: Callable[..., Any], sizes: _Sizes, moving: tuple[bool, ...]
+) -> Callable[..., Any]:
     """`function(form, *arrays)` as a kernel of the arrays."""
     once = jax.jit(function, static_argnums=0)
 
     @kernel(partial(once, MatrixPairs))
     def tuned(*args: Any) -> Any:
         is_many = batch_length(args) >= _MIN_LANE_MIXTURES and sizes.dim <= lane_pairs.MAX_DIM
-        form: type[Pairs] = MatrixPairs
+        form: Tabulate = MatrixPairs
         item_bytes = sizes.matrix_bytes
         if is_many and all(map(has_mosaic, jax.tree.leaves(args))):
-            form, item_bytes = lane_pairs.LanePairs, sizes.lane_bytes
+            form, item_bytes = partial(lane_pairs.LanePairs, moving=moving), sizes.lane_bytes
         return batch_in_tiles(
             partial(each_item, partial(once, form)), args, item_bytes, SHARED_CACHE
         )
@@ -61,17 +63,18 @@ def of_pairs(formula: Callable[..., Array], f: Gaussians, g: Gaussians) -> Array
     inputs, structure = jax.tree.flatten((f, g))
     sizes = _Sizes.of(f, g)
 
-    def value(form: type[Pairs], leaves: Leaves) -> Array:
+    def value(form: Tabulate, leaves: Leaves) -> Array:
         return formula(form, *jax.tree.unflatten(structure, leaves))
 
     def derivative(primals: tuple[Leaves], tangents: tuple[Leaves]) -> tuple[Array, Array]:
         moving = [not isinstance(tangent, SymbolicZero) for tangent in tangents[0]]
         both = jax.value_and_grad(lambda form, *split: value(form, merge(moving, *split)), 1)
         split = pick(moving, primals[0]), pick(moving, primals[0], False)
-        result, slopes = _tuned(both, sizes)(*split)
+        by_part = tuple(any(jax.tree.leaves(x)) for x in jax.tree.unflatten(structure, moving))
+        result, slopes = _tuned(both, sizes, by_part)(*split)
         changes = zip(slopes, pick(moving, tangents[0]), strict=True)
         return result, sum((jnp.sum(a * b) for a, b in changes), jnp.zeros_like(result))
 
-    evaluate = jax.custom_jvp(lambda leaves: _tuned(value, sizes)(leaves))
+    evaluate = jax.custom_jvp(lambda leaves: _tuned(value, sizes, (False, False))(leaves))
     evaluate.defjvp(derivative, symbolic_zeros=True)
     return evaluate(inputs)

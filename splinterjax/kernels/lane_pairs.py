@@ -1,15 +1,12 @@
 """Pair tables and their gradients from `lane_tables`, for a batch of mixtures on a recent GPU."""
 
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.custom_derivatives import custom_vjp_primal_tree_values
+from jax import Array, lax
 
-from splinterjax.core.pytrees import pytree, static
 from splinterjax.kernels import lane_algebra, lane_tables
 from splinterjax.kernels.lane_algebra import as_symmetric, lower_entries, side
 from splinterjax.kernels.lane_tables import Components
@@ -18,6 +15,9 @@ from splinterjax.kernels.pairs import Gaussians, Pairs, Table
 # A gradient holds two triangles in registers, and from here on too much of them spills.
 MAX_DIM = 16
 
+# The tables' first two arguments are their rows, and the components that need a gradient.
+_table = partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+
 
 @jax.custom_vjp
 def _packed(means: Array, covariances: Array) -> Components:
@@ -25,114 +25,71 @@ def _packed(means: Array, covariances: Array) -> Components:
 
 
 def _unpacked(_: None, slopes: Components) -> tuple[Array, Array]:
-    dim = side(slopes.shape[1])
-    return slopes[:, -dim:], as_symmetric(slopes)
+    slopes = lax.optimization_barrier(slopes)  # or each half would add up the tables' slopes anew
+    return slopes[:, -side(slopes.shape[1]) :], as_symmetric(slopes)
 
 
 _packed.defvjp(lambda *moments: (_packed(*moments), None), _unpacked)
 
 
-@jax.custom_vjp
-def _inverted(gaussians: Components) -> Components:
-    return lane_tables.each(lane_algebra.inverted, gaussians.shape[1] + 1, gaussians)
+def _as_rows(weights: Table, moving: range) -> Array:
+    """The moving components' rows of `weights`, and zeros for those that have none."""
+    spare = weights.shape[1] - len(weights)
+    return jnp.pad(weights, ((0, spare), (0, 0)))[moving.start : moving.stop]
 
 
-def _inverted_slopes(inverted: Components, slopes: Components) -> tuple[Components]:
-    entries = inverted.shape[1] - 1
-    return (lane_tables.each(lane_algebra.inverted_slopes, entries, inverted, slopes),)
+def _among_all(slopes: Components, moving: range, components: int) -> tuple[Components]:
+    return (jnp.pad(slopes, ((moving.start, components - moving.stop), (0, 0))),)
 
 
-_inverted.defvjp(lambda gaussians: (_inverted(gaussians),) * 2, _inverted_slopes)
+def _crossed_forward(rows: int, moving: range, packed: Components) -> tuple[Table, tuple]:
+    inverted = lane_tables.each(lane_algebra.inverted, packed.shape[1] + 1, packed)
+    return lane_tables.table(lane_algebra.crossed, rows, packed, inverted), (packed, inverted)
 
 
-@pytree
-class _Part:
-    """One mixture's components, and whether they are being differentiated."""
-
-    value: Components
-    perturbed: bool = static()
-
-
-def _for_moving(parts: list[_Part], slopes_of: Callable[[Array, slice], Array | None]) -> list[Any]:
-    """The gradient of each part that is being differentiated, from it and its place."""
-    ends = np.cumsum([0] + [len(part.value) for part in parts])
-    return [
-        slopes_of(part.value, slice(start, end)) if part.perturbed else None
-        for part, start, end in zip(parts, ends[:-1], ends[1:], strict=True)
-    ]
+def _crossed_slopes(rows: int, moving: range, kept: tuple, weights: Table) -> tuple[Components]:
+    (packed, inverted), own = kept, slice(moving.start, moving.stop)
+    sums = partial(lane_tables.sums, moving.start)
+    slopes = sums(lane_algebra.crossed_column_slopes, inverted, packed, weights[:, own].T)
+    slopes = lane_tables.each(lane_algebra.inverted_slopes, packed.shape[1], inverted[own], slopes)
+    if moving.start < rows:
+        slopes += sums(lane_algebra.crossed_row_slopes, packed, inverted, _as_rows(weights, moving))
+    return _among_all(slopes, moving, len(packed))
 
 
-def _with_slopes(slopes: Callable[..., tuple]) -> Callable[..., Any]:
-    """Give a table of lists of parts its gradient, `slopes(weights, *lists)`."""
-
-    def decorate(function: Callable[..., Table]) -> Any:
-        def forward(rows: int, *lists: list[Any]) -> tuple[Table, Any]:
-            kept = [[_Part(part.value, part.perturbed) for part in parts] for parts in lists]
-            return function(rows, *custom_vjp_primal_tree_values(lists)), kept
-
-        table = jax.custom_vjp(function, nondiff_argnums=(0,))
-        table.defvjp(forward, lambda _, kept, weights: slopes(weights, *kept), symbolic_zeros=True)
-        return table
-
-    return decorate
+_crossed = _table(lambda *arguments: _crossed_forward(*arguments)[0])
+_crossed.defvjp(_crossed_forward, _crossed_slopes)
 
 
-def _joined(parts: list[_Part]) -> Components:
-    return jnp.concatenate([part.value for part in parts])
+def _convolved_forward(rows: int, moving: range, packed: Components) -> tuple[Table, Components]:
+    return lane_tables.table(lane_algebra.overlap, rows, packed, packed), packed
 
 
-def _crossed_slopes(weights: Table, left: list[_Part], right: list[_Part]) -> tuple:
-    def as_row(part: Array, place: slice) -> Array | None:
-        if place.start >= len(weights):
-            return None
-        return lane_tables.sums(
-            lane_algebra.crossed_row_slopes, part, _joined(right), weights[place]
-        )
-
-    def as_column(part: Array, place: slice) -> Array:
-        return lane_tables.sums(
-            lane_algebra.crossed_column_slopes, part, _joined(left), weights[:, place].T
-        )
-
-    return _for_moving(left, as_row), _for_moving(right, as_column)
+def _convolved_slopes(rows: int, moving: range, packed: Components, weights: Table) -> tuple:
+    own = weights[:, moving.start : moving.stop].T
+    # The table is symmetric, so a component's column and its row share their eliminations.
+    if moving.start < rows:
+        own = jnp.pad(own, ((0, 0), (0, len(packed) - rows))) + _as_rows(weights, moving)
+    slopes = lane_tables.sums(moving.start, lane_algebra.overlap_slopes, packed, packed, own)
+    return _among_all(slopes, moving, len(packed))
 
 
-@_with_slopes(_crossed_slopes)
-def _crossed(rows: int, left: list[Components], right: list[Components]) -> Table:
-    sides = jnp.concatenate(left), jnp.concatenate(right)
-    return lane_tables.table(lane_algebra.crossed, rows, *sides)
-
-
-def _convolved_slopes(weights: Table, parts: list[_Part]) -> tuple:
-    rows, components = weights.shape
-
-    def of_part(part: Array, place: slice) -> Array:
-        # The table is symmetric, so a component's column and its row share their eliminations.
-        own = weights[:, place].T
-        if place.start < rows:
-            own = jnp.pad(own, ((0, 0), (0, components - rows))) + weights[place]
-        return lane_tables.sums(lane_algebra.overlap_slopes, part, _joined(parts), own)
-
-    return (_for_moving(parts, of_part),)
-
-
-@_with_slopes(_convolved_slopes)
-def _convolved(rows: int, parts: list[Components]) -> Table:
-    joined = jnp.concatenate(parts)
-    return lane_tables.table(lane_algebra.overlap, rows, joined, joined)
+_convolved = _table(lambda *arguments: _convolved_forward(*arguments)[0])
+_convolved.defvjp(_convolved_forward, _convolved_slopes)
 
 
 class LanePairs(Pairs):
-    """The rows must be whole parts, and derivatives are in reverse mode."""
+    """It has gradients in reverse mode alone, and only for the parts that are `moving`."""
 
-    def __init__(self, *parts: Gaussians) -> None:
+    def __init__(self, *parts: Gaussians, moving: tuple[bool, ...]) -> None:
         super().__init__(*parts)
-        self._packed = [_packed(part.means, part.covariances) for part in parts]
+        self._packed = jnp.concatenate([_packed(part.means, part.covariances) for part in parts])
+        flags = np.repeat(moving[: len(parts)], [len(part.means) for part in parts])
+        places = np.flatnonzero(flags).tolist() or [0]
+        self._moving = range(places[0], places[-1] + 1)
 
-    def _crossed(self, rows: int) -> tuple[Table, Array]:
-        inverted = [_inverted(part) for part in self._packed]
-        logdets = jnp.concatenate([part[:, -1] for part in inverted])
-        return _crossed(rows, self._packed, inverted), logdets
+    def _crossed(self, rows: int) -> Table:
+        return _crossed(rows, self._moving, self._packed)
 
     def _convolved(self, rows: int) -> Table:
-        return _convolved(rows, self._packed)
+        return _convolved(rows, self._moving, self._packed)

@@ -5,6 +5,7 @@ block forms it in registers. A block of a gradient owns one component, and loops
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -64,7 +65,7 @@ def plain_each(program: Callable[..., Lanes], results: int, *inputs: Components)
 def each(program: Callable[..., Lanes], results: int, *inputs: Array) -> Array:
     """`plain_each`."""
     if not has_mosaic(inputs[0]):
-        return each_item(lambda *own: plain_each(program, results, *own), *inputs)
+        return each_item(partial(plain_each, program, results), *inputs)
 
     def body(place: list[Array], *access: Any) -> None:
         for column, value in enumerate(program(*(load(place[0]) for load in access[:-1]))):
@@ -92,7 +93,7 @@ def plain_table(
 def table(entry: Callable[..., Array], rows: int, left: Array, right: Array) -> Array:
     """`plain_table`."""
     if not has_mosaic(left):
-        return each_item(lambda *own: plain_table(entry, rows, *own), left, right)
+        return each_item(partial(plain_table, entry, rows), left, right)
 
     def body(place: list[Array], of_left: Any, of_right: Any, store: Any) -> None:
         store(*place, entry(of_left(place[0]), of_right(place[1])))
@@ -102,18 +103,21 @@ def table(entry: Callable[..., Array], rows: int, left: Array, right: Array) -> 
 
 
 def plain_sums(
-    slopes: Callable[..., Lanes], owners: Components, others: Components, weights: Components
+    first: int, slopes: Callable[..., Lanes], owners: Array, others: Array, weights: Array
 ) -> Components:
-    """For each owner a, Σ_b `slopes(owners[a], others[b], weights[a, b])`, for b in `weights`."""
-    terms = slopes(*_crossed(owners, others[: weights.shape[1]]), weights)
+    """Σ_b `slopes(owners[first + a], others[b], weights[a, b])`, for each row a of `weights`."""
+    rows, columns = weights.shape
+    terms = slopes(*_crossed(owners[first : first + rows], others[:columns]), weights)
     return jnp.stack([term.sum(axis=1) for term in terms], axis=1)
 
 
 @kernel(plain_sums)
-def sums(slopes: Callable[..., Lanes], owners: Array, others: Array, weights: Array) -> Array:
+def sums(
+    first: int, slopes: Callable[..., Lanes], owners: Array, others: Array, weights: Array
+) -> Array:
     """`plain_sums`, where `slopes` has as many entries as an owner."""
     if not has_mosaic(owners):
-        return each_item(lambda *own: plain_sums(slopes, *own), owners, others, weights)
+        return each_item(partial(plain_sums, first, slopes), owners, others, weights)
     from splinterjax.kernels import mosaic
 
     def body(place: list[Array], of_owner: Any, of_other: Any, of_weight: Any, store: Any) -> None:
@@ -121,12 +125,12 @@ def sums(slopes: Callable[..., Lanes], owners: Array, others: Array, weights: Ar
 
         def add(b: Array, totals: Lanes) -> Lanes:
             # The owner is loaded again each time, since registers are scarcer than cache.
-            terms = slopes(of_owner(a), of_other(b), of_weight(a, b))
+            terms = slopes(of_owner(first + a), of_other(b), of_weight(a, b))
             return [total + term for total, term in zip(totals, terms, strict=True)]
 
         zeros = [mosaic.spread(0.0)] * owners.shape[2]
         for column, value in enumerate(lax.fori_loop(0, weights.shape[2], add, zeros)):
             store(a, column, value)
 
-    _, count, entries = owners.shape
+    count, entries = weights.shape[1], owners.shape[2]
     return _launch(body, [count], (count, entries), owners, others, weights)

@@ -7,11 +7,13 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
 from splinterjax.kernels.decompositions import decompose, gaussian_terms
+from splinterjax.kernels.dispatch import either
 from splinterjax.kernels.elimination import SWEEP_DIM, Matrices
 from splinterjax.kernels.lane_algebra import total
 from splinterjax.kernels.shards import on_shards
 
-TINY_DIM = 6  # up to this, spelt-out sums beat matrix products
+TINY_DIM = 6  # up to this, spelt-out sums beat matrix products on a CPU
+_FUSED_DIM = 16  # and up to this elsewhere
 
 
 def _contract(a: Array, b: Array) -> Array:
@@ -19,23 +21,31 @@ def _contract(a: Array, b: Array) -> Array:
     return total(map(jnp.multiply, a, b))
 
 
-def product(a: Float[Array, "*batch m p"], b: Float[Array, "*batch p n"]) -> Array:
-    """`a @ b` for equal leading axes. Tiny matrices share vector lanes, not a call each."""
-    if a.shape[-1] > TINY_DIM:
-        return matmul(a, b)
+def _spelt_out(a: Array, b: Array) -> Array:
     left, right = (jnp.moveaxis(x, (-2, -1), (0, 1)) for x in (a.mT, b))
     return jnp.moveaxis(_contract(left[:, :, None], right[:, None]), (0, 1), (-2, -1))
+
+
+def _fused(a: Array, b: Array) -> Array:
+    return jnp.sum(a[..., None] * b[..., None, :, :], axis=-2)
+
+
+def product(a: Float[Array, "*batch m p"], b: Float[Array, "*batch p n"]) -> Array:
+    """`a @ b` for equal leading axes. Small matrices share lanes, not a library call each."""
+    if a.shape[-1] > _FUSED_DIM:
+        return matmul(a, b)
+    return either(_spelt_out if a.shape[-1] <= TINY_DIM else matmul, _fused, a, b)
 
 
 @jax.custom_jvp
 def gram(factors: Matrices) -> Matrices:
     """L·Lᵀ, whose derivative takes one product where autodiff would take two."""
-    return matmul(factors, factors.mT)
+    return product(factors, factors.mT)
 
 
 @gram.defjvp
 def _gram_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    half = matmul(tangents[0], primals[0].mT)
+    half = product(tangents[0], primals[0].mT)
     return gram(*primals), half + half.mT
 
 

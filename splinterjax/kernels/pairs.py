@@ -1,5 +1,6 @@
 """Tables over pairs of Gaussian components, from which every divergence is built."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import jax
@@ -43,23 +44,20 @@ class Pairs:
         self.covariances = jnp.concatenate([part.covariances for part in parts])
         self.components, self.dim = self.means.shape
 
-    def kl(self, rows: int) -> tuple[Table, Float[Array, " rows"]]:
-        """KL(f_a‖f_b), and the entropy of each f_a."""
-        crossed, logdets = self._crossed(rows)
-        table = (crossed - self.dim - logdets[:rows, None]) / 2
-        entropies = (logdets[:rows] + self.dim * (LOG_2PI + 1)) / 2
-        return jnp.where(jnp.eye(rows, self.components, dtype=bool), 0, table), entropies
+    def cross_entropies(self, rows: int) -> Table:
+        """−∫ f_a log f_b, which is KL(f_a‖f_b) plus the entropy of f_a."""
+        return (self.dim * LOG_2PI + self._crossed(rows)) / 2
 
     def log_overlaps(self, rows: int) -> Table:
         """log ∫ f_a f_b, which is log N(μ_a; μ_b, Σ_a + Σ_b)."""
         return -(self.dim * LOG_2PI + self._convolved(rows)) / 2
 
-    def _crossed(self, rows: int) -> tuple[Table, Array]:
-        """log|Σ_b| + tr(Σ_b⁻¹Σ_a) + dᵀΣ_b⁻¹d for d = μ_a − μ_b, and every log|Σ_b|."""
+    def _crossed(self, rows: int) -> Table:
+        """log|Σ_b| + tr(Σ_b⁻¹Σ_a) + dᵀΣ_b⁻¹d for d = μ_a − μ_b."""
         precisions, logdets = plain_decompose(self.covariances, ("inverse", "logdet"))
         d = self.means[:rows, None] - self.means[None]
         seconds = self.covariances[:rows, None] + d[..., None] * d[..., None, :]
-        return logdets[None] + einsum("bij,abij->ab", precisions, seconds), logdets
+        return logdets[None] + einsum("bij,abij->ab", precisions, seconds)
 
     def _convolved(self, rows: int) -> Table:
         """log|S| + dᵀS⁻¹d for S = Σ_a + Σ_b."""
@@ -67,14 +65,17 @@ class Pairs:
         return plain_gaussian_terms(sums, self.means[:rows, None] - self.means[None])
 
 
+Tabulate = Callable[..., Pairs]
+
+
 class MatrixPairs(Pairs):
     """Matrix products, and one elimination for each unordered pair. It suits any device."""
 
-    def _crossed(self, rows: int) -> tuple[Table, Array]:
+    def _crossed(self, rows: int) -> Table:
         precisions, logdets = inverse_and_logdet(self.covariances)
         offsets = self.means[None, :rows] - self.means[:, None]
         squares = jnp.sum(product(offsets, precisions) * offsets, axis=-1).T
-        return traces(self.covariances[:rows], precisions) + squares + logdets[None], logdets
+        return traces(self.covariances[:rows], precisions) + squares + logdets[None]
 
     def _convolved(self, rows: int) -> Table:
         k, dim, matrix_bytes = self.components, self.dim, self.covariances[0].nbytes

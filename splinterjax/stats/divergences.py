@@ -1,4 +1,8 @@
-"""Bounds on, and estimates of, the Kullback-Leibler divergence between two mixtures."""
+"""Bounds on, and estimates of, the Kullback-Leibler divergence between two mixtures.
+
+The bounds are usually written with KL(f_a‖g_b) and the entropy of f_a. That entropy cancels, and
+leaves the cross-entropies.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +16,7 @@ from splinterjax.core.checks import require_choice, require_count
 from splinterjax.core.logs import log_weighted_sum
 from splinterjax.kernels.divergences import of_pairs
 from splinterjax.kernels.linalg import inner, traces
-from splinterjax.kernels.pairs import Pairs, Table
+from splinterjax.kernels.pairs import Table, Tabulate
 from splinterjax.stats.mixture import Mixture, join, require_mixture
 
 _LOG_ZERO = -1e30
@@ -38,28 +42,23 @@ def _average_gap(f: Mixture, g: Mixture, closeness: Table, overlap: Table) -> Ar
     return jnp.sum(jnp.tile(signed, 2) * _log_ratios(f, g, tables, tables)) / 2
 
 
-def _lower(tabulate: type[Pairs], f: Mixture, g: Mixture) -> Array:
+def _lower(tabulate: Tabulate, f: Mixture, g: Mixture) -> Array:
     pairs = tabulate(f, g)
-    kl, entropies = pairs.kl(f.components)
-    return _gap(f, g, -kl, pairs.log_overlaps(f.components) + entropies[:, None])
+    return _gap(f, g, -pairs.cross_entropies(f.components), pairs.log_overlaps(f.components))
 
 
-def _upper(tabulate: type[Pairs], f: Mixture, g: Mixture) -> Array:
-    kl, entropies = tabulate(f, g).kl(f.components)
-    return _gap(f, g, tabulate(f).log_overlaps(f.components) + entropies[:, None], -kl)
+def _upper(tabulate: Tabulate, f: Mixture, g: Mixture) -> Array:
+    within = tabulate(f).log_overlaps(f.components)
+    return _gap(f, g, within, -tabulate(f, g).cross_entropies(f.components))
 
 
-def _average(tabulate: type[Pairs], f: Mixture, g: Mixture) -> Array:
+def _average(tabulate: Tabulate, f: Mixture, g: Mixture, both_ways: bool) -> Array:
     pairs = tabulate(f, g)
-    return _average_gap(f, g, -pairs.kl(f.components)[0], pairs.log_overlaps(f.components))
+    rows = pairs.components if both_ways else f.components
+    return _average_gap(f, g, -pairs.cross_entropies(rows), pairs.log_overlaps(rows))
 
 
-def _symmetric(tabulate: type[Pairs], f: Mixture, g: Mixture) -> Array:
-    pairs, rows = tabulate(f, g), f.components + g.components
-    return _average_gap(f, g, -pairs.kl(rows)[0], pairs.log_overlaps(rows))
-
-
-def _surrogate(tabulate: type[Pairs], f: Mixture, g: Mixture, kind: str) -> Array:
+def _surrogate(tabulate: Tabulate, f: Mixture, g: Mixture, kind: str) -> Array:
     matrices = join(f, g).covariances
     if kind == "dcor":
         # Dividing by the trace first keeps the squares in range.
@@ -69,8 +68,9 @@ def _surrogate(tabulate: type[Pairs], f: Mixture, g: Mixture, kind: str) -> Arra
     return _average_gap(f, g, closeness, tabulate(f, g).log_overlaps(f.components))
 
 
-def _coupled(tabulate: type[Pairs], f: Mixture, g: Mixture, rounds: int) -> Array:
-    kl = tabulate(f, g).kl(f.components)[0][:, f.components :]
+def _coupled(tabulate: Tabulate, f: Mixture, g: Mixture, rounds: int) -> Array:
+    crossed = tabulate(f, g).cross_entropies(f.components)
+    kl = crossed[:, f.components :] - jnp.diagonal(crossed)[:, None]
     log_u, log_v = (
         jnp.where(w == 0, _LOG_ZERO, jnp.log(jnp.where(w == 0, 1, w)))
         for w in (f.weights, g.weights)
@@ -108,7 +108,7 @@ def kl_average(f: Mixture, g: Mixture) -> Array:
 
     Do not train on it. For one Gaussian, its minimiser has the covariance divided by √2.
     """
-    return _evaluate(_average, f, g)
+    return _evaluate(_average, f, g, False)
 
 
 def kl_symmetric(f: Mixture, g: Mixture) -> Array:
@@ -118,7 +118,7 @@ def kl_symmetric(f: Mixture, g: Mixture) -> Array:
     >>> bool(abs(sj.kl_symmetric(f, f)) < 1e-5)
     True
     """
-    return _evaluate(_symmetric, f, g)
+    return _evaluate(_average, f, g, True)
 
 
 def kl_coupled(f: Mixture, g: Mixture, *, rounds: int = 24) -> Array:
