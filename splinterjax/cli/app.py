@@ -17,6 +17,7 @@ import typer
 _COMMANDS = {
     "demo": "Train a decoy for a table, and query its rows privately.",
     "train": "Fit a target to a table, and train decoys.",
+    "sample": "Write synthetic rows from trained decoys.",
     "serve": "Answer private queries over HTTP.",
     "query": "Ask a server, without showing it what is asked.",
     "token": "Create, list and revoke a server's tokens.",

@@ -11,6 +11,7 @@ import numpy as np
 import typer
 from rich.console import Console
 
+from splinterjax.cli.costs import Size, require_working_memory
 from splinterjax.cli.tables import (
     DecimalOption,
     HeaderOption,
@@ -18,10 +19,9 @@ from splinterjax.cli.tables import (
     LabelOption,
     read_table,
 )
-from splinterjax.cli.train import ComponentsOption, SeedOption, TauOption
+from splinterjax.cli.train import SeedOption, TauOption, require_certifiable
 from splinterjax.core.integers import ceil_div
 from splinterjax.decoys import fit_decoy
-from splinterjax.decoys.certificate import require_tau
 from splinterjax.keys import secret_key
 from splinterjax.schemes.statistical import Statistical
 from splinterjax.servers.database import Database
@@ -58,18 +58,20 @@ def demo(
     ignore: IgnoreOption = None,
     header: HeaderOption = None,
     decimal: DecimalOption = None,
-    components: ComponentsOption = 8,
+    components: Annotated[int, typer.Option(min=1, help="Components of the target.")] = 8,
     tau: TauOption = 0.05,
     seed: SeedOption = 0,
 ) -> None:
     """Train a decoy for a table, query its rows privately, and compare with the plain product."""
-    require_tau(tau)
+    require_certifiable(tau)
     table_key, target_key, decoy_key = jax.random.split(jax.random.key(seed), 3)
     if file is None:
+        require_working_memory(Size(components, 10, False))
         print("No file given, so this generates a table from a random mixture.")
         rows = np.asarray(random_mixture(table_key, 10, components).sample(table_key, 10_000))
     else:
         rows = read_table(file, label, ignore, header, decimal).values
+        require_working_memory(Size(components, rows.shape[1], False))
     print(f"Table: {len(rows):,} rows of {rows.shape[1]}, on {jax.devices()[0].device_kind}")
 
     with _stage("Fitting the target"):

@@ -1,80 +1,88 @@
 """`splinterjax train`: fit a target to a table, and train certified decoys for it."""
 
-from functools import partial
+import functools
+import importlib
+import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import jax
 import numpy as np
 import typer
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
-from splinterjax.cli.run_folder import RunFolder
+from splinterjax.cli import realism
+from splinterjax.cli.batches import size_of, train_decoys
+from splinterjax.cli.costs import require_room
+from splinterjax.cli.draws import draw_rows
+from splinterjax.cli.plots import require_plot_path
+from splinterjax.cli.run_folder import RunFolder, file_digest
 from splinterjax.cli.runtime import use_every_core
-from splinterjax.cli.tables import LabelOption, TableFile, read_table
-from splinterjax.core.integers import ceil_div
-from splinterjax.decoys import fit_decoy, load, save
+from splinterjax.cli.schema import observed_columns
+from splinterjax.cli.tables import (
+    DecimalOption,
+    HeaderOption,
+    IgnoreOption,
+    LabelOption,
+    Table,
+    TableFile,
+    read_table,
+)
+from splinterjax.cli.tables.table import counted
+from splinterjax.cli.targets import Fitter
+from splinterjax.decoys import load
 from splinterjax.decoys.certificate import require_tau
-from splinterjax.kernels.devices import on_cpu
-from splinterjax.stats.em import fit_mixture
-from splinterjax.stats.mixture import Mixture
+from splinterjax.decoys.runs import Certificates, Schema, load_run
+from splinterjax.stats import divergences
 
-ComponentsOption = Annotated[int, typer.Option(min=1, help="Components of the target.")]
 TauOption = Annotated[float, typer.Option(help="The total variation to certify.")]
 SeedOption = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seed of the training.")]
+Objective = Literal["kl_symmetric", "kl_coupled", "kl_upper", "kl_average", "kl_surrogate"]
 
-_EM_STEPS = 100
-_LARGE_TABLE = 2**24  # cells; EM on more is checkpointed every ten steps
-_BATCH_BYTES = 2**25  # of covariances on each device; training holds about ten times this
-
-
-def _fit_target(
-    key: jax.Array, rows: np.ndarray, components: int, folder: RunFolder, progress: Progress
-) -> Mixture:
-    task = progress.add_task("Fitting the target", total=_EM_STEPS)
-    chunk = 10 if rows.size > _LARGE_TABLE else _EM_STEPS
-    kept = list(folder.checkpoints("target"))
-    mixture = Mixture(**jax.device_put(kept[-1])) if kept else None
-    for done in range(chunk * len(kept), _EM_STEPS, chunk):
-        progress.update(task, completed=done)
-        fit = fit_mixture(key, rows, components, init=mixture, max_steps=chunk)
-        mixture = fit.mixture
-        if fit.converged:
-            break
-        folder.keep("target", done, vars(mixture))
-    progress.remove_task(task)
-    assert mixture is not None
-    return mixture
+# The certificate's margin at its most draws. Even a copy of the target gets no lower bound.
+LEAST_TAU = 2e-4
 
 
-@partial(jax.jit, static_argnames=("tau", "max_steps"))
-def _train_batch(key: jax.Array, numbers: jax.Array, target: Mixture, **options: Any) -> dict:
-    run = jax.vmap(lambda n: fit_decoy(jax.random.fold_in(key, n), target, **options))(numbers)
-    results = {name: getattr(run, name) for name in ("converged", "tv_bound", "steps")}
-    return results | vars(run.mixture)
+def require_certifiable(tau: float) -> None:
+    """Refuse a τ that no amount of training could reach."""
+    if require_tau(tau) < LEAST_TAU:
+        raise ValueError(f"--tau {tau:g} cannot be certified: the limit is {LEAST_TAU:g}.")
 
 
-def _train_decoys(
-    key: jax.Array,
-    target: Mixture,
-    count: int,
-    folder: RunFolder,
-    progress: Progress,
-    **options: Any,
-) -> None:
-    devices = jax.local_devices()[:count]
-    sharding = jax.NamedSharding(jax.sharding.Mesh(devices, ("decoys",)), jax.P("decoys"))
-    most = min(64 if on_cpu() else 4096, ceil_div(_BATCH_BYTES, 2 * target.covariances.nbytes))
-    batches = ceil_div(count, most * len(devices))
-    size = len(devices) * ceil_div(count, batches * len(devices))
-    done = sum(len(part["steps"]) for part in folder.checkpoints("decoys"))
-    task = progress.add_task("Training decoys", total=count, completed=done)
-    for start in range(done, count, size):
-        numbers = jax.device_put(np.arange(start, start + size, dtype=np.int32), sharding)
-        results = jax.device_get(_train_batch(key, numbers, target, **options))
-        folder.keep("decoys", start, {name: x[: count - start] for name, x in results.items()})
-        progress.update(task, completed=min(start + size, count))
+def _fit_target(table: Table, fitter: Fitter, components: int, seed: int) -> None:
+    rows, folder = table.values, fitter.folder
+    require_room(fitter.size(components, rows.shape[1]), folder.count, folder.path)
+    if components > len(rows):
+        raise ValueError(f"The table has {len(rows):,} rows; give --components at most that.")
+    offered = np.ones(len(rows), bool)
+    offered[realism.held_out(len(rows), seed)] = False
+    target, used = fitter.fit(rows, offered, components)
+    folder.save_target(target, Schema(observed_columns(table)))
+    held = f", and held out {np.sum(~offered):,} to test the draws" if not offered.all() else ""
+    print(
+        f"Fitted {counted(used.sum(), 'row')}. Left out "
+        f"{counted(offered.sum() - used.sum(), 'row')} that draws could have shown{held}"
+    )
+
+
+def _compare(table: Table, folder: RunFolder, seed: int, report: bool, plot: Path | None) -> None:
+    """Set draws beside the held-out rows. A small table has none, and is only plotted."""
+    run, held = load_run(folder.path), realism.held_out(len(table.values), seed)
+    real = np.asarray(table.values[held] if len(held) else table.values, float)
+    assert run.schema
+    draws = np.vstack([rows for rows, _ in draw_rows(run, run.schema, len(real), seed)])
+    if report and len(held):
+        print(realism.classifier_report(real, draws, seed))
+    if plot:
+        realism.plot_side_by_side(real, draws, table.names, plot)
+
+
+def _describe_miss(certificates: Certificates, folder: RunFolder, tau: float) -> str:
+    diverged = certificates.tv_bound.count(None)
+    cause = f"{counted(diverged, 'decoy')} ended in NaN; try another --objective. " * bool(diverged)
+    return (
+        f"error: τ = {tau:g} was not reached; {folder.certificates} says by which decoys. {cause}"
+        f"To try again with more --tau or --max-steps, delete {folder.decoys}."
+    )
 
 
 def train(
@@ -83,39 +91,63 @@ def train(
         Path, typer.Option("--output", "-o", file_okay=False, help="The folder for the results.")
     ],
     decoys: Annotated[int, typer.Option(min=1, max=10**6, help="How many decoys to train.")] = 1,
-    label: LabelOption = None,
-    components: ComponentsOption = 8,
+    components: Annotated[int, typer.Option(min=1, help="Components of the target.")] = 8,
     tau: TauOption = 0.05,
     max_steps: Annotated[int, typer.Option(min=0, max=10**5, help="Steps for each decoy.")] = 500,
+    objective: Annotated[
+        Objective | None, typer.Option(help="What a decoy minimises, in place of the default.")
+    ] = None,
     seed: SeedOption = 0,
+    report: Annotated[
+        bool | None,
+        typer.Option(
+            "--report/--no-report", help="Test draws against held-out rows (the default)."
+        ),
+    ] = None,
+    plot: Annotated[
+        Path | None,
+        typer.Option(dir_okay=False, help="Draw rows beside draws, in this .png, .svg or .pdf."),
+    ] = None,
+    label: LabelOption = None,
+    ignore: IgnoreOption = None,
+    header: HeaderOption = None,
+    decimal: DecimalOption = None,
 ) -> None:
     """Fit a target to a table and train decoys. The same command resumes an interrupted run."""
     use_every_core()
-    rows = read_table(file, label).values
-    if components > len(rows):
-        raise ValueError(f"{file} has {len(rows)} rows; give --components at most that.")
-    limits = {"tau": require_tau(tau), "max_steps": max_steps}
-    options = {"decoys": decoys, "label": label, "components": components, "seed": seed}
-    folder = RunFolder(
-        output, file, options | limits | {"x64": jax.config.values["jax_enable_x64"]}
-    )
-    target_key, decoy_key = jax.random.split(jax.random.key(seed))
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, console=Console(stderr=True)) as progress:
-        if not folder.target.exists():
-            save(folder.target, _fit_target(target_key, rows, components, folder, progress))
-        if not folder.is_finished():
-            _train_decoys(decoy_key, load(folder.target), decoys, folder, progress, **limits)
-    report = folder.finish(decoys)
+    require_certifiable(tau)
+    require_plot_path(plot)
+    if plot:
+        importlib.import_module("matplotlib")  # fail now if it is missing
+    reading = {"label": label, "ignore": ignore or None, "header": header, "decimal": decimal}
+    options: dict[str, Any] = {"data_sha256": file_digest(file), **reading}
+    options |= {"components": components, "seed": seed}
+    options |= {"tau": tau, "max_steps": max_steps, "objective": objective}
+    options["x64"] = jax.config.values["jax_enable_x64"]
+    table = functools.cache(lambda: read_table(file, label, ignore, header, decimal))
 
-    certified, worst = sum(report["converged"]), np.max(np.array(report["tv_bound"], float))
-    print(f"Target: {components} components for {len(rows):,} rows, in {folder.target}")
+    with RunFolder(output, decoys, options) as folder:
+        target_key, decoy_key = jax.random.split(jax.random.key(seed))
+        if folder.target.exists():
+            print(f"Going on from the target in {output}.", file=sys.stderr)
+        else:
+            _fit_target(table(), Fitter(target_key, folder, "full"), components, seed)
+        target, was_finished = load(folder.target), folder.finished_count() == decoys
+        if not was_finished:
+            require_room(size_of(target), decoys, output)
+            function = objective and getattr(divergences, objective)
+            train_decoys(
+                decoy_key, target, folder, tau=tau, max_steps=max_steps, objective=function
+            )
+        certificates = folder.finish()
+
+    certified, worst = sum(certificates.converged), np.max(np.array(certificates.tv_bound, float))
+    print(f"Target: {counted(target.components, 'component')}, in {folder.target}")
     print(f"Decoys: {certified:,} of {decoys:,} within {tau:g}, in {folder.decoys}")
-    print(f"Certified total variation: at most {worst:.4f}")
+    print(f"Certified total variation: at most {worst:.4f}", flush=True)
+    report = not was_finished if report is None else report
+    if certified and folder.schema and (report or plot):
+        _compare(table(), folder, seed, report, plot)
     if certified < decoys:
-        typer.echo(
-            f"error: τ = {tau:g} was not reached; {folder.certificates} says by which decoys. "
-            "Raise --tau or --max-steps, and give another folder.",
-            err=True,
-        )
+        typer.echo(_describe_miss(certificates, folder, tau), err=True)
         raise typer.Exit(1)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from splinterjax.core.arrays import matmul
+from splinterjax.core.arrays import as_host_array, matmul
 from splinterjax.core.checks import is_concrete
 from splinterjax.kernels.linalg import factor_and_whitener
 
@@ -36,8 +36,9 @@ def as_classes(labels: Any, rows: int) -> Classes:
     """Number the distinct values of `labels`, which may be numbers or text."""
     if not is_concrete(labels):
         raise TypeError("`labels` fix the number of classes; close over them under jit.")
-    if np.shape(labels) != (rows,):
-        raise ValueError(f"`labels` must have shape ({rows},), one a row, not {np.shape(labels)}.")
+    labels = as_host_array(labels, "labels")
+    if labels.shape != (rows,):
+        raise ValueError(f"`labels` must have shape ({rows},), one a row, not {labels.shape}.")
     _, codes, counts = np.unique(labels, return_inverse=True, return_counts=True)
     if not 2 <= len(counts) <= rows / 2:
         raise ValueError(

@@ -4,16 +4,19 @@ The query lies in the span of what is sent, decoys or not. `splinterjax.audit` f
 """
 
 import abc
+import os
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, as_floats
 from splinterjax.core.checks import bad_rows, raise_if, require_count
 from splinterjax.core.pytrees import pytree, static
+from splinterjax.decoys.runs import load_run
 from splinterjax.kernels.linalg import factor_and_whitener
 from splinterjax.kernels.order import random_order
 from splinterjax.kernels.sampling import choose_components, colour, draw_noise, draw_normals
@@ -151,6 +154,16 @@ class DecoySplinters(_Published):
     tagged: int = static(default=1)
     untagged: int = static(default=1)
     bits: int = static(default=32)
+
+    @classmethod
+    def from_run(
+        cls, folder: str | os.PathLike, masks: int = 2, **options: int
+    ) -> "DecoySplinters":
+        """`masks` copies of a trained folder's target, with its certified decoys in rotation."""
+        run = load_run(folder)
+        members = np.arange(require_count(masks, "masks")) % len(run.decoys.weights)
+        copies = jax.tree.map(lambda leaf: leaf[None].repeat(masks, axis=0), run.target)
+        return cls(copies, jax.tree.map(lambda leaf: leaf[members], run.decoys), **options)
 
     def _draw(self, key: Array, rows: Array) -> _Draws:
         masks = _require_batch(self.mixtures, "mixtures", rows.shape[1])

@@ -1,5 +1,8 @@
 """Statistical splinters: draws from mixtures, which do not depend on the query at all."""
 
+import dataclasses
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +12,7 @@ from jaxtyping import Float
 from splinterjax.core.arrays import matmul
 from splinterjax.core.checks import bad_rows, raise_if, require_count
 from splinterjax.core.pytrees import pytree, static
+from splinterjax.decoys.runs import load_run
 from splinterjax.kernels.batching import tiled_under_vmap
 from splinterjax.kernels.linalg import factor_and_whitener
 from splinterjax.kernels.order import random_order
@@ -41,6 +45,12 @@ class Statistical:
     decoy: Mixture | None = None
     decoys: int | None = static(default=None)
 
+    @classmethod
+    def from_run(cls, folder: str | os.PathLike, decoys: int | None = None) -> "Statistical":
+        """The target and the certified decoys in a folder that `splinterjax train` finished."""
+        run = load_run(folder)
+        return cls(run.target, run.decoys, decoys)
+
     def splint(
         self, key: Array, queries: Array, info: DatabaseInfo
     ) -> tuple[VectorSplinters, VectorSecret]:
@@ -51,8 +61,12 @@ class Statistical:
             raise ValueError("`decoys` counts draws from `decoy`; pass that mixture too.")
         if self.decoy is not None and getattr(self.decoy, "dim", None) != info.dim:
             raise ValueError(f"`decoy` must be a Mixture, or a batch, of dimension {info.dim}.")
-        splinters, secret, bad = _splint(self, key, queries, info.metric == "l2")
-        raise_if(bad, "Query {index} holds NaN or infinity.")
+        splinters, secret, bad = _splint(self, key, queries, info.centre, info.metric == "l2")
+        raise_if(bad[0], "Query {index} holds NaN or infinity.")
+        unsound = "holds NaN or infinity, or a covariance that is not positive definite."
+        raise_if(bad[1], f"`target` {unsound}")
+        if self.decoy is not None:
+            raise_if(bad[2], f"{'Decoy {index} of ' * bool(bad[2].ndim)}`decoy` {unsound}")
         return splinters, secret
 
 
@@ -60,6 +74,23 @@ def _pooled(decoy: Mixture) -> Mixture:
     """A batch of mixtures as one, so that each draw comes from a member chosen at random."""
     batch = decoy.weights.ndim
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[batch:]), decoy)
+
+
+def _about_centre(sources: list[Mixture], centre: Array) -> list[Mixture]:
+    """For "l2" the queries are centred, and a target that was fitted to such rows must follow.
+
+    The choice rests on the target and the public centre alone, so it shows nothing of a query.
+    """
+    mean = jnp.sum(sources[0].weights[:, None] * sources[0].means, axis=0)
+    centre = centre.astype(mean.dtype)
+    shift = jnp.where(jnp.linalg.norm(mean - centre) < jnp.linalg.norm(mean), centre, 0)
+    return [dataclasses.replace(source, means=source.means - shift[None]) for source in sources]
+
+
+def _is_unsound(source: Mixture, factors: Array, shape: tuple[int, ...]) -> Array:
+    """Whether each member of a pooled batch of that shape would give draws that are not finite."""
+    parts = (x.reshape(*shape, -1) for x in (source.weights, source.means, factors))
+    return ~jnp.stack([jnp.isfinite(part).all(axis=-1) for part in parts]).all(axis=0)
 
 
 def _draw(key: Array, sources: list[Mixture], factors: list[Array], counts: list[int]) -> tuple:
@@ -96,15 +127,17 @@ def _coefficients(vectors: Array, queries: Array) -> Float[Array, "queries n"]:
     return rough + solve(queries - matmul(rough, vectors))
 
 
-@jax.jit(static_argnums=3)
+@jax.jit(static_argnums=4)
 def _splint(
-    scheme: Statistical, key: Array, queries: Array, with_norms: bool
-) -> tuple[VectorSplinters, VectorSecret, Array]:
+    scheme: Statistical, key: Array, queries: Array, centre: Array | None, with_norms: bool
+) -> tuple[VectorSplinters, VectorSecret, list[Array]]:
     *query_shape, dim = queries.shape
     rows, real = queries.reshape(-1, dim), 2 * dim + 8
     target = scheme.target or random_mixture(jax.random.key(0), dim, _DEFAULT_COMPONENTS)
     sources = [target] if scheme.decoy is None else [target, _pooled(scheme.decoy)]
     sources = jax.tree.map(lambda leaf: lax.stop_gradient(leaf).astype(rows.dtype), sources)
+    if centre is not None and scheme.target is not None:
+        sources = _about_centre(sources, lax.stop_gradient(centre))
     decoys = real if scheme.decoys is None else require_count(scheme.decoys, "decoys", 0)
     counts = [real, decoys][: len(sources)]
     factors = [factor_and_whitener(source.covariances)[0] for source in sources]
@@ -120,4 +153,6 @@ def _splint(
     vectors, coefficients, error = tiled_under_vmap(one_set, set_bytes)(key, sources, factors, rows)
     norms = jnp.sum(rows**2, axis=1) if with_norms else None
     secret = VectorSecret(coefficients, error, norms, tuple(query_shape), _MAX_ERROR)
-    return VectorSplinters(vectors), secret, bad_rows(rows)
+    batches = (), () if scheme.decoy is None else scheme.decoy.weights.shape[:-1]
+    unsound = map(_is_unsound, sources, factors, batches)
+    return VectorSplinters(vectors), secret, [bad_rows(rows), *unsound]

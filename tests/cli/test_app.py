@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from splinterjax.cli.app import create_app
 
-COMMANDS = ["demo", "train", "serve", "query", "token", "audit"]
+COMMANDS = ["demo", "train", "sample", "serve", "query", "token", "audit"]
 
 
 def run(prelude, *arguments, **options):

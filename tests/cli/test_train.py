@@ -5,39 +5,39 @@ import subprocess
 import sys
 import time
 
+import jax
 import numpy as np
 import pytest
 
 import splinterjax as sj
 from benchmarks import reference
-from tests.mixtures import mixture
+from splinterjax.cli.run_folder import RunFolder
+from splinterjax.cli.targets import LEAST_ROWS, Fitter
+from tests.cli.training import command, run_train, two_clusters, write_table
 
 # A shell's background jobs ignore Ctrl-C, and their children inherit that.
 LAUNCH = """
-import runpy, signal
+import resource, runpy, signal
 signal.signal(signal.SIGINT, signal.default_int_handler)
+{}
 runpy.run_module("splinterjax", run_name="__main__")
 """
-COMMAND = [sys.executable, "-c", LAUNCH]
+# As on a large table, EM keeps a checkpoint every few steps.
+LARGE = "from splinterjax.cli.costs import Size; Size.em_steps = lambda *_: 2"
 DECOYS = 1200
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder, rng = tmp_path_factory.mktemp("train"), np.random.default_rng(0)
-    rows = reference.sample(reference.to_numpy(mixture(rng, 2, 3, spread=3)), rng, 500)
-    lines = "".join(f"{a};{b};{c};kind {a > 0}\n" for a, b, c in rows)
-    (folder / "table.csv").write_text("a;b;c;kind\n" + lines)
-    return folder
+@pytest.fixture
+def table(tmp_path):
+    return write_table(tmp_path / "table.csv", two_clusters())
 
 
-def start(folder, output, *extra, decoys=DECOYS):
-    arguments = "table.csv", "--label", "kind", "--components", "2", "--decoys", str(decoys)
+def start(folder, *arguments, prelude=LARGE):
     settings = {"XDG_CACHE_HOME": str(folder), "JAX_NUM_CPU_DEVICES": "2"}
     settings["PYTHONPATH"] = os.pathsep.join(sys.path)
     inherited = {name: v for name, v in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
     return subprocess.Popen(
-        [*COMMAND, "train", *arguments, "-o", output, *extra],
+        [sys.executable, "-c", LAUNCH.format(prelude), "train", *arguments],
         cwd=folder,
         env=inherited | settings,
         stdout=subprocess.PIPE,
@@ -47,53 +47,125 @@ def start(folder, output, *extra, decoys=DECOYS):
 
 
 def finish(process):
-    output = process.communicate(timeout=200)[0]
+    output = process.communicate(timeout=400)[0]
     return process.returncode, output
 
 
-def test_training_resumes_to_the_same_result_and_only_for_the_same_job(folder):
-    status, output = finish(start(folder, "whole"))
+def test_training_survives_signals_and_a_full_disk_with_the_same_result(tmp_path):
+    write_table(tmp_path / "table.csv", np.random.default_rng(0).gamma(2, size=(600, 2)))
+    job = "table.csv", "--components", "2", "--decoys", str(DECOYS), "--no-report", "-o"
+    status, output = finish(start(tmp_path, *job, "whole"))
     assert status == 0, output
     assert f"{DECOYS:,} of {DECOYS:,} within 0.05" in output
-    target, decoys = (sj.load(folder / "whole" / f"{n}.safetensors") for n in ("target", "decoys"))
+    assert "Training decoys: 0 of 1,200\n" in output
+    target, decoys = (sj.load(tmp_path / f"whole/{n}.safetensors") for n in ("target", "decoys"))
     assert len(np.unique(decoys.means, axis=0)) == DECOYS
     last = reference.Moments(*(leaf[-1] for leaf in reference.to_numpy(decoys)))
-    bound = json.loads((folder / "whole/certificates.json").read_text())["tv_bound"][-1]
+    bound = json.loads((tmp_path / "whole/certificates.json").read_text())["tv_bound"][-1]
     rng = np.random.default_rng(0)
     assert reference.total_variation(reference.to_numpy(target), last, rng) < bound <= 0.05
 
-    programs = set((folder / "splinterjax").glob("*_train_batch*"))
-    for kept, interruption in [(1, signal.SIGKILL), (2, signal.SIGINT)]:
-        process = start(folder, "broken")
-        while len(list(folder.glob("broken/checkpoints/decoys-*"))) < kept:
+    programs = set((tmp_path / "splinterjax").glob("*_train_batch*"))
+    for stage, kept, interruption in [
+        ("fit", 1, signal.SIGKILL),
+        ("decoys", 1, signal.SIGKILL),
+        ("decoys", 3, signal.SIGINT),
+    ]:
+        process = start(tmp_path, *job, "broken")
+        while len(list(tmp_path.glob(f"broken/checkpoints/{stage}-*"))) < kept:
             assert process.poll() is None, finish(process)
-            time.sleep(0.002)
+            time.sleep(0.001)
         process.send_signal(interruption)
         assert finish(process)[0] != 0
-        assert not (folder / "broken/decoys.safetensors").exists()
+        assert not (tmp_path / "broken/decoys.safetensors").exists()
 
-    status, output = finish(start(folder, "broken", "--seed", "1"))
-    assert (status, "holds a run with other seed" in output) == (2, True)
-    assert finish(start(folder, "broken"))[0] == 0
-    resumed = sj.load(folder / "broken/decoys.safetensors")
+    # The checkpoints fit in this limit, and the results do not.
+    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
+    status, output = finish(start(tmp_path, *job, "broken", prelude=limit))
+    assert (status, "Traceback" in output) == (3, False)
+    assert output.endswith("\nerror: broken/decoys.safetensors: File too large\n")
+    assert finish(start(tmp_path, *job, "broken"))[0] == 0
+    resumed = sj.load(tmp_path / "broken/decoys.safetensors")
     np.testing.assert_array_equal(resumed.covariances, decoys.covariances)
-    assert sorted(os.listdir(folder / "broken")) == sorted(os.listdir(folder / "whole"))
+    assert sorted(os.listdir(tmp_path / "broken")) == sorted(os.listdir(tmp_path / "whole"))
     assert programs
-    assert set((folder / "splinterjax").glob("*_train_batch*")) == programs
-
-    with (folder / "table.csv").open("a") as table:
-        table.write("0;0;0;kind\n")
-    status, output = finish(start(folder, "whole"))
-    assert (status, "holds a run with other data" in output) == (2, True)
+    assert set((tmp_path / "splinterjax").glob("*_train_batch*")) == programs
 
 
-def test_a_missed_tau_exits_non_zero(folder):
-    status, output = finish(start(folder, "missed", "--max-steps", "0", decoys=1))
-    assert (status, "was not reached" in output) == (1, True)
+@pytest.mark.parametrize(
+    ("shape", "options", "message"),
+    [
+        ((20, 40_000), [], "in 40,000 columns needs about .* of memory, and .* leaves"),
+        ((600, 2), ["--components", 10**6], "1,000,000 components .* fewer --components"),
+        ((20, 300), ["--decoys", 10**6], "Saving 1,000,000 decoys needs"),
+        ((600, 2), ["--tau", 1e-9], "the limit is 0.0002"),
+        ((9, 2), [], "needs 10 rows"),
+    ],
+)
+def test_a_job_past_a_limit_is_refused_before_it_starts(tmp_path, shape, options, message):
+    np.save(tmp_path / "table.npy", np.zeros(shape, np.float32))
+    with pytest.raises(ValueError, match=message):
+        run_train(tmp_path / "table.npy", tmp_path / "run", *options)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces this limit")
+def test_a_cap_on_memory_is_named(tmp_path):
+    np.save(tmp_path / "table.npy", np.zeros((20, 2000), np.float32))
+    cap = "resource.setrlimit(resource.RLIMIT_AS, (4 * 10**9,) * 2)"
+    status, output = finish(start(tmp_path, "table.npy", "-o", "run", prelude=cap))
+    assert (status, "`ulimit -v` leaves" in output) == (2, True), output
+
+
+def test_a_missed_tau_has_status_1_and_the_target_can_be_used_again(tmp_path, table):
+    result = run_train(table, tmp_path, "--max-steps", 0, "--objective", "kl_coupled")
+    assert (result.exit_code, "was not reached" in result.stderr) == (1, True)
+    with pytest.raises(ValueError, match=r"No decoy in .* is certified"):
+        command("sample", tmp_path, "-n", 1, "-o", tmp_path / "rows.csv")
+    with pytest.raises(ValueError, match=r"other max_steps \(0\), objective \(kl_coupled\)"):
+        run_train(table, tmp_path)
+    (tmp_path / "decoys.safetensors").unlink()
+    result = run_train(table, tmp_path)
+    assert (result.exit_code, "Going on from the target" in result.stderr) == (0, True)
+
+
+@pytest.mark.parametrize(
+    "outliers", [[[1e4, 0]], [[1e4, 0], [0, -1e4], [9, 300]], [[500, 500]] * 4]
+)
+def test_no_component_rests_on_a_handful_of_rows(tmp_path, outliers):
+    rows = two_clusters()
+    rows[: len(outliers)] = outliers
+    with RunFolder(tmp_path, 1, {}) as folder:
+        fitter = Fitter(jax.random.key(0), folder, "full")
+        target, used = fitter.fit(rows, np.ones(len(rows), bool), 2)
+    assert np.flatnonzero(~used).tolist() == list(range(len(outliers)))
+    assert target.weights.min() * used.sum() >= LEAST_ROWS
+    np.testing.assert_allclose(np.sort(target.means, axis=0), [[0, 0], [8, 8]], atol=0.2)
+    np.testing.assert_allclose(target.covariances, [np.eye(2)] * 2, atol=0.25)
+
+
+def test_a_small_cluster_past_the_allowance_is_merged_and_not_left_out(tmp_path):
+    rows = two_clusters()
+    rows[1::2] -= 8
+    rows[:9] += 12
+    with RunFolder(tmp_path, 1, {}) as folder:
+        target, used = Fitter(jax.random.key(0), folder, "full").fit(rows, np.ones(600, bool), 2)
+    assert (target.components, used.all()) == (1, True)
+
+
+def test_the_report_tells_a_good_stand_in_from_a_poor_one(tmp_path, table, rng):
+    def accuracy(table, folder, *extra):
+        output = run_train(table, tmp_path / folder, "--report", *extra).stdout
+        assert "Left out 0 rows that draws could have shown, and held out 60" in output
+        return float(output.split("with accuracy ")[1].split()[0])
+
+    angles = rng.uniform(0, 2 * np.pi, 600)
+    ring = write_table(tmp_path / "ring.csv", np.c_[np.cos(angles), np.sin(angles)])
+    assert accuracy(table, "good", "--plot", tmp_path / "plot.png") < 0.66 < accuracy(ring, "poor")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_demo_generates_a_table_and_says_so():
-    output = subprocess.run([*COMMAND, "demo"], capture_output=True, text=True, check=True).stdout
+    output = command("demo").stdout
     assert "generates a table" in output
     errors = [float(part.split()[0]) for part in output.split("worst error ")[1:]]
     assert len(errors) == 2

@@ -136,3 +136,21 @@ def test_refusals(key, rng, records, database, scheme):
     queries[1, 0] = np.inf
     with pytest.raises(ValueError, match="Query 1 holds NaN"):
         sj.inner_products(key, queries, database, scheme)
+
+
+def test_a_decoy_that_holds_nan_is_named(key, records, database, scheme):
+    batch = jax.tree.map(lambda leaf: np.stack([leaf] * 3), scheme.decoy)
+    batch.covariances[1, 4, 0, 0] = np.nan
+    with pytest.raises(ValueError, match="Decoy 1 of `decoy` holds NaN"):
+        sj.splint(key, records, database.info, sj.Statistical(scheme.target, batch))
+
+
+def test_distances_with_a_target_fitted_to_rows_far_from_the_origin(key, rng, scheme):
+    weights, means, covariances = moments(rng, 8, DIM)
+    raw = sj.Mixture.from_moments(weights, 40_000 + 10 * means, 30 * covariances)
+    records, queries = reference.sample(reference.to_numpy(raw), rng, 40).reshape(2, 20, DIM)
+    database = sj.Database.from_records(records, metric="l2", public=True)
+    distances = np.sum((queries[:, None] - records[None]) ** 2, axis=-1)
+    for each in (sj.Statistical(raw, raw), scheme):  # a target at the origin must stay there
+        scores = sj.inner_products(key, queries, database, each)
+        np.testing.assert_allclose(-scores, distances, rtol=1e-3)

@@ -35,7 +35,9 @@ def _from_matrix(array: np.ndarray, choices: Choices) -> Table:
     if roles.label is not None:
         labels, label_name = array[:, roles.label], names[roles.label]
     texts = [array[:, place] for place in roles.texts]
-    return Table(values, [names[place] for place in used], labels, label_name, texts, roles.notes)
+    return Table(
+        values, [names[place] for place in used], labels, label_name, texts, roles.notes, False
+    )
 
 
 def _from_columns(

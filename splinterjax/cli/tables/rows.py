@@ -137,7 +137,7 @@ def read_rows(
     notes += [f"skipped {counted(top - 1, 'line')} above the table"] if top > 1 else []
     notes += [f"skipped {counted(empty_rows, 'empty row')}"] if empty_rows else []
     texts = [np.array(kept[column], object) for column in roles.texts]
-    if roles.label is None:
-        return Table(values, numbers.names, None, None, texts, notes)
-    labels = np.array([folded(cell) for cell in kept[roles.label]])
-    return Table(values, numbers.names, labels, names[roles.label], texts, notes)
+    labels, label_name = None, None
+    if roles.label is not None:
+        labels, label_name = np.array(list(map(folded, kept[roles.label]))), names[roles.label]
+    return Table(values, numbers.names, labels, label_name, texts, notes, bool(layout.header_line))

@@ -21,6 +21,7 @@ class Table:
     label_name: str | None
     texts: list[np.ndarray]
     notes: list[str]  # how the file was understood, and what was set aside
+    has_names: bool = True  # or else `names` are positions
 
     def __iter__(self) -> Iterator[np.ndarray | None]:
         return iter((self.values, self.labels))
@@ -52,10 +53,10 @@ class Roles(NamedTuple):
 
 def assign_roles(names: list[str], choices: Choices, row_names: Iterable[int] = ()) -> Roles:
     """Find the columns that the user named. The rest, but for `row_names`, must be numeric."""
-    label = None if choices.label is None else _position(choices.label, names)
-    texts = [_position(column, names) for column in choices.texts]
+    label = None if choices.label is None else find_column(choices.label, names)
+    texts = [find_column(column, names) for column in choices.texts]
     aside = dict.fromkeys(row_names, "row names")
-    aside |= {place: names[place] for place in (_position(c, names) for c in choices.ignore)}
+    aside |= {place: names[place] for place in (find_column(c, names) for c in choices.ignore)}
     aside |= {place: f"{names[place]} (text)" for place in texts}
     if label is not None:
         aside[label] = f"{names[label]} (label)"
@@ -63,7 +64,8 @@ def assign_roles(names: list[str], choices: Choices, row_names: Iterable[int] = 
     return Roles([place for place in range(len(names)) if place not in aside], label, texts, notes)
 
 
-def _position(column: str, names: list[str]) -> int:
+def find_column(column: str, names: list[str]) -> int:
+    """The position of a column that the user gave by name, in any letter case, or by position."""
     for spelling in (str, folded):
         places = [place for place, name in enumerate(names) if spelling(name) == spelling(column)]
         if len(places) > 1:
