@@ -112,7 +112,8 @@ class _Shape:
 
 
 def _mostly(flags: Iterable[object]) -> bool:
-    return statistics.fmean(map(bool, flags)) >= 0.5
+    votes = list(map(bool, flags))
+    return 2 * sum(votes) >= len(votes)
 
 
 def _is_title(row: Row, below: Row | None, shape: _Shape) -> bool:

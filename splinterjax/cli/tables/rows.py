@@ -1,9 +1,10 @@
 """Turning rows of text into a table, a block at a time."""
 
+import functools
 import itertools
 import re
 import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from splinterjax.cli.tables.layout import Row, find_layout, is_empty, take_sampl
 from splinterjax.cli.tables.numbers import find_decimal, is_numeric, is_vector, to_floats
 from splinterjax.cli.tables.table import Choices, Table, assign_roles, counted, folded
 
-_BLOCK_CELLS = 2**16
+_BLOCK_CELLS = 2**13
 _TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt", "totale", "totaal"}
 
 
@@ -43,7 +44,7 @@ class _Numbers:
             for entry in range(self._lengths.get(c, 1))
         ]
 
-    def read(self, grid: np.ndarray, lines: list[int]) -> np.ndarray:
+    def read(self, grid: np.ndarray, lines: Sequence[int]) -> np.ndarray:
         cells = self._spread(grid, lines) if self._lengths else grid.ravel().tolist()
 
         def fault(place: int, problem: str) -> ValueError:
@@ -64,7 +65,7 @@ class _Numbers:
             raise fault(place, "where a finite number belongs. Mend it, or --ignore the column.")
         return values.reshape(len(grid), len(self.names))
 
-    def _spread(self, grid: np.ndarray, lines: list[int]) -> list[str]:
+    def _spread(self, grid: np.ndarray, lines: Sequence[int]) -> list[str]:
         """The cells, with each vector's entries in its place."""
         cells: list[str] = []
         for line, row in zip(lines, grid.tolist(), strict=True):
@@ -79,7 +80,7 @@ class _Numbers:
         return cells
 
 
-def _refuse_swallowed_rows(cells: np.ndarray, lines: list[int], numbers: int, by: str) -> None:
+def _refuse_swallowed_rows(cells: np.ndarray, lines: Sequence[int], numbers: int, by: str) -> None:
     """Two stray quotes make one text of the rows between them, which then holds their numbers."""
     for line, cell in zip(lines, cells.tolist(), strict=True):
         is_long = "\n" in cell or "\r" in cell
@@ -114,13 +115,16 @@ def read_rows(
     top = layout.header_line or sample[layout.start][0]
     rows = itertools.dropwhile(lambda row: row[0] < top + bool(layout.header_line), open_rows())
     blocks, empty_rows = [], 0
-    while block := list(itertools.islice(rows, 1 + _BLOCK_CELLS // max(width, len(numbers.names)))):
-        filled = [row for row in block if not is_empty(row[1])]
-        empty_rows += len(block) - len(filled)
-        if not filled:
+    length = 1 + _BLOCK_CELLS // max(width, len(numbers.names))
+    while block := list(itertools.islice(rows, length)):
+        # Most rows have the right width and start with a filled cell, which is quick to see.
+        if not all(len(cells) == width and cells[0].strip() for _, cells in block):
+            empty_rows += sum(is_empty(cells) for _, cells in block)
+            block = [(row[0], _even_row(row, width)) for row in block if not is_empty(row[1])]
+        if not block:
             continue
-        lines, last = [line for line, _ in filled], filled[-1]
-        grid = np.array([r[1] if len(r[1]) == width else _even_row(r, width) for r in filled], "O")
+        (lines, rows_of_cells), last = zip(*block, strict=True), block[-1]
+        grid = np.fromiter(itertools.chain(*rows_of_cells), object).reshape(len(block), width)
         for line, stray in zip(lines, grid[:, blank] if blank.size else (), strict=False):
             if any(map(str.strip, stray)):
                 raise ValueError(f"line {line} fills a column that is empty above, with no name.")
@@ -139,5 +143,6 @@ def read_rows(
     texts = [np.array(kept[column], object) for column in roles.texts]
     labels, label_name = None, None
     if roles.label is not None:
-        labels, label_name = np.array(list(map(folded, kept[roles.label]))), names[roles.label]
+        labels = np.array(list(map(functools.cache(folded), kept[roles.label])))
+        label_name = names[roles.label]
     return Table(values, numbers.names, labels, label_name, texts, notes, bool(layout.header_line))
