@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,9 +22,6 @@ class Table:
     texts: list[np.ndarray]
     notes: list[str]  # how the file was understood, and what was set aside
     has_names: bool = True  # or else `names` are positions
-
-    def __iter__(self) -> Iterator[np.ndarray | None]:
-        return iter((self.values, self.labels))
 
     def summary(self) -> str:
         """One line that lets the user check the reading."""
