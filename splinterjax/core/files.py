@@ -29,10 +29,11 @@ def _sync(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def atomically(path: str | os.PathLike) -> Iterator[Path]:
+def atomically(path: str | os.PathLike, private: bool = False) -> Iterator[Path]:
     """A file to write in place of `path`. After any crash, `path` is all old or all new.
 
-    An old file keeps its permissions, and a failure of the disk names `path`.
+    Only its owner can read a `private` file. Any other keeps the permissions that it had.
+    A failure of the disk names `path`.
     """
     target = Path(path).resolve()
     if not target.parent.is_dir():
@@ -45,7 +46,7 @@ def atomically(path: str | os.PathLike) -> Iterator[Path]:
     try:
         scratch.mkdir(0o700)
         partial.touch()
-        mode = (target if target.exists() else partial).stat().st_mode
+        mode = 0o600 if private else (target if target.exists() else partial).stat().st_mode
         yield partial
         _sync(partial)
         partial.chmod(mode)
@@ -74,11 +75,13 @@ def _checksum(tensors: dict[str, np.ndarray]) -> str:
     return json.dumps({name: zlib.crc32(tensors[name].data) for name in sorted(tensors)})
 
 
-def write_tensors(path: str | os.PathLike, kind: str, arrays: dict[str, Any]) -> None:
+def write_tensors(
+    path: str | os.PathLike, kind: str, arrays: dict[str, Any], private: bool = False
+) -> None:
     """Named arrays, with the file's kind, the format version and checksums."""
     tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     metadata = {"splinterjax": str(FORMAT_VERSION), "kind": kind, "crc32": _checksum(tensors)}
-    with atomically(path) as partial:
+    with atomically(path, private) as partial:
         try:
             safetensors.numpy.save_file(tensors, partial, metadata)
         except safetensors.SafetensorError as error:

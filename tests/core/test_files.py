@@ -28,3 +28,6 @@ def test_a_private_file_stays_private_and_a_link_stays_a_link(tmp_path):
         partial.write_text("new")
     assert (tmp_path / "file").read_text() == "new"
     assert (tmp_path / "file").stat().st_mode & 0o777 == 0o600
+    (tmp_path / "file").chmod(0o644)
+    write_tensors(tmp_path / "file", "secret", {}, private=True)
+    assert (tmp_path / "file").stat().st_mode & 0o777 == 0o600
