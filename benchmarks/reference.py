@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import solve_triangular
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 
 
 class Moments(NamedTuple):
@@ -14,7 +14,11 @@ class Moments(NamedTuple):
 
 
 def to_numpy(mixture):
-    return Moments(*(np.array(getattr(mixture, name), np.float64) for name in Moments._fields))
+    """The mixture in float64, with full covariances."""
+    f = Moments(*(np.array(getattr(mixture, name), np.float64) for name in Moments._fields))
+    if f.covariances.ndim > f.means.ndim:
+        return f
+    return f._replace(covariances=f.covariances[..., None] * np.eye(f.means.shape[-1]))
 
 
 def _log_sum(terms, weights):
@@ -24,13 +28,21 @@ def _log_sum(terms, weights):
     return np.log(np.exp(terms - peak).sum(axis=-1)) + peak[..., 0]
 
 
-def log_prob(f, x):
+def _log_terms(f, x):
     terms = []
     for mean, factor in zip(f.means, np.linalg.cholesky(f.covariances), strict=True):
         whitened = solve_triangular(factor, (x - mean).T, lower=True)
         log_scale = np.log(np.diag(factor)).sum() + len(mean) * np.log(2 * np.pi) / 2
         terms.append(-(whitened**2).sum(axis=0) / 2 - log_scale)
-    return _log_sum(np.stack(terms, axis=-1), f.weights)
+    return np.stack(terms, axis=-1)
+
+
+def log_prob(f, x):
+    return _log_sum(_log_terms(f, x), f.weights)
+
+
+def responsibilities(f, x):
+    return softmax(_log_terms(f, x) + np.log(f.weights), axis=1)
 
 
 def sample(f, rng, n):

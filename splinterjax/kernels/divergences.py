@@ -14,7 +14,7 @@ from splinterjax.kernels import lane_pairs
 from splinterjax.kernels.batching import Leaves, batch_in_tiles
 from splinterjax.kernels.dispatch import batch_length, each_item, kernel
 from splinterjax.kernels.lanes import has_mosaic
-from splinterjax.kernels.pairs import Gaussians, MatrixPairs, Tabulate
+from splinterjax.kernels.pairs import Gaussians, MatrixPairs, Tabulate, general_form
 from splinterjax.kernels.tiles import SHARED_CACHE
 
 # Fewer mixtures leave most lanes idle. Their pairs go in the lanes instead.
@@ -36,17 +36,16 @@ class _Sizes(NamedTuple):
 
 
 def _tuned(
-    function: Callable[..., Any], sizes: _Sizes, moving: tuple[bool, ...]
+    general: Tabulate, sizes: _Sizes, function: Callable[..., Any], moving: tuple[bool, ...]
 ) -> Callable[..., Any]:
     """`function(form, *arrays)` as a kernel of the arrays."""
     once = jax.jit(function, static_argnums=0)
 
-    @kernel(partial(once, MatrixPairs))
+    @kernel(partial(once, general))
     def tuned(*args: Any) -> Any:
         is_many = batch_length(args) >= _MIN_LANE_MIXTURES and sizes.dim <= lane_pairs.MAX_DIM
-        form: Tabulate = MatrixPairs
-        item_bytes = sizes.matrix_bytes
-        if is_many and all(map(has_mosaic, jax.tree.leaves(args))):
+        form, item_bytes = general, sizes.matrix_bytes
+        if is_many and general is MatrixPairs and all(map(has_mosaic, jax.tree.leaves(args))):
             form, item_bytes = partial(lane_pairs.LanePairs, moving=moving), sizes.lane_bytes
         return batch_in_tiles(
             partial(each_item, partial(once, form)), args, item_bytes, SHARED_CACHE
@@ -61,7 +60,7 @@ def of_pairs(formula: Callable[..., Array], f: Gaussians, g: Gaussians) -> Array
     Under `vmap`, each tile of the batch finishes its gradient before the next begins.
     """
     inputs, structure = jax.tree.flatten((f, g))
-    sizes = _Sizes.of(f, g)
+    tuned = partial(_tuned, general_form(f), _Sizes.of(f, g))
 
     def value(form: Tabulate, leaves: Leaves) -> Array:
         return formula(form, *jax.tree.unflatten(structure, leaves))
@@ -71,10 +70,10 @@ def of_pairs(formula: Callable[..., Array], f: Gaussians, g: Gaussians) -> Array
         both = jax.value_and_grad(lambda form, *split: value(form, merge(moving, *split)), 1)
         split = pick(moving, primals[0]), pick(moving, primals[0], False)
         by_part = tuple(any(jax.tree.leaves(x)) for x in jax.tree.unflatten(structure, moving))
-        result, slopes = _tuned(both, sizes, by_part)(*split)
+        result, slopes = tuned(both, by_part)(*split)
         changes = zip(slopes, pick(moving, tangents[0]), strict=True)
         return result, sum((jnp.sum(a * b) for a, b in changes), jnp.zeros_like(result))
 
-    evaluate = jax.custom_jvp(lambda leaves: _tuned(value, sizes, (False, False))(leaves))
+    evaluate = jax.custom_jvp(lambda leaves: tuned(value, (False, False))(leaves))
     evaluate.defjvp(derivative, symbolic_zeros=True)
     return evaluate(inputs)

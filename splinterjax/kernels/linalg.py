@@ -54,8 +54,8 @@ def inner(a: Matrices, b: Matrices) -> Float[Array, "*batch"]:
     return jnp.sum(a * b, axis=(-2, -1))
 
 
-def traces(a: Float[Array, "m p p"], b: Float[Array, "n p p"]) -> Float[Array, "m n"]:
-    """tr(a_i b_j) for symmetric matrices, as one product."""
+def traces(a: Float[Array, "m p *q"], b: Float[Array, "n p *q"]) -> Float[Array, "m n"]:
+    """tr(a_i b_j) for symmetric matrices or for diagonals, as one product."""
     return matmul(a.reshape(len(a), -1), b.reshape(len(b), -1).T)
 
 

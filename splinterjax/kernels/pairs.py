@@ -33,7 +33,7 @@ class Gaussians(Protocol):
 
     @property
     def covariances(self) -> Array:
-        """Of shape (k, p, p)."""
+        """Of shape (k, p, p), or the diagonals (k, p)."""
 
 
 class Pairs:
@@ -107,7 +107,35 @@ class MatrixPairs(Pairs):
         return logdet_plus_mahalanobis(sums, offsets)
 
 
+class DiagonalPairs(Pairs):
+    """The same tables for diagonal covariances, with O(p) work for each pair."""
+
+    def _crossed(self, rows: int) -> Table:
+        precisions, logdets = 1 / self.covariances, jnp.log(self.covariances).sum(axis=1)
+        squares = self._summed(lambda offsets, _: offsets**2 * precisions[None], rows)
+        return traces(self.covariances[:rows], precisions) + squares + logdets[None]
+
+    def _convolved(self, rows: int) -> Table:
+        return self._summed(lambda offsets, sums: jnp.log(sums) + offsets**2 / sums, rows)
+
+    def _summed(self, term: Callable[[Array, Array], Array], rows: int) -> Table:
+        """The sum over the columns of `term(μ_a − μ_b, σ²_a + σ²_b)`, a few rows at a time."""
+
+        def tile(own: tuple[Array, Array]) -> Table:
+            sums = own[1][:, None] + self.covariances[None]
+            return term(own[0][:, None] - self.means[None], sums).sum(axis=2)
+
+        length = tile_length(rows, self.means.nbytes, 1, SHARED_CACHE)
+        own = self.means[:rows], self.covariances[:rows]
+        return map_tiles(tile if length == rows else jax.checkpoint(tile), own, length)
+
+
+def general_form(mixture: Gaussians) -> Tabulate:
+    """The form of the tables that suits this kind of covariance on any device."""
+    return DiagonalPairs if mixture.covariances.ndim == 2 else MatrixPairs
+
+
 @per_device
 def log_overlaps(mixture: Gaussians) -> Table:
     """log ∫ f_a f_b for every two components of one mixture."""
-    return MatrixPairs(mixture).log_overlaps(len(mixture.means))
+    return general_form(mixture)(mixture).log_overlaps(len(mixture.means))

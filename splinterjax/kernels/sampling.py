@@ -66,7 +66,12 @@ def _is_grouped(k: int, dim: int) -> bool:
 
 
 def plain_colour(means: Array, factors: Array, chosen: Array, normals: Array) -> Array:
-    """Turn rows of standard normals into draws from the `chosen` components."""
+    """Turn rows of standard normals into draws from the `chosen` components.
+
+    The `factors` are lower triangular (k, dim, dim), or the deviations (k, dim).
+    """
+    if factors.ndim == 2:
+        return means[chosen] + factors[chosen] * normals
     return means[chosen] + jnp.sum(factors[chosen] * normals[:, None], axis=-1)
 
 
@@ -75,6 +80,8 @@ def colour(
     means: Array, factors: Array, chosen: Array, normals: Float[Array, "n dim"]
 ) -> Float[Array, "n dim"]:
     """`plain_colour`, by whichever products are cheapest."""
+    if factors.ndim == 2:
+        return plain_colour(means, factors, chosen, normals)
     k, dim = means.shape
     grouped, few = _is_grouped(k, dim) and len(chosen) >= 8 * k, k <= _FEW_COMPONENTS
 

@@ -9,11 +9,12 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from splinterjax.core.arrays import ArrayLike, as_floats, matmul
+from splinterjax.core.arrays import ArrayLike, as_floats
 from splinterjax.core.checks import raise_if, require_count
 from splinterjax.kernels.batching import map_items
 from splinterjax.kernels.pairs import log_overlaps
 from splinterjax.keys import require_key
+from splinterjax.stats.covariances import inverse_and_logdet
 from splinterjax.stats.linalg import logdet
 from splinterjax.stats.mixture import Mixture, require_mixture
 from splinterjax.stats.variation import total_variation
@@ -36,7 +37,7 @@ def _condition_number(key: Array, mixture: Mixture, draws: int) -> Array:
 
     # Total variation is at least 1 − ∫√(fg), which spares most pairs their draws.
     k, dim = mixture.means.shape
-    halves = logdet(mixture.covariances) / 4 + dim * math.log(8 * math.pi) / 4
+    halves = inverse_and_logdet(mixture.covariances)[1] / 4 + dim * math.log(8 * math.pi) / 4
     roots = Mixture(mixture.weights, mixture.means, 2 * mixture.covariances)
     floors = -jnp.expm1(log_overlaps(roots) + halves[:, None] + halves[None])
     a, b = map(jnp.asarray, np.triu_indices(k, 1))
@@ -115,15 +116,7 @@ def _pinsker_bound(kl: Array) -> tuple[Array, Array]:
 
 def mixture_moments(mixture: Mixture) -> tuple[Float[Array, " dim"], Float[Array, "dim dim"]]:
     """§5.2's mean and covariance of a whole mixture, with the weights that the paper omits."""
-    return _moments(require_mixture(mixture, "mixture"))
-
-
-@jax.jit
-def _moments(mixture: Mixture) -> tuple[Array, Array]:
-    mean = matmul(mixture.weights, mixture.means)
-    offsets = mixture.means - mean[None]
-    spreads = mixture.covariances + offsets[:, :, None] * offsets[:, None]
-    return mean, jnp.sum(mixture.weights[:, None, None] * spreads, axis=0)
+    return require_mixture(mixture, "mixture").mean(), mixture.covariance()
 
 
 class Convexity(NamedTuple):
@@ -140,7 +133,7 @@ def convexity_condition(target: Mixture, decoy: Mixture) -> Convexity:
     The term is in fact always convex, and enters the objective with a minus sign.
     """
     require_mixture(decoy, "decoy", require_mixture(target, "target").dim)
-    return _convexity(target, decoy)
+    return _convexity(target.as_full(), decoy.as_full())
 
 
 def _convexity_with(covariance: Array, decoy: Mixture) -> Convexity:

@@ -15,9 +15,10 @@ from splinterjax.core.arrays import matmul
 from splinterjax.core.checks import require_choice, require_count
 from splinterjax.core.logs import log_weighted_sum
 from splinterjax.kernels.divergences import of_pairs
-from splinterjax.kernels.linalg import inner, traces
+from splinterjax.kernels.linalg import traces
 from splinterjax.kernels.pairs import Table, Tabulate
-from splinterjax.stats.mixture import Mixture, join, require_mixture
+from splinterjax.stats.covariances import variances
+from splinterjax.stats.mixture import Mixture, alike, require_mixture
 
 _LOG_ZERO = -1e30
 
@@ -59,12 +60,13 @@ def _average(tabulate: Tabulate, f: Mixture, g: Mixture, both_ways: bool) -> Arr
 
 
 def _surrogate(tabulate: Tabulate, f: Mixture, g: Mixture, kind: str) -> Array:
-    matrices = join(f, g).covariances
+    matrices = jnp.concatenate([f.covariances, g.covariances])
+    flat = matrices.reshape(len(matrices), -1)
     if kind == "dcor":
         # Dividing by the trace first keeps the squares in range.
-        matrices = matrices / jnp.trace(matrices, axis1=1, axis2=2)[:, None, None]
-        matrices = matrices * lax.rsqrt(inner(matrices, matrices))[:, None, None]
-    closeness = traces(matrices[: f.components], matrices)
+        flat = flat / variances(matrices).sum(axis=1, keepdims=True)
+        flat = flat * lax.rsqrt(jnp.sum(flat**2, axis=1, keepdims=True))
+    closeness = traces(flat[: f.components], flat)
     return _average_gap(f, g, closeness, tabulate(f, g).log_overlaps(f.components))
 
 
@@ -86,7 +88,7 @@ def _coupled(tabulate: Tabulate, f: Mixture, g: Mixture, rounds: int) -> Array:
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _compiled(formula: Callable[..., Array], options: tuple, f: Mixture, g: Mixture) -> Array:
-    return of_pairs(lambda *arguments: formula(*arguments, *options), f, g)
+    return of_pairs(lambda *arguments: formula(*arguments, *options), *alike(f, g))
 
 
 def _evaluate(formula: Callable[..., Array], f: Mixture, g: Mixture, *options: object) -> Array:

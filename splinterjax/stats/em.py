@@ -81,7 +81,10 @@ def _fit(
         indices, shares = sample_rows(count, weights, START_ROWS)
         start = kmeans_start(key, take(indices), shares, gaps, components)
     else:
-        start = jax.tree.map(lambda leaf: leaf.astype(centre.dtype), init)
+        start = jax.tree.map(
+            lambda leaf: leaf.astype(centre.dtype),
+            Mixture(init.weights, init.means, init.as_full().covariances),
+        )
         start = dataclasses.replace(start, means=start.means - centre[None])
     fit = iterate(start, gaps)
     means = fit.mixture.means + centre[None]

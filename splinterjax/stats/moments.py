@@ -5,8 +5,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from splinterjax.kernels.linalg import inner, inverse_and_logdet
 from splinterjax.kernels.moments import Moments, row_moments
+from splinterjax.stats.covariances import (
+    from_variances,
+    inner,
+    inverse_and_logdet,
+    outer,
+    symmetric,
+    variances,
+)
 from splinterjax.stats.mixture import Mixture, whitened
 
 _RELATIVE_FLOOR = 1e-4
@@ -18,11 +25,11 @@ def moments(mixture: Mixture, rows: Float[Array, "n dim"], weights: Array | None
     return row_moments(whitened(mixture), rows, weights)
 
 
-def _about_own_means(totals: Array, scatter: Array) -> tuple[Array, Array]:
+def _about_own_means(totals: Array, scatter: Array, like: Array) -> tuple[Array, Array]:
     """The step to each component's new mean, and its covariance about that."""
     scaled = scatter / jnp.where(totals > 0, totals, 1)[:, None, None]
-    steps, second = scaled[:, -1], scaled[:, :-1]
-    return steps, (second + second.mT) / 2 - steps[:, :, None] * steps[:, None]
+    steps, second = scaled[:, -1], scaled[:, 0] if like.ndim == 2 else scaled[:, :-1]
+    return steps, symmetric(second) - outer(steps, like)
 
 
 @jax.jit
@@ -32,13 +39,13 @@ def maximise(means: Array, totals: Array, scatter: Array, gaps: Float[Array, " d
     Each variance gets a floor from itself, from the column's `gaps` between values, and from
     the rounding of the mean and of its step. So the fit follows the data's units.
     """
-    steps, covariances = _about_own_means(totals, scatter)
+    steps, covariances = _about_own_means(totals, scatter, scatter[:, :-1])
     means, eps = means + steps, jnp.finfo(means.dtype).eps
-    variances = jnp.abs(jnp.diagonal(covariances, axis1=1, axis2=2))
     floor = jnp.maximum(_RELATIVE_FLOOR * gaps[None] ** 2, (16 * eps * means) ** 2)
-    floor = floor + _RELATIVE_FLOOR * variances + 16 * len(gaps) * eps * steps**2
-    identity = jnp.eye(len(gaps), dtype=means.dtype)
-    return Mixture(totals / totals.sum(), means, covariances + floor[:, None] * identity[None])
+    floor = (
+        floor + _RELATIVE_FLOOR * jnp.abs(variances(covariances)) + 16 * len(gaps) * eps * steps**2
+    )
+    return Mixture(totals / totals.sum(), means, covariances + from_variances(floor, covariances))
 
 
 def em_loss(mixture: Mixture, rows: Float[Array, "n dim"]) -> Array:
@@ -48,10 +55,13 @@ def em_loss(mixture: Mixture, rows: Float[Array, "n dim"]) -> Array:
     """
     fixed = lax.stop_gradient(mixture)
     sums = moments(fixed, lax.stop_gradient(rows), None)
-    totals, (steps, spreads) = sums.totals, _about_own_means(sums.totals, sums.scatter)
+    totals, (steps, spreads) = (
+        sums.totals,
+        _about_own_means(sums.totals, sums.scatter, fixed.covariances),
+    )
     offsets = (fixed.means - mixture.means) + steps
     precisions, logdets = inverse_and_logdet(mixture.covariances)
-    squares = inner(precisions, spreads + offsets[:, :, None] * offsets[:, None])
+    squares = inner(precisions, spreads + outer(offsets, spreads))
     log_weights = jnp.log(jnp.where(totals > 0, mixture.weights, 1))
     bound = jnp.sum(totals * (log_weights - (logdets + squares) / 2)) / sums.weight
     return -sums.mean_log_likelihood - (bound - lax.stop_gradient(bound))

@@ -11,9 +11,9 @@ from jax import Array, lax
 from splinterjax.core.checks import is_concrete, require_count
 from splinterjax.kernels.batching import bounded_under_vmap
 from splinterjax.kernels.densities import Whitened, log_ratios
-from splinterjax.kernels.linalg import factor_and_whitener
 from splinterjax.kernels.sampling import choose_components, draw_noise
 from splinterjax.keys import require_key
+from splinterjax.stats.faults import Faults, hidden_faults, poison, raise_faults
 from splinterjax.stats.mixture import Mixture, join, require_mixture
 
 FAILURE_PROBABILITY = 1e-6
@@ -41,20 +41,28 @@ def upper_confidence(values: Array, failure_probability: Array | float) -> Array
     return jnp.where(jnp.isfinite(growth).all(), bound, jnp.nan)
 
 
+def _whitened_pair(f: Mixture, g: Mixture) -> tuple[Whitened, Whitened, Array]:
+    """Both mixtures as the density kernels take them, and f's factors."""
+    if type(f) is type(g) is Mixture:
+        # One elimination compiles and runs faster than two.
+        factors, whiteners = join(f, g).factorise()
+        factors, own, other = factors[: f.components], *jnp.split(whiteners, [f.components])
+    else:
+        (factors, own), (_, other) = f.factorise(), g.factorise()
+    return Whitened(f.weights, f.means, own), Whitened(g.weights, g.means, other), factors
+
+
 def _estimate(
     key: Array, f: Mixture, g: Mixture, failure_probability: Array, draws: int
 ) -> TotalVariation:
-    both, split = join(f, g), f.components
-    factors, whiteners = factor_and_whitener(both.covariances)
-    whitened = Whitened(both.weights, both.means, whiteners)
-    own, other = (Whitened(*(x[part] for x in whitened)) for part in np.s_[:split, split:])
-    uniform, normals = draw_noise(key, draws, both.means)
+    own, other, factors = _whitened_pair(f, g)
+    uniform, normals = draw_noise(key, draws, f.means)
     chosen = choose_components(own.weights, uniform[:, 0])
-    ratios = log_ratios(own, other, factors[:split], chosen, normals)
+    ratios = log_ratios(own, other, factors, chosen, normals)
     # This factor is 1. It carries the gradient of the chance of each choice.
     chance = own.weights[chosen] / lax.stop_gradient(own.weights[chosen])
     values = -jnp.expm1(jnp.where(ratios > 0, 0, ratios)) * chance
-    sound = jnp.stack([jnp.isfinite(x).all() for x in whitened]).all()
+    sound = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((own, other))]).all()
     values = jnp.where(sound, values, jnp.nan)
     return TotalVariation(values.mean(), upper_confidence(values, failure_probability))
 
@@ -62,10 +70,15 @@ def _estimate(
 @partial(jax.jit, static_argnums=3)
 def _total_variation(
     key: Array, f: Mixture, g: Mixture, draws: int, failure_probability: Array | float
-) -> TotalVariation:
+) -> tuple[TotalVariation, Faults]:
+    faults = hidden_faults("f", f.weights, f.covariances)
+    faults |= hidden_faults("g", g.weights, g.covariances)
     noise_bytes = draws * (f.dim + 1) * f.means.itemsize
     estimate = bounded_under_vmap(partial(_estimate, draws=draws), noise_bytes)
-    return estimate(key, f, g, failure_probability)
+    if f.is_diagonal != g.is_diagonal:
+        f, g = f.as_full(), g.as_full()
+    found = estimate(key, f, g, failure_probability)
+    return jax.tree.map(lambda value: value * poison(faults), found), faults
 
 
 def total_variation(
@@ -79,7 +92,7 @@ def total_variation(
     """Estimate and bound TV(f, g) = E_f[(1 − g/f)₊] from fresh draws of f.
 
     No test tells one draw of f from one of g with accuracy above (1 + TV)/2. The bound holds
-    provided that g was not fitted to this key's draws.
+    provided that g was not fitted to this key's draws. A malformed mixture gives an error or NaN.
 
     >>> f = sj.random_mixture(jax.random.key(0), dim=3, components=4)
     >>> bool(sj.total_variation(jax.random.key(1), f, f).bound < 0.001)
@@ -89,4 +102,6 @@ def total_variation(
     if is_concrete(failure_probability) and not 0 < failure_probability < 1:
         raise ValueError(f"`failure_probability` must lie in (0, 1), not {failure_probability}.")
     draws = require_count(draws, "draws")
-    return _total_variation(require_key(key), f, g, draws, failure_probability)
+    found, faults = _total_variation(require_key(key), f, g, draws, failure_probability)
+    raise_faults(faults)
+    return found

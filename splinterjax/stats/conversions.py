@@ -1,0 +1,43 @@
+"""A mixture's parameters in the forms of other libraries, which are imported only when asked."""
+
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+
+def sklearn_moments(model: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The weights, means and covariances of a fitted `GaussianMixture` of any covariance type."""
+    if not hasattr(model, "covariances_"):
+        raise TypeError(f"`model` must be a fitted scikit-learn GaussianMixture, not {model!r}.")
+    means, covariances = model.means_, model.covariances_
+    if model.covariance_type == "tied":
+        covariances = np.repeat(covariances[None], len(means), axis=0)
+    elif model.covariance_type == "spherical":
+        covariances = np.repeat(covariances[:, None], means.shape[1], axis=1)
+    return model.weights_, means, covariances
+
+
+def sklearn_model(weights: Array, means: Array, covariances: Array, whiteners: Array) -> Any:
+    """A `GaussianMixture` that behaves as if it had been fitted."""
+    from sklearn.mixture import GaussianMixture
+
+    is_diagonal, roots = covariances.ndim == 2, np.array(whiteners, float)
+    model = GaussianMixture(len(weights), covariance_type="diag" if is_diagonal else "full")
+    model.weights_ = np.array(weights, float) / np.sum(np.asarray(weights), dtype=float)
+    model.means_, model.covariances_ = np.array(means, float), np.array(covariances, float)
+    model.precisions_cholesky_ = roots if is_diagonal else roots.mT
+    model.precisions_ = roots**2 if is_diagonal else roots.mT @ roots
+    model.n_features_in_ = means.shape[1]
+    return model
+
+
+def numpyro_distribution(weights: Array, means: Array, factors: Array) -> Any:
+    """A `MixtureSameFamily`, through which gradients flow."""
+    from numpyro import distributions
+
+    if factors.ndim == 2:
+        components = distributions.Normal(means, factors).to_event(1)
+    else:
+        components = distributions.MultivariateNormal(means, scale_tril=factors)
+    return distributions.MixtureSameFamily(distributions.Categorical(weights), components)
