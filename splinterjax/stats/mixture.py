@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -198,6 +198,10 @@ class FactoredMixture(Mixture):
     covariances: ClassVar = property(  # type: ignore[misc]
         lambda self: self.factors**2 if self.is_diagonal else gram(self.factors)
     )
+
+    if TYPE_CHECKING:  # mypy does not see that ClassVar takes the two out of the fields
+
+        def __init__(self, *, means: Array, logits: Array, factors: Array) -> None: ...
 
     @property
     def _spreads(self) -> Array:
