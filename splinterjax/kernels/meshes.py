@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
@@ -48,3 +49,13 @@ def jit_on_any_mesh(function: Callable[..., Any], **options: Any) -> Callable[..
             return jax.sharding.auto_axes(bound, out_sharding=PartitionSpec())(*arguments)
 
     return jax.jit(call, **options)
+
+
+def spread_rows(mesh: Mesh, tree: Any, rows: int) -> Any:
+    """Each array padded with zeros to `rows` rows, of which every device gets an equal share."""
+
+    def pad(leaf: Array) -> Array:
+        return jnp.pad(leaf, [(0, rows - len(leaf))] + [(0, 0)] * (leaf.ndim - 1))
+
+    sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    return jax.jit(lambda tree: jax.tree.map(pad, tree), out_shardings=sharding)(tree)

@@ -1,21 +1,22 @@
 """What a server publishes about its records."""
 
+import dataclasses
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Int, UInt32
 
 from splinterjax.core.checks import require_choice, require_count
 from splinterjax.core.pytrees import pytree, static
+from splinterjax.kernels.padding import on_host
+from splinterjax.kernels.wide import read_float64
 from splinterjax.schemes.lattice import LatticeSplinters, Layout, Traffic
-from splinterjax.schemes.messages import (
-    Info,
-    NotAllowedError,
-    Request,
-)
+from splinterjax.schemes.lattice.encoding import MOST_PASSES, REMOVED, Encoding
+from splinterjax.schemes.messages import Info, NotAllowedError, OutdatedError, Request
 from splinterjax.schemes.metrics import METRICS
 from splinterjax.schemes.vectors import VectorReply, VectorSplinters
 
@@ -30,30 +31,55 @@ class DatabaseInfo(Info):
     """What a client must know in order to splint a query.
 
     `exponents` bound each record's norm by a power of two, and `column_exponents` each column's
-    where gradients are allowed. For "l2", norms are about `centre`; `radius` is typical of them,
-    and `offsets` are the leading bits of gross outliers' squared norms.
+    where gradients are allowed. `count` includes removed records, and was `first_count` before any
+    were added. Only a public database shows its bias. Floats are kept as their bits.
     """
 
+    encoding: Encoding
     exponents: Int[Array, " count"]
+    offsets: UInt32[Array, " count"] | None
     column_exponents: Int[Array, " dim"] | None
-    centre: Float[Array | np.ndarray, " dim"] | None
-    radius: Float[Array, ""] | None
-    offsets: Float[Array, " count"] | None
-    noise: Float[Array, ""] | None
+    bias_bits: UInt32[Array, "count 2"] | None
     count: int = static()
+    first_count: int = static()
     dim: int = static()
-    metric: str = static()
     public: bool = static()
     gradients: bool = static()
+    has_removals: bool = static()
 
     requests = (LatticeSplinters, VectorSplinters)
     operations = ("scores", "gradients", VectorSplinters.operation)
+
+    @property
+    def metric(self) -> str:
+        """What a score is: "dot", "cosine" or "l2"."""
+        return self.encoding.metric
+
+    @property
+    def passes(self) -> int:
+        """How many slots one query takes. Each further pass gives 14 more bits of its scores."""
+        return self.encoding.passes
+
+    @property
+    def centre(self) -> Array | np.ndarray | None:
+        """For "l2", the point from which norms are measured."""
+        return read_float64(self.encoding.centre_bits)
+
+    @property
+    def radius(self) -> Array | np.ndarray | None:
+        """The last entry of every query: a typical norm for "l2", or the scale of a bias."""
+        return read_float64(self.encoding.radius_bits)
+
+    @property
+    def removed(self) -> Array | np.ndarray:
+        """Which records have been removed."""
+        return on_host(self.exponents) == REMOVED
 
     def layout(self, operation: str) -> Layout:
         """The shape of the table that answers "scores", or "gradients" if the owner allows them."""
         require_choice(operation, "operation", ("scores", "gradients"))
         if operation == "scores":
-            return Layout(operation, self.count, self.dim + (self.metric == "l2"))
+            return Layout(operation, self.count, self.encoding.columns(self.dim))
         if not self.gradients:
             raise NotAllowedError(
                 "One backward query can return a whole record, so backward requests are refused. "
@@ -61,18 +87,25 @@ class DatabaseInfo(Info):
             )
         return Layout(operation, self.dim, self.count)
 
+    def published(self, operation: str) -> tuple[Encoding, Any, Any]:
+        """That table's encoding, and its rows' exponents and offsets."""
+        if operation == "scores":
+            return self.encoding, self.exponents, self.offsets
+        return self.encoding.backward, self.column_exponents, None
+
     def traffic(self, queries: int = 1, backward: bool = False) -> Traffic:
         """The bytes that lattice splinters move for a batch of queries, or for its gradient.
 
         >>> sj.Database.from_records(np.ones((100, 8)), public=True).info.traffic(queries=1)
         Traffic(up=24608, down=8600)
         """
-        return self.layout("gradients" if backward else "scores").traffic(queries)
+        operation = "gradients" if backward else "scores"
+        return self.layout(operation).traffic(queries * self.published(operation)[0].passes)
 
     def reply_like(self, splinters: Any) -> Any:
         """The reply, with shapes and types for leaves; an error if `splinters` get none."""
         if isinstance(splinters, LatticeSplinters):
-            return self.layout(splinters.operation).check(splinters)
+            return self._layout_known_to(splinters).check(splinters)
         if not isinstance(splinters, VectorSplinters):
             raise TypeError(f"A Database cannot answer {type(splinters).__name__}.")
         if not self.public:
@@ -90,27 +123,45 @@ class DatabaseInfo(Info):
         norms: Any = jax.ShapeDtypeStruct((*shape[:-2], self.count), dtype)
         return VectorReply(products, norms if self.metric == "l2" else None)
 
+    def _layout_known_to(self, splinters: LatticeSplinters) -> Layout:
+        """Scores are given for the records that an older `info` knew."""
+        layout, earlier = self.layout(splinters.operation), range(self.first_count, self.count)
+        if layout.operation == "gradients":
+            is_outdated = splinters.dim in earlier
+        else:
+            one_pass = layout.dim // self.passes
+            is_outdated = splinters.dim in range(one_pass, layout.dim, one_pass)
+            if splinters.count in earlier:
+                layout = dataclasses.replace(layout, count=splinters.count)
+        if is_outdated:
+            raise OutdatedError("These splinters were made from an outdated `info`. Get it again.")
+        return layout
+
     def examples(self) -> list[Request]:
         """One query, and one backward query if those are allowed."""
-        operations = ["scores", "gradients"] if self.gradients else ["scores"]
-        return [self.layout(operation).splinters_like(1) for operation in operations]
+        backward = [self.layout("gradients").splinters_like(1)] if self.gradients else []
+        return [self.layout("scores").splinters_like(self.passes), *backward]
 
     def require_valid(self) -> None:
         """Refuse a description that no real records have."""
+        encoding = self.encoding
         require_choice(self.metric, "metric", METRICS)
         count, dim = require_count(self.count, "count"), require_count(self.dim, "dim")
+        if not (1 <= self.passes <= MOST_PASSES and 0 <= encoding.noise < math.inf):
+            raise ValueError(f"`passes` must be from 1 to {MOST_PASSES}, and `noise` finite.")
         is_l2 = self.metric == "l2"
-        for name, wanted, shape, kind in (
-            ("exponents", True, (count,), "i"),
-            ("column_exponents", self.gradients, (dim,), "i"),
-            ("centre", is_l2, (dim,), "f"),
-            ("radius", is_l2, (), "f"),
-            ("offsets", is_l2 and self.offsets is not None, (count,), "f"),
-            ("noise", self.noise is not None, (), "f"),
+        has_bias = self.metric == "dot" and encoding.radius_bits is not None
+        for name, array, wanted, shape, dtype in (
+            ("exponents", self.exponents, True, (count,), np.int16),
+            ("offsets", self.offsets, is_l2, (count,), np.uint32),
+            ("column_exponents", self.column_exponents, self.gradients, (dim,), np.int16),
+            ("bias", self.bias_bits, has_bias and self.public, (count, 2), np.uint32),
+            ("centre", encoding.centre_bits, is_l2, (dim, 2), np.uint32),
+            ("radius", encoding.radius_bits, is_l2 or has_bias, (2,), np.uint32),
         ):
-            array = getattr(self, name)
-            found = (
-                None if array is None else (array.shape, array.dtype.kind, np.isfinite(array).all())
-            )
-            if found != ((shape, kind, True) if wanted else None):
+            found = None if array is None else (array.shape, array.dtype)
+            is_float64 = found is not None and name in ("bias", "centre", "radius")
+            if found != ((shape, dtype) if wanted else None) or (
+                is_float64 and not np.isfinite(read_float64(array)).all()
+            ):
                 raise ValueError(f"`{name}` does not fit {count} × {dim} records and their metric.")

@@ -9,19 +9,10 @@ from jax import Array
 
 from splinterjax.core.arrays import as_floats, float_type
 from splinterjax.core.checks import is_concrete
+from splinterjax.kernels.padding import on_host
 
 METRICS = ("dot", "cosine", "l2")
-_CENTRE_SAMPLE = 512
-_FAR = 64
-
-
-def split_norms(rows: Array, floor: Array | float = 0.0) -> tuple[Array, Array]:
-    """Each row's norm as two factors that cannot overflow, the first at least `floor`.
-
-    The second is finite exactly when the row is.
-    """
-    largest = jnp.clip(jnp.max(jnp.abs(rows), axis=1), floor, jnp.finfo(rows.dtype).max / 8)
-    return largest, jnp.linalg.norm(rows / jnp.where(largest > 0, largest, 1)[:, None], axis=1)
+_SAMPLE = 512
 
 
 @jax.jit
@@ -51,41 +42,53 @@ def _subtract(vectors: Array, high: Array, low: Array) -> Array:
     return vectors - jnp.broadcast_to(high, vectors.shape) - jnp.broadcast_to(low, vectors.shape)
 
 
-def _typical(xp: Any, norms: Any, fallback: Any) -> Any:
-    """A power of two near the median of the positive `norms`, which is no record's own figure."""
-    positive = xp.sum(norms > 0)
-    median = xp.where(positive > 0, xp.sort(norms)[-1 - positive // 2], fallback)
+def within_range(scores: Array, metric: str) -> Array:
+    """Cosines within [−1, 1], and no distance below zero. A removed record's −∞ stays."""
+    if metric == "cosine":
+        return jnp.where(jnp.isfinite(scores), jnp.clip(scores, -1, 1), scores)
+    return jnp.minimum(scores, 0) if metric == "l2" else scores
+
+
+def _sample(values: Array | np.ndarray) -> tuple[Any, Any]:
+    """Evenly spaced rows, on the host if they have values, and the module that computes on them."""
+    step = max(len(values) // _SAMPLE, 1)
+    if is_concrete(values):
+        return np.asarray(on_host(values)[::step], float), np
+    return jax.lax.stop_gradient(values[::step] * 1.0), jnp
+
+
+def _typical(xp: Any, sizes: Any, fallback: Any = 1.0) -> Any:
+    """A power of two near the median of the positive `sizes`, which is no record's own figure."""
+    sizes = xp.where(xp.isfinite(sizes), sizes, 0)
+    positive = xp.sum(sizes > 0)
+    median = xp.where(positive > 0, xp.sort(sizes)[-1 - positive // 2], fallback)
     return xp.ldexp(xp.ones_like(median), xp.frexp(median)[1] - 1)
 
 
-def find_centre(records: Array | np.ndarray) -> Array | np.ndarray:
-    """The columns' medians, on a sample. Distances about it lose no digits to an offset.
+@np.errstate(all="ignore")
+def _typical_norm(xp: Any, rows: Any) -> Any:
+    largest = _typical(xp, xp.abs(rows).max(axis=1))
+    return largest * _typical(xp, xp.linalg.norm(rows / largest, axis=1))
 
-    It is published, so it is rounded to the records' spread. A float64 centre stays on the host.
+
+def find_centre(records: Array | np.ndarray) -> tuple[Any, Any]:
+    """The columns' medians on a sample, and the radius: a typical distance from them.
+
+    Distances about the centre lose no digits to an offset. It is published, so it is rounded to the
+    records' spread.
     """
-    sample = records[:: max(len(records) // _CENTRE_SAMPLE, 1)]
-    xp: Any = np if is_concrete(sample) else jnp
-    sample = np.asarray(sample, float) if xp is np else jax.lax.stop_gradient(sample * 1.0)
+    sample, xp = _sample(records)
     # A bad record must not spoil the others, or the error could not name it.
     sample = xp.where(xp.isfinite(sample), sample, 0)
     medians = xp.median(sample, axis=0)
     step = _typical(xp, xp.abs(sample - medians[None]).mean(axis=1), xp.abs(medians).max())
     centre = xp.round(medians / step) * step
-    if isinstance(records, np.ndarray) and np.result_type(records, np.float32) == np.float64:
-        return centre
-    return jnp.asarray(centre, float_type(records))
+    return centre, _typical_norm(xp, sample - centre[None])
 
 
-@jax.jit
-def append_norms(records: Array) -> tuple[Array, Array, Array]:
-    """Centred records y as (y, −(‖y‖² − offset) / 2r), their typical norm r, and the offsets.
-
-    The product with (x, r) gives the distance. An offset is zero, except for a record so far out
-    that its last column would drown the others: then it is the leading bits of ‖y‖².
-    """
-    largest, rest = split_norms(jax.lax.stop_gradient(records))
-    norms = largest * rest
-    radius = _typical(jnp, jnp.where(jnp.isfinite(norms), norms, 0), fallback=1.0)
-    step = jnp.ldexp(_FAR * radius, jnp.frexp(norms)[1] - 1)
-    offsets = jnp.where(norms > _FAR * radius, jnp.floor(norms**2 / step) * step, 0)
-    return jnp.column_stack([records, (offsets - norms**2) / (2 * radius)]), radius, offsets
+def bias_radius(records: Array | np.ndarray, bias: Array | np.ndarray) -> Any:
+    """The power of two that, divided into a bias, leaves it about the size of a record."""
+    (rows, rows_xp), (shifts, xp) = _sample(records), _sample(bias)
+    norm = _typical_norm(rows_xp, rows)
+    xp = xp if rows_xp is np else jnp
+    return _typical(xp, xp.abs(shifts), norm) / norm

@@ -2,13 +2,18 @@
 
 from typing import Any, Protocol
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from splinterjax.core.arrays import ArrayLike, as_real
+from splinterjax.core.pytrees import pytree
+from splinterjax.kernels.wide import read_float64
 from splinterjax.keys import require_secret_key
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.lattice.scheme import Lattice
-from splinterjax.schemes.metrics import orient
+from splinterjax.schemes.metrics import orient, within_range
 from splinterjax.schemes.protocol import Secret, select_info
 
 
@@ -19,12 +24,33 @@ class Scheme(Protocol):
         """Split float queries that are oriented for the metric; refuse non-finite ones."""
 
 
-def prepare_queries(queries: ArrayLike, info: DatabaseInfo) -> Array:
-    """Check the queries, and orient them for the metric."""
+@pytree
+class _PublicSecret(Secret):
+    """A secret for real-valued splinters, whose products still lack what `info` publishes."""
+
+    products: Secret
+    info: DatabaseInfo
+
+    def unsplint(self, reply: Any) -> Array:
+        """The scores."""
+        return _finish(self.products.unsplint(reply), self.info)
+
+
+@jax.jit
+def _finish(scores: Array, info: DatabaseInfo) -> Array:
+    if info.bias_bits is not None:
+        scores += jnp.broadcast_to(read_float64(info.bias_bits).astype(scores.dtype), scores.shape)
+    # Clipping mends only rounding, so it must not change the gradient.
+    scores += jax.lax.stop_gradient(within_range(scores, info.metric) - scores)
+    return jnp.where(jnp.broadcast_to(info.removed, scores.shape), -jnp.inf, scores)
+
+
+def require_queries(queries: ArrayLike, info: DatabaseInfo) -> Array | np.ndarray:
+    """Real queries of the records' dimension. Host data stays on the host, with all its digits."""
     vectors = as_real(queries, "queries")
     if vectors.shape[-1:] != (info.dim,):
         raise ValueError(f"`queries` must have shape (..., {info.dim}), not {vectors.shape}.")
-    return orient(vectors, info.metric, info.centre)
+    return vectors
 
 
 def require_scheme(scheme: Scheme | None) -> Scheme:
@@ -34,6 +60,15 @@ def require_scheme(scheme: Scheme | None) -> Scheme:
     if isinstance(scheme, type) or not hasattr(scheme, "splint"):
         raise TypeError(f"`scheme` must be a scheme, such as Lattice(), not {scheme!r}.")
     return scheme
+
+
+def splint_oriented(
+    key: Array, queries: Array, info: DatabaseInfo, scheme: Scheme
+) -> tuple[Any, Secret]:
+    """Real-valued splinters of queries that are oriented for the metric."""
+    splinters, secret = scheme.splint(key, queries, info)
+    is_whole = info.metric != "cosine" and info.bias_bits is None and not info.has_removals
+    return splinters, secret if is_whole else _PublicSecret(secret, info)
 
 
 def splint(
@@ -49,6 +84,8 @@ def splint(
     >>> print(sj.unsplint(secret, sj.respond(sj.secret_key(), database, splinters)).round(2))
     [-1. -1.]
     """
-    key = require_secret_key(key)
-    info = select_info(info, DatabaseInfo)
-    return require_scheme(scheme).splint(key, prepare_queries(queries, info), info)
+    key, info = require_secret_key(key), select_info(info, DatabaseInfo)
+    vectors, scheme = require_queries(queries, info), require_scheme(scheme)
+    if isinstance(scheme, Lattice):
+        return scheme.splint(key, vectors, info)
+    return splint_oriented(key, orient(vectors, info.metric, info.centre), info, scheme)

@@ -1,40 +1,90 @@
 """The records closest to private queries."""
 
-import math
+from functools import partial
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from splinterjax.core.arrays import ArrayLike, as_real
-from splinterjax.core.checks import bad_rows, is_concrete, raise_if, require_count
+from splinterjax.core.arrays import ArrayLike
+from splinterjax.core.checks import is_concrete, require_count
+from splinterjax.kernels.packed import Step
 from splinterjax.keys import require_secret_key
-from splinterjax.schemes.database import DatabaseInfo
-from splinterjax.schemes.protocol import Server, server_info
-from splinterjax.schemes.splint import Scheme
-from splinterjax.tasks.products import inner_products
+from splinterjax.schemes.lattice.scheme import Lattice, splint_rows
+from splinterjax.schemes.protocol import Server
+from splinterjax.schemes.splint import Scheme, require_queries
+from splinterjax.tasks.products import (
+    Exchange,
+    for_each_query,
+    lattice_scores,
+    real_valued_scores,
+    with_few_shapes,
+)
 
 # A batch is asked in slices of about this many scores, and never fewer than this many queries.
 _SLICE_SCORES = 2**25
 _SHORTEST_SLICE = 32
 
+_Indices = Int[Array, "*batch k"]
+_Scores = Float[Array, "*batch k"]
+_Ties = Bool[Array, "*batch k"]
+
 
 @jax.jit(static_argnames="k")
 def _best(scores: Array, k: int) -> tuple[Array, Array]:
     best, indices = lax.top_k(scores, k)
-    spoiled = jnp.isnan(scores).any(axis=-1, keepdims=True)
-    return jnp.where(spoiled, -1, indices), jnp.where(spoiled, jnp.nan, best)
+    best = jnp.where(jnp.isnan(scores).any(axis=-1, keepdims=True), jnp.nan, best)
+    return jnp.where(best > -jnp.inf, indices, -1), best
 
 
+def _search_scores(
+    score: Step, k: int, key: Array, queries: Any, exchange: Exchange
+) -> tuple[Array, Array]:
+    return with_few_shapes(lambda *given: _best(score(*given), k), key, queries, exchange)
+
+
+def _search_lattice(k: int, key: Array, queries: Any, exchange: Exchange) -> tuple[Array, ...]:
+    splinters, secret = splint_rows(key, queries, exchange.info, "scores")
+    return secret.best(exchange.ask(key, splinters), k)
+
+
+@overload
 def nearest(
-    key: Array, queries: ArrayLike, database: Server, k: int = 10, scheme: Scheme | None = None
-) -> tuple[Int[Array, "*batch k"], Float[Array, "*batch k"]]:
+    key: Array,
+    queries: ArrayLike,
+    database: Server,
+    k: int = ...,
+    scheme: Scheme | None = ...,
+    *,
+    return_ties: Literal[False] = ...,
+) -> tuple[_Indices, _Scores]: ...
+@overload
+def nearest(
+    key: Array,
+    queries: ArrayLike,
+    database: Server,
+    k: int = ...,
+    scheme: Scheme | None = ...,
+    *,
+    return_ties: Literal[True],
+) -> tuple[_Indices, _Scores, _Ties]: ...
+def nearest(
+    key: Array,
+    queries: ArrayLike,
+    database: Server,
+    k: int = 10,
+    scheme: Scheme | None = None,
+    *,
+    return_ties: bool = False,
+) -> tuple[Array, ...]:
     """The indices and scores of each query's `k` closest records, best first.
 
     Closeness is the database's metric, and for "l2" a score is minus the squared distance. The
-    client ranks, so the server learns neither query nor result. Under `jit`, a query that holds
-    NaN gets index -1 and score NaN.
+    client ranks, so the server learns neither query nor result. Records whose scores lie within the
+    scheme's noise of each other come in a random order, and `return_ties` marks them in a third
+    array. Index -1 stands where no record is left, or under `jit` for a query that holds NaN.
 
     >>> database = sj.Database.from_records([[0.0, 0.0], [3.0, 4.0], [9.0, 9.0]], metric="l2")
     >>> indices, scores = sj.nearest(sj.secret_key(), [3, 3], database, k=2)
@@ -42,30 +92,20 @@ def nearest(
     [1 0] [ -1. -18.]
     """
     key, k = require_secret_key(key), require_count(k, "k")
-    info = server_info(database, DatabaseInfo)
+    exchange = Exchange.of(database, scheme)
+    info, is_lattice = exchange.info, isinstance(exchange.scheme, Lattice)
     if k > info.count:
         raise ValueError(f"`k` must be at most the number of records, {info.count}, not {k}.")
-    vectors = as_real(queries, "queries")
-    total = math.prod(vectors.shape[:-1])
-    length = max(2 ** (_SLICE_SCORES // info.count).bit_length() // 2, _SHORTEST_SLICE)
-    if total <= length:
-        return _best(inner_products(key, vectors, database, scheme), k)
-
-    def search(number: Array | int, rows: ArrayLike) -> tuple[Array, Array]:
-        return _best(inner_products(jax.random.fold_in(key, number), rows, database, scheme), k)
-
-    rows = vectors.reshape(total, -1)
-    slices = total // length
-    if is_concrete(key, rows, database):
-        raise_if(bad_rows(rows), "Query {index} holds NaN or infinity.")
-        parts = [search(i, rows[i * length : (i + 1) * length]) for i in range(slices)]
-    else:
-        whole = rows[: slices * length].reshape(slices, length, -1)
-        parts = [lax.map(lambda pair: search(*pair), (jnp.arange(slices), whole))]
-    if total % length:
-        parts.append(search(slices, rows[slices * length :]))
-    indices, scores = (
-        jnp.concatenate([part.reshape(-1, k) for part in same]).reshape(*vectors.shape[:-1], k)
-        for same in zip(*parts, strict=True)
+    if return_ties and not is_lattice:
+        raise ValueError("`return_ties` needs lattice splinters, whose noise is known.")
+    vectors = require_queries(queries, info)
+    most = max(
+        2 ** (_SLICE_SCORES // (info.count * info.passes)).bit_length() // 2, _SHORTEST_SLICE
     )
-    return indices, scores
+    may_have_gradient = info.gradients and not is_concrete(vectors) and not return_ties
+    if may_have_gradient or not is_lattice:
+        search = partial(_search_scores, lattice_scores if is_lattice else real_valued_scores, k)
+        return for_each_query(search, key, vectors, exchange, most)
+    packed = exchange.longest(most)
+    found = for_each_query(partial(_search_lattice, k), key, vectors, exchange, most, packed)
+    return found if return_ties else found[:2]

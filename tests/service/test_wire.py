@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.entries import Grid
 from splinterjax.schemes.lattice import LatticeSplinters
+from splinterjax.schemes.lattice.encoding import Encoding
 from splinterjax.schemes.lookup import ItemSetInfo, ItemTableInfo
 from splinterjax.schemes.matrix import InverterInfo, MatrixSplinters
 from splinterjax.schemes.messages import LimitError, Limits, size_of
@@ -28,8 +29,13 @@ def filled(message):
 
 
 def database_info(count, dim):
-    arrays = like((count,), np.int16), like((dim,), np.int16), like((dim,), "f4"), like((), "f4")
-    return filled(DatabaseInfo(*arrays, None, None, count, dim, "l2", True, True))
+    encoding = Encoding(like((dim, 2), "u4"), like((2,), "u4"), "l2", 1, 0.0)
+    arrays = like((count,), np.int16), like((count,), "u4"), like((dim,), np.int16), None
+    return filled(DatabaseInfo(encoding, *arrays, count, count, dim, True, True, False))
+
+
+def encoded_with(**change):
+    return dataclasses.replace(INFO, encoding=dataclasses.replace(INFO.encoding, **change))
 
 
 def matrices(large, small, dtype=np.float32):
@@ -205,8 +211,8 @@ def test_misshapen_requests_are_refused(request_):
     ("change", "cause"),
     [
         ({"database": dataclasses.replace(INFO, count=8)}, "exponents"),
-        ({"database": dataclasses.replace(INFO, metric="dot")}, "centre"),
-        ({"database": dataclasses.replace(INFO, radius=np.float32("nan"))}, "radius"),
+        ({"database": encoded_with(metric="dot")}, "offsets"),
+        ({"database": encoded_with(radius_bits=np.full(2, 2**32 - 1, "u4"))}, "radius"),
         ({"items": ItemTableInfo(BUCKETS.grid, 1, "a")}, "operation"),
         ({"items": ItemTableInfo(Grid("items", 0, 30), 9, "a")}, "rows"),
         ({"items": ItemTableInfo(Grid("items", 2**40, 30), 9, "a")}, "cannot choose"),

@@ -1,7 +1,8 @@
 """Lattice splinters: ring-LWE encryption, on which a server computes dot products.
 
-Read in this order: `ring` (arithmetic), `packing` (where each number goes), `client` (encrypt and
-decrypt), `table` and `server` (the answer), `scheme` (floats to integers and back).
+Read in this order: `ring` (parameters and random elements), `packing` (where each number goes),
+`client` (encrypt and decrypt), `table` and `server` (the answer), `encoding` (floats to integers
+and back), `noise` (how exact they are), `scheme` (the client's two steps).
 """
 
 from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters, Layout, Traffic

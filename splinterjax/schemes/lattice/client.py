@@ -1,71 +1,85 @@
 """The client's cryptography: encrypting integer queries, and decrypting the reply."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int, UInt32
 
-from splinterjax.kernels.tiles import in_tiles, materialise
+from splinterjax.kernels.once import evaluated_once
+from splinterjax.kernels.ring import map_polynomials, map_products, times_ternary, to_spectrum
+from splinterjax.kernels.wide import wide
 from splinterjax.keys import bind_key
 from splinterjax.keys.secret import KEY_WORDS
 from splinterjax.schemes.lattice import ring
-from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters, Layout, receipt
+from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters, Layout, receipt_for
+from splinterjax.schemes.lattice.packing import Packing
+
+
+def ciphertexts(
+    key: Array, label: str, packing: Packing, integers: Int[Array, "queries dim"], *also: Array
+) -> tuple[UInt32[Array, "2 8"], UInt32[Array, "groups chunks packed"], Int[Array, "groups n"]]:
+    """Two seeds, the bodies a·s + e + `integers`, and each group's s. It runs inside `wide`.
+
+    The first seed is sent, and gives a. The second is for the client's own noise. All randomness
+    is bound to the integers and to `also`, so no two messages share any.
+    """
+    integers = evaluated_once(integers)
+    shape = packing.dim, packing.width, packing.stride
+    bound = bind_key(key, f"lattice {label} {shape}", integers, *also)
+    groups, per_group = packing.groups, packing.chunks + 1
+    numbers = jnp.arange(1 + groups + groups * per_group, dtype=jnp.int32)
+    words = ring.random_words(jax.random.key_data(bound), numbers)
+    seeds = words[0, : 2 * KEY_WORDS].reshape(2, KEY_WORDS)
+    secrets = ring.ternary(words[1 : 1 + groups, : ring.DEGREE], width=30)
+    masks, spectra = ring.random_words(seeds[0], numbers[:per_group]), to_spectrum(secrets)
+
+    def bodies(numbers: Array, chunks: Array) -> Array:
+        group, chunk = jnp.divmod(numbers, per_group)
+        products = times_ternary(ring.unpack(masks[chunk]), spectra[group])
+        errors = ring.binomial_noise(words[1 + groups + numbers])
+        return ring.pack(products + errors + packing.query_polynomials(chunks))
+
+    chunks = packing.query_chunks(integers)
+    packed = map_polynomials(bodies, numbers[: len(chunks)], chunks, degree=ring.DEGREE)
+    return seeds, packed.reshape(groups, per_group, ring.PACKED_WORDS), secrets
+
+
+def phases(secrets: Int[Array, "groups n"], reply: LatticeReply, *, packing: Packing) -> Array:
+    """b′ − a′·s as int32: each product over 2^16, plus noise. It runs inside `wide`."""
+
+    def products(times: Callable[[Array], Array], masks: Array) -> Array:
+        return times(to_spectrum(lax.bitcast_convert_type(masks, jnp.int32))).astype(jnp.uint32)
+
+    masked = map_products(products, secrets, packing.width, packing.stride, reply.masks)
+    return lax.bitcast_convert_type(reply.bodies - packing.by_query(masked), jnp.int32)
+
+
+def _encrypt(
+    key: Array, integers: Array, *also: Array, label: str, packing: Packing, shift: int
+) -> tuple[Array, Array, Array]:
+    return ciphertexts(key, label, packing, integers.astype(jnp.int64) << shift, *also)
 
 
 def encrypt(
     key: Array, layout: Layout, integers: Int[Array, "queries dim"], *also: Array, shift: int = 0
-) -> tuple[LatticeSplinters, Int[Array, " n"]]:
-    """Splinters of `integers` times 2^shift, and the ternary secret s.
-
-    All randomness is bound to the integers and to `also`, so no two messages share any.
-    """
+) -> tuple[LatticeSplinters, Int[Array, "groups n"]]:
+    """Splinters of `integers` times 2^shift, and their secrets."""
     packing = layout.packing(len(integers))
-    # One evaluation for both uses: fused copies of the caller's rounding could differ.
-    integers = materialise(integers)
-    bound = bind_key(key, f"lattice {layout.operation} {packing} {shift}", integers, *also)
-    bits = jax.random.bits(bound, (2 * KEY_WORDS + ring.DEGREE,), jnp.uint32)
-    # The first seed is sent, and gives a. The second is kept, and gives e.
-    seeds = bits[: 2 * KEY_WORDS].reshape(2, KEY_WORDS)
-    secret = ring.ternary(bits[2 * KEY_WORDS :], width=30)
-
-    def encrypt_all(seeds: Array, secret: Array, messages: Array) -> Array:
-        spectrum = ring.to_spectrum(secret[None])
-
-        def tile(start: Array, length: int) -> Array:
-            masks, coins = jax.vmap(ring.uniform, (0, None))(seeds, start + jnp.arange(length))
-            chunks = lax.dynamic_slice_in_dim(messages, start, length).astype(jnp.int64)
-            message = packing.query_polynomials(chunks << shift)
-            bodies = ring.times_ternary(masks, spectrum) + ring.binomial_noise(coins) + message
-            return ring.pack(bodies)
-
-        return in_tiles(tile, len(messages), ring.tile_polynomials() // 2)
-
-    bodies = ring.wide(encrypt_all, seeds, secret, packing.query_chunks(integers))
-    bodies = bodies.reshape(packing.groups, packing.chunks + 1, ring.PACKED_WORDS)
-    splinters = LatticeSplinters(
-        seeds[0], bodies, layout.operation, layout.count, layout.dim, packing.queries
+    seeds, bodies, secrets = wide(
+        _encrypt, key, integers, *also, label=str(layout), packing=packing, shift=shift
     )
-    return splinters, secret
+    shape = layout.count, layout.dim, packing.queries
+    return LatticeSplinters(seeds[0], bodies, layout.operation, *shape), secrets
 
 
-def decrypt(layout: Layout, secret: Int[Array, " n"], reply: LatticeReply) -> Array:
-    """b′ − a′·s as int32: every query's product with every record, over 2^16, plus noise."""
-    packing = layout.packing(len(reply.bodies))
-
-    def products(secret: Array, masks: Array) -> Array:
-        spectrum = ring.to_spectrum(secret[None])
-
-        def tile(start: Array, length: int) -> Array:
-            words = lax.dynamic_slice_in_dim(masks, start, length).astype(jnp.int64)
-            spectra = ring.to_spectrum(ring.centred(words, ring.REPLY_BITS))
-            return packing.scores(spectra * spectrum).astype(jnp.uint32)
-
-        return in_tiles(tile, len(masks), ring.tile_polynomials())
-
-    masked = ring.wide(products, secret, reply.masks.reshape(-1, ring.DEGREE))
-    return lax.bitcast_convert_type(reply.bodies - packing.by_query(masked), jnp.int32)
+def decrypt(layout: Layout, secrets: Int[Array, "groups n"], reply: LatticeReply) -> Array:
+    """The `phases` of a reply. Round their noise away before anyone else can see them."""
+    return wide(phases, secrets, reply, packing=layout.packing(len(reply.bodies)))
 
 
 def is_stray(seed: UInt32[Array, " 8"], reply: LatticeReply) -> Bool[Array, ""]:
-    """Whether `reply` answers other splinters than those of this seed."""
-    return jnp.any(reply.receipt != receipt(seed, reply.masks))
+    """Whether `reply` is damaged, or answers other splinters than those of this seed."""
+    words = receipt_for(reply.masks, reply.bodies, jnp.zeros(1, jnp.uint32), first=0, block=1)[0]
+    return reply.receipt[0] != seed[0] + words + reply.receipt[1]

@@ -2,16 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import UInt32
 
 from splinterjax.core.checks import require_count
 from splinterjax.core.pytrees import pytree, static
+from splinterjax.kernels.checksum import checksum
 from splinterjax.keys.secret import KEY_WORDS
 from splinterjax.schemes.lattice.packing import Packing, choose_packing
 from splinterjax.schemes.lattice.ring import DEGREE, PACKED_WORDS
@@ -21,12 +22,16 @@ from splinterjax.schemes.messages import (
     require_like,
     size_of,
 )
-from splinterjax.schemes.padding import crop_to, next_power_of_two, pad_to
+
+# Sets the masks' places in the checksum apart from the bodies'.
+_MASK_COLUMN = 2**30
 
 
 @pytree
 class LatticeSplinters(Request):
     """Ciphertexts a·s + e + query, and the seed of every a. Each group's last encrypts zero.
+
+    The groups share the polynomials a, and each has its own s.
 
     `operation` is "scores" or "gradients" for a `Database`, "items" for an `ItemTable` and
     "buckets" for an `ItemSet`. `count` and `dim` are the shape of the table that is asked.
@@ -44,31 +49,28 @@ class LatticeSplinters(Request):
         """How many queries the reply answers, which is what a budget counts."""
         return self.queries
 
-    def answer_padded(self, respond: Callable[[Any], Any], expected: Any) -> "LatticeReply":
-        """Answer more queries that are packed as these are, and keep the first."""
-        layout = Layout(self.operation, self.count, self.dim)
-        like = layout.splinters_like(padded_queries(layout, self.queries))
-        bodies = pad_to(self.bodies, like.bodies.shape)
-        padded = respond(dataclasses.replace(like, seed=self.seed, bodies=bodies))
-        reply = jax.tree.map(lambda array, leaf: crop_to(array, leaf.shape), padded, expected)
-        return dataclasses.replace(reply, receipt=receipt(self.seed, reply.masks))
-
 
 @pytree
 class LatticeReply(Message):
     """Every coefficient of a′, and those of b′ that hold scores.
 
-    The receipt tells the client which splinters were answered. It proves nothing.
+    A body's word is 0 exactly when its record has been removed. The receipt's first word covers the
+    splinters' seed and the rest of the reply, and its second what `info` says of these records.
+    It catches accidents, and proves nothing.
     """
 
-    masks: UInt32[Array, "*batch groups blocks n"]
+    masks: UInt32[Array, "*batch blocks n"]
     bodies: UInt32[Array, "*batch queries count"]
     receipt: UInt32[Array, "*batch 2"]
 
 
-def receipt(seed: UInt32[Array, " 8"], masks: UInt32[Array, "groups blocks n"]) -> Array:
-    """Two words that tie a reply to its splinters."""
-    return seed[:2] + masks[:, 0, :2].sum(axis=0, dtype=np.uint32)
+def receipt_for(
+    masks: Array, bodies: Array, labels: Array, first: Array | int, block: int
+) -> Array:
+    """What the part of a reply that starts at record `first` adds to the receipt."""
+    of_labels = checksum(labels[None], 0, first)[0]
+    of_words = checksum(masks, first // block, _MASK_COLUMN)[0] + checksum(bodies, 0, first)[0]
+    return jnp.stack([of_words + of_labels, of_labels])
 
 
 class Traffic(NamedTuple):
@@ -111,7 +113,7 @@ class Layout:
     def reply_like(self, queries: int) -> LatticeReply:
         """A reply whose leaves are shapes and types."""
         packing = self.packing(queries)
-        masks = _words(packing.groups, packing.blocks, DEGREE)
+        masks = _words(packing.blocks, DEGREE)
         return LatticeReply(masks, _words(packing.queries, self.count), _words(2))
 
     def check(self, splinters: LatticeSplinters) -> LatticeReply:
@@ -123,14 +125,3 @@ class Layout:
         """The bytes that a batch moves."""
         messages = self.splinters_like(queries), self.reply_like(queries)
         return Traffic(*map(size_of, messages))
-
-
-@functools.lru_cache(maxsize=4096)
-def padded_queries(layout: Layout, queries: int) -> int:
-    """The most queries that are packed as these are, in up to the next power of two of groups."""
-    packing = layout.packing(max(queries, 1))
-    for groups in range(next_power_of_two(packing.groups), packing.groups - 1, -1):
-        larger = layout.packing(groups * packing.stride)
-        if dataclasses.replace(larger, queries=packing.queries) == packing:
-            return larger.queries
-    return packing.queries

@@ -10,16 +10,32 @@ import functools
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Complex, Int, Shaped
+from jaxtyping import Shaped
 
 from splinterjax.core.integers import ceil_div
-from splinterjax.schemes.lattice.ring import DEGREE, PACKED_WORDS, from_spectrum
+from splinterjax.kernels.padding import padded_size
+from splinterjax.schemes.lattice.noise import to_hide_secret
+from splinterjax.schemes.lattice.ring import DEGREE, PACKED_WORDS
 
 _POWERS = [2**exponent for exponent in range(DEGREE.bit_length())]
-# Interleaving costs the server a new transform of every record, which a few queries do not repay.
-_SMALLEST_INTERLEAVED_BATCH = 8
+# A batch's own packing costs the server a new transform of every record, which a few do not repay.
+SMALLEST_BATCH = 8
 # Bounds the working memory of one group of queries.
 _MOST_CHUNKS = 1024
+# Queries share a secret only where the noise that this needs is no more than a score has anyway.
+_MOST_SHARING_NOISE = 1000
+# Padding may waste this many products of one query with one value, or this many stored values.
+_SPARE_PRODUCTS, _SPARE_VALUES = 2**27, 2**18
+
+
+def padded_count(count: int, dim: int) -> int:
+    """The number of records for which programs are compiled, so that adding seldom recompiles."""
+    return padded_size(count, _SPARE_VALUES // (dim + 64), finest=16)
+
+
+def padded_queries(count: int, dim: int, queries: int) -> int:
+    """The number of queries for which programs are compiled. Padding is never sent or charged."""
+    return padded_size(queries, _SPARE_PRODUCTS // (padded_count(count, dim) * dim), finest=4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +50,7 @@ class Packing:
 
     @property
     def groups(self) -> int:
-        """How many sets of interleaved queries there are."""
+        """How many sets of interleaved queries there are. Each has a secret of its own."""
         return ceil_div(self.queries, self.stride)
 
     @property
@@ -49,14 +65,14 @@ class Packing:
 
     @property
     def blocks(self) -> int:
-        """How many polynomials answer one group."""
-        return ceil_div(self.count, self.block)
+        """How many masks the reply holds. They serve all the groups."""
+        return ceil_div(self.count, self.block) if self.queries else 0
 
     @property
     def words(self) -> int:
         """The 32-bit words that move in both directions."""
-        per_group = (self.chunks + 1) * PACKED_WORDS + self.blocks * DEGREE
-        return self.groups * per_group + self.queries * self.count
+        sent = self.groups * (self.chunks + 1) * PACKED_WORDS
+        return sent + self.blocks * DEGREE + self.queries * self.count
 
     def query_chunks(self, queries: Shaped[Array, "queries dim"]) -> Array:
         """Each polynomial's coordinates, last first. Every group ends with a zero polynomial."""
@@ -71,39 +87,50 @@ class Packing:
         zeros = jnp.zeros((len(chunks), DEGREE - chunks.shape[1]), chunks.dtype)
         return jnp.hstack([first, zeros, -rest])
 
-    def record_polynomials(self, records: Shaped[Array, "rows dim"]) -> Array:
-        """Whole blocks of records as coefficients, of shape (chunks, blocks, N / stride)."""
-        padded = jnp.pad(records, ((0, 0), (0, self.chunks * self.width - self.dim)))
-        by_chunk = padded.reshape(len(records), self.chunks, self.width).swapaxes(0, 1)
-        return by_chunk.reshape(self.chunks, -1, self.block * self.width)
+    def record_polynomials(self, blocks: Shaped[Array, "blocks block dim"]) -> Array:
+        """Blocks of records as coefficients, of shape (blocks, chunks, N / stride)."""
+        padded = jnp.pad(blocks, ((0, 0), (0, 0), (0, self.chunks * self.width - self.dim)))
+        by_chunk = padded.reshape(len(blocks), self.block, self.chunks, self.width).swapaxes(1, 2)
+        return by_chunk.reshape(len(blocks), self.chunks, -1)
 
-    def scores(self, spectra: Complex[Array, "... half"]) -> Int[Array, "... block stride"]:
-        """The coefficients of products that hold scores."""
-        every = self.width if self.stride == 1 else 1
-        shape = *spectra.shape[:-1], self.block, self.width // every, self.stride
-        return from_spectrum(spectra, every).reshape(shape)[..., 0, :]
-
-    def by_query(self, scores: Shaped[Array, "... block stride"]) -> Array:
-        """Every group's and block's `scores` as (queries, count)."""
-        by_group = scores.reshape(self.groups, self.blocks * self.block, self.stride)
-        return by_group[:, : self.count].swapaxes(1, 2).reshape(-1, self.count)[: self.queries]
+    def by_query(self, scores: Shaped[Array, "blocks rows block"]) -> Array:
+        """Every block's scores as (queries, count)."""
+        return scores.swapaxes(0, 1).reshape(scores.shape[1], -1)[: self.queries, : self.count]
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_packing(count: int, dim: int, queries: int = 1) -> Packing:
-    """The packing that moves the fewest bytes. It depends on these sizes alone."""
-    if queries == 1:
-        options = [Packing(count, dim, 1, width, 1) for width in _POWERS]
-        return min(options, key=lambda packing: packing.words)
-    single = dataclasses.replace(choose_packing(count, dim), queries=queries)
-    if queries < _SMALLEST_INTERLEAVED_BATCH:
-        return single
+def _single_packing(count: int, dim: int) -> Packing:
+    return min((Packing(count, dim, 1, width, 1) for width in _POWERS), key=lambda p: p.words)
+
+
+@functools.lru_cache(maxsize=4096)
+def _batch_packing(count: int, dim: int, queries: int) -> Packing:
+    single = _single_packing(count, dim)
+
+    def is_allowed(option: Packing) -> bool:
+        noise = to_hide_secret(count, option.block, option.stride) if option.stride > 1 else 0
+        return option.chunks <= max(_MOST_CHUNKS, single.chunks) and noise <= _MOST_SHARING_NOISE
+
     # Blocks no longer than a single query's divide its blocks, and gather no more noise.
     options = [
         Packing(count, dim, queries, width, stride)
         for width in _POWERS
-        for stride in _POWERS[1:-1]
+        for stride in _POWERS[:-1]
         if single.width <= width * stride <= DEGREE
     ]
-    fitting = [packing for packing in options if packing.chunks <= max(_MOST_CHUNKS, single.chunks)]
-    return min([single, *fitting], key=lambda packing: packing.words)
+    words = {option: option.words for option in options if is_allowed(option)}
+    most = 1.01 * min(words.values())
+    # Of those that move nearly the fewest bytes, take the least work: on masks, and on scores.
+    return min(
+        (option for option in words if words[option] <= most),
+        key=lambda option: option.stride * dim + 40 * queries * option.width,
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_packing(count: int, dim: int, queries: int = 1) -> Packing:
+    """The packing that moves about the fewest bytes. It depends on these sizes alone."""
+    if queries < SMALLEST_BATCH:
+        return dataclasses.replace(_single_packing(count, dim), queries=queries)
+    shared = _batch_packing(count, dim, padded_queries(count, dim, queries))
+    return dataclasses.replace(shared, queries=queries)

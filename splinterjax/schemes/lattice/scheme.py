@@ -1,137 +1,209 @@
-"""Real queries and records as the integers that the ring multiplies, and scores from products."""
+"""The client's two steps with lattice splinters: from queries to splinters, and on to scores."""
 
 import dataclasses
 import math
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jaxtyping import Float, Int, UInt32
+from jaxtyping import Int, UInt32
 
-from splinterjax.core.checks import raise_if
+from splinterjax.core.arrays import float_type
+from splinterjax.core.checks import is_concrete, raise_if
 from splinterjax.core.gradients import refuse_gradient
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.kernels.meshes import jit_on_any_mesh
+from splinterjax.kernels.padding import as_result, fits_on_host, resize, resize_rows
+from splinterjax.kernels.ring import map_rows
+from splinterjax.kernels.wide import from_bits, keep_digits, to_bits, wide_program, widen
+from splinterjax.keys.secret import KEY_WORDS
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.lattice import ring
-from splinterjax.schemes.lattice.client import decrypt, encrypt, is_stray
-from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters, Layout
-from splinterjax.schemes.lattice.table import RECORD_BITS, power_of_two
-from splinterjax.schemes.messages import (
-    require_like,
+from splinterjax.schemes.lattice.client import ciphertexts, is_stray, phases
+from splinterjax.schemes.lattice.encoding import NOT_FINITE, Encoding
+from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters, Layout, receipt_for
+from splinterjax.schemes.lattice.noise import (
+    CERTAIN,
+    client_deviation,
+    client_noise,
+    total_deviation,
 )
-from splinterjax.schemes.metrics import split_norms
+from splinterjax.schemes.lattice.packing import Packing, padded_count, padded_queries
+from splinterjax.schemes.messages import require_like
+from splinterjax.schemes.metrics import within_range
 from splinterjax.schemes.protocol import Secret
 
-# A product of two norms stays below q / 2, with a sixty-fourth to spare for rounding and noise.
-QUERY_NORM = 2.0 ** (ring.MODULUS_BITS - 1 - RECORD_BITS) * 63 / 64
-NOISE_HEADROOM = 8
-# The last bit of a reply word, as a fraction of ‖query‖ × 2^exponent.
-_UNIT = 2.0 ** (ring.MODULUS_BITS - ring.REPLY_BITS - RECORD_BITS) / QUERY_NORM
-# The exponent of a zero record. Its power of two is zero, and so are its scores.
-_ZERO_EXPONENT = -(2**14)
-# That of a record that is not finite, which cannot raise under jit. Its scores are NaN.
-BAD_EXPONENT = 2**14
-_SMALLEST_EXPONENT = -1000
-
-_L2 = tuple[Any, Any] | None
+NO_QUERY_GRADIENT = (
+    "Lattice splinters round the queries, which has no gradient. Differentiate inner_products, "
+    "once and in reverse mode, on a Database made with gradients=True."
+)
+# Ranking more than was asked lets one program serve several k.
+_FEWEST_RANKED = 16
 
 
-@jax.jit
-def record_exponents(rows: Float[Array, "count dim"], noise: Array | float) -> Array:
-    """For each row, the least power of two that bounds its norm plus headroom for the noise."""
-    largest, rest = split_norms(lax.stop_gradient(rows), noise)
-    fraction, exponents = jnp.frexp(largest)
-    # The slack gives rows of norm 1 the same exponent however their last bits fall.
-    exponents += jnp.frexp(fraction * (rest + NOISE_HEADROOM * noise / largest) * 0.999)[1]
-    exponents = jnp.maximum(exponents, _SMALLEST_EXPONENT)
-    exponents = jnp.where(largest > 0, exponents, _ZERO_EXPONENT)
-    return jnp.where(jnp.isfinite(rest), exponents, BAD_EXPONENT).astype(jnp.int16)
+class _Kept(NamedTuple):
+    """What one call's encryption leaves with the client. `sizes` are `Encoding.queries`' bits."""
+
+    secrets: Int[Array, "*batch groups n"]
+    seeds: UInt32[Array, "*batch 2 8"]
+    sizes: UInt32[Array, "*batch queries 2 2"]
 
 
-@jax.jit
-def noise_deviations(noise: Array, exponents: Int[Array, " count"]) -> Float[Array, " count"]:
-    """`noise` × ‖query‖, in the units of each record's reply words."""
-    return noise * power_of_two(-exponents, noise.dtype) / _UNIT
+@wide_program
+def _splint(
+    key: Array, queries: Array, encoding: Encoding, also: Any, *, label: str, packing: Packing
+) -> tuple[Array, Array, _Kept]:
+    rows = widen(queries)
+    integers, sizes = encoding.queries(rows)
+    # The integers alone would show whether two queries fall together under a server's `info`.
+    bound = jax.tree.leaves((rows, encoding, also))
+    label = f"{label} {encoding.metric} {encoding.passes}"
+    seeds, bodies, secrets = ciphertexts(key, label, packing, integers, *bound)
+    return seeds[0], bodies, _Kept(secrets, seeds, to_bits(sizes))
+
+
+def _rank(
+    scores: Array, errors: Any, k: int, dtype: Any, is_fine: bool
+) -> tuple[Array, Array, Array]:
+    """The best `k` indices, their scores, and whether each may belong one place up or down."""
+    # Measured from the best, scores that need several passes keep their order in the result's type.
+    keys = scores - scores.max(axis=1, keepdims=True) if is_fine else scores
+    indices = lax.top_k(keys.astype(dtype), k)[1]
+    best = jnp.take_along_axis(scores, indices, axis=1)
+    margins = errors(indices)
+    is_close = best[:, :-1] - best[:, 1:] <= jnp.hypot(margins[:, :-1], margins[:, 1:])
+    ties = jnp.pad(is_close, ((0, 0), (0, 1))) | jnp.pad(is_close, ((0, 0), (1, 0)))
+    return indices, best, ties
+
+
+@wide_program
+def _unsplint(
+    kept: _Kept,
+    reply: LatticeReply,
+    encoding: Encoding,
+    published: tuple[Array, Array | None],
+    deviations: Array,
+    *,
+    packing: Packing,
+    dtype: Any,
+    k: int | None,
+) -> tuple[Any, Array]:
+    exponents, offsets = published
+    is_present = reply.bodies[0] != 0
+    labels = jnp.where(is_present, encoding.labels(exponents, offsets), 0)
+    none = jnp.zeros((1, 1), jnp.uint32)
+    is_outdated = reply.receipt[1] != receipt_for(none, none, labels, first=0, block=1)[1]
+    faults = jnp.stack([is_stray(kept.seeds[0], reply), is_outdated])
+    sizes = jnp.where(faults.any(), jnp.nan, from_bits(kept.sizes))
+    # The receipt covers the reply, so a second reply to these splinters gets other noise.
+    noise_seed = kept.seeds[1].at[KEY_WORDS - 1].set(reply.receipt[0])
+
+    def finish(numbers: Array, words: Array, sizes: Array) -> Any:
+        noise = client_noise(ring.random_words(noise_seed, numbers, packing.count), deviations[0])
+        scores = encoding.scores(encoding.unwrap(words) + noise, sizes, exponents, offsets)
+        is_spoiled = jnp.isnan(sizes[:, :1])
+        scores = jnp.where(is_present[None] | is_spoiled, scores, -jnp.inf)
+        if k is None:
+            return within_range(scores, encoding.metric).astype(dtype)
+
+        def errors(indices: Array) -> Array:
+            added = encoding.noise * sizes[:, :1] * (2 if encoding.metric == "l2" else 1)
+            return CERTAIN * jnp.hypot(
+                deviations[1] * encoding.units(sizes, exponents[indices]), added
+            )
+
+        indices, best, ties = _rank(scores, errors, k, dtype, encoding.passes > 1)
+        is_spoiled |= (exponents == NOT_FINITE).any()
+        best = jnp.where(is_spoiled, jnp.nan, within_range(best, encoding.metric))
+        return jnp.where(best > -jnp.inf, indices, -1), best.astype(dtype), ties
+
+    words = phases(kept.secrets, reply, packing=packing).reshape(len(sizes), encoding.passes, -1)
+    numbers = jnp.arange(len(sizes), dtype=jnp.int32)
+    return map_rows(finish, numbers, words, sizes, row_bytes=8 * packing.count), faults
 
 
 @pytree
 class LatticeSecret(Secret):
-    """The ring's secret s, and the norms that were divided out of the queries."""
+    """The ring's secrets s, and what turns the decrypted products into scores."""
 
-    coefficients: Int[Array, "*batch n"]
-    seed: UInt32[Array, "*batch 8"]
-    norms: tuple[Array, Array]
+    kept: _Kept
+    encoding: Encoding
     exponents: Int[Array, "*batch count"]
-    squared_norms: Float[Array, "*batch queries"] | None
-    offsets: Float[Array, "*batch count"] | None
+    offsets: UInt32[Array, "*batch count"] | None
     layout: Layout = static()
     query_shape: tuple[int, ...] = static()
+    dtype: Any = static()
 
     def unsplint(self, reply: LatticeReply) -> Array:
         """The scores."""
-        require_like(reply, self.layout.reply_like(math.prod(self.query_shape)), "reply")
-        scores, stray = _scores(self, reply)
-        raise_if(stray, "`reply` answers other splinters than this secret's.")
-        return scores
+        return self._cut(self._open(reply, None), self.layout.count)
 
+    def best(self, reply: LatticeReply, k: int) -> tuple[Array, Array, Array]:
+        """The `k` best indices, their scores, and which of them noise may have put out of order."""
+        ranked = max(1 << k.bit_length(), _FEWEST_RANKED)
+        indices, scores, ties = (self._cut(each, k) for each in self._open(reply, ranked))
+        return indices, scores, ties
 
-@jit_on_any_mesh
-def _scores(secret: LatticeSecret, reply: LatticeReply) -> tuple[Array, Array]:
-    largest, rest = secret.norms
-    stray = is_stray(secret.seed, reply)
-    fraction, exponents = jnp.frexp(largest)
-    factors = jnp.where(stray, jnp.nan, _UNIT * fraction * rest)
-    exponents = exponents[:, None] + secret.exponents[None]
-    scores = decrypt(secret.layout, secret.coefficients, reply) * factors[:, None]
-    for half in (exponents >> 1, exponents - (exponents >> 1)):
-        scores *= power_of_two(half, scores.dtype)
-    scores = jnp.where(secret.exponents[None] == BAD_EXPONENT, jnp.nan, scores)
-    if secret.squared_norms is not None and secret.offsets is not None:
-        scores = jnp.minimum(2 * scores - secret.squared_norms[:, None] - secret.offsets[None], 0)
-    return scores.reshape(*secret.query_shape, secret.layout.count), stray
+    def _cut(self, results: Array, columns: int) -> Array:
+        cut = resize([results], (math.prod(self.query_shape), columns))
+        return as_result(cut, (*self.query_shape, columns))
 
-
-@partial(jit_on_any_mesh, static_argnames="layout")
-def _splint(
-    key: Array, queries: Array, exponents: Array, l2: _L2, *, layout: Layout
-) -> tuple[LatticeSplinters, LatticeSecret, Array]:
-    rows = queries.reshape(-1, queries.shape[-1])
-    squared_norms = offsets = None
-    if l2 is not None:
-        radius, offsets = l2
-        squared_norms = jnp.sum(rows**2, axis=1)
-        rows = jnp.column_stack([rows, jnp.full(len(rows), radius, rows.dtype)])
-    largest, rest = split_norms(rows)
-    # A zero or non-finite query is sent as zeros, and the secret restores its 0 or NaN.
-    scaled = rows / largest[:, None] * (QUERY_NORM / rest)[:, None]
-    finite = jnp.isfinite(rest)
-    usable = finite & (largest > 0)
-    integers = jnp.round(jnp.where(usable[:, None], scaled, 0)).astype(jnp.int32)
-    norms = largest, jnp.where(finite, rest, jnp.nan)
-    splinters, coefficients = encrypt(key, layout, integers, largest)
-    shape = queries.shape[:-1]
-    secret = LatticeSecret(
-        coefficients, splinters.seed, norms, exponents, squared_norms, offsets, layout, shape
-    )
-    return splinters, secret, ~finite.reshape(shape or 1)
+    def _open(self, reply: LatticeReply, k: int | None) -> Any:
+        layout, passes = self.layout, self.encoding.passes
+        asked = layout.packing(math.prod(self.query_shape) * passes)
+        require_like(reply, layout.reply_like(asked.queries), "reply")
+        count = padded_count(layout.count, layout.dim) if is_concrete(reply) else layout.count
+        packing = dataclasses.replace(asked, count=count, queries=len(self.kept.sizes) * passes)
+        masks = resize([reply.masks], (packing.blocks, ring.DEGREE))
+        padded = LatticeReply(
+            masks, resize([reply.bodies], (packing.queries, count)), reply.receipt
+        )
+        published = resize_rows([(self.exponents, self.offsets)], count)
+        shape = layout.count, layout.dim, asked.block, asked.stride
+        deviations = np.array([client_deviation(*shape), total_deviation(*shape)], np.float32)
+        options = {"packing": packing, "dtype": self.dtype, "k": k and min(k, count)}
+        results, faults = _unsplint(
+            self.kept, padded, self.encoding, published, deviations, **options
+        )
+        if is_concrete(faults):
+            is_damaged, is_outdated = np.asarray(faults)
+            raise_if(
+                is_damaged, "`reply` is damaged, or answers other splinters than this secret's."
+            )
+            raise_if(
+                is_outdated, "These splinters were made from an outdated `info`. Get it again."
+            )
+        return results
 
 
 def splint_rows(
-    key: Array, queries: Array, layout: Layout, exponents: Array, l2: _L2 = None
+    key: Array, queries: Any, info: DatabaseInfo, operation: str, *also: Array
 ) -> tuple[LatticeSplinters, LatticeSecret]:
-    """Splint float queries against one table. `l2` is that metric's radius and offsets."""
-    queries = refuse_gradient(
-        queries,
-        "Lattice splinters round the queries, which has no gradient. Differentiate "
-        "inner_products, once and in reverse mode, on a Database made with gradients=True.",
+    """Splint real queries against one table. The key is bound to the rows of `also` too."""
+    layout, (encoding, exponents, offsets) = info.layout(operation), info.published(operation)
+    queries, also = refuse_gradient((queries, also), NO_QUERY_GRADIENT)
+    shape, dtype = queries.shape[:-1], float_type(queries)
+    count = room = math.prod(shape)
+    if fits_on_host(queries):
+        queries = np.array(queries, np.float64)
+        name = "Cotangent" if operation == "gradients" else "Query"
+        is_finite = (np.abs(queries) <= np.finfo(dtype).max).all(axis=-1).reshape(shape or 1)
+        raise_if(~is_finite, name + " {index} holds NaN or infinity.")
+        room = padded_queries(layout.count, layout.dim, count)
+    rows = keep_digits(queries.reshape(count, queries.shape[-1]))
+    rows, also = resize_rows([(rows, also)], max(room, 1))
+    like = layout.splinters_like(count * encoding.passes)
+    # Without the count, a program serves a table as it grows.
+    packing = dataclasses.replace(
+        layout.packing(like.queries), count=0, queries=len(rows) * encoding.passes
     )
-    splinters, secret, bad = _splint(key, queries, exponents, l2, layout=layout)
-    name = "Cotangent" if layout.operation == "gradients" else "Query"
-    raise_if(bad, name + " {index} holds NaN or infinity.")
-    return splinters, secret
+    bound = np.array([layout.count, count], np.int32), also
+    seed, bodies, kept = _splint(key, rows, encoding, bound, label=operation, packing=packing)
+    splinters = dataclasses.replace(
+        like, seed=seed, bodies=as_result(resize([bodies], like.bodies.shape))
+    )
+    return splinters, LatticeSecret(kept, encoding, exponents, offsets, layout, shape, dtype)
 
 
 @jax.tree_util.register_static
@@ -139,8 +211,8 @@ def splint_rows(
 class Lattice:
     """Ring-LWE splinters, the default: the server sees only sizes, and the client only scores.
 
-    Scores are within 3e-5 of ‖x‖‖y‖. There is nothing to choose: the parameters are fixed, and
-    the packing follows from the sizes.
+    Scores are within 3e-5 of ‖x‖‖y‖, and far closer where the records need it. There is nothing to
+    choose: the parameters are fixed, and the packing follows from the sizes.
 
     >>> database = sj.Database.from_records([[1.0, 2.0], [3.0, 4.0]])
     >>> splinters, secret = sj.splint(sj.secret_key(), [1, 1], database.info, scheme=sj.Lattice())
@@ -150,8 +222,7 @@ class Lattice:
     """
 
     def splint(
-        self, key: Array, queries: Array, info: DatabaseInfo
+        self, key: Array, queries: Any, info: DatabaseInfo
     ) -> tuple[LatticeSplinters, LatticeSecret]:
-        """Split float queries that are oriented for the metric."""
-        l2 = (info.radius, info.offsets) if info.metric == "l2" else None
-        return splint_rows(key, queries, info.layout("scores"), info.exponents, l2)
+        """Split queries as the user gave them, since centring needs all of their digits."""
+        return splint_rows(key, queries, info, "scores")

@@ -1,145 +1,181 @@
-"""The server's rows, rounded to integers and transformed once so that answers are products."""
+"""The server's rows of integers, transformed once so that answers are matrix products.
 
-from collections.abc import Callable
+They are kept in segments of a fixed length, so that a change rebuilds only those that it touches.
+"""
+
+import dataclasses
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Float, Int, Real, UInt32
+from jax import Array
+from jaxtyping import Int, UInt32
 
-from splinterjax.core.integers import ceil_div
+from splinterjax.core.integers import round_up
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.kernels.devices import on_cpu
-from splinterjax.kernels.meshes import jit_on_any_mesh
-from splinterjax.kernels.tiles import in_tiles, materialise
-from splinterjax.keys import bind_key, key_from_words
-from splinterjax.schemes.lattice import ring
+from splinterjax.kernels.checksum import checksum
+from splinterjax.kernels.padding import as_result, resize_rows
+from splinterjax.kernels.ring_table import Halves, transform_table
+from splinterjax.kernels.wide import wide_program
 from splinterjax.schemes.lattice.messages import Layout
-from splinterjax.schemes.lattice.packing import Packing
+from splinterjax.schemes.lattice.packing import Packing, padded_count
+from splinterjax.schemes.lattice.ring import DEGREE
 
+# A row's norm is at most 2 to this power.
 RECORD_BITS = 20
-_DIGEST_VALUES = 2**21
-_CPU_TILE_BYTES = 2**23
-_ACCELERATOR_TILE_BYTES = 2**29
+_SEGMENT_VALUES, _SEGMENT_ROWS = 2**25, 2**18
+
+
+@pytree
+class Rows:
+    """Rows of a table, and what goes with each.
+
+    A row's label is what `info` says of it, which the receipt covers, or 0 if it is not there.
+    `deviations` are the bits of float32 values: the server's own noise, in a reply's last bit.
+    """
+
+    values: Int[Array, "rows dim"]
+    labels: UInt32[Array, " rows"]
+    deviations: UInt32[Array, " rows"] | None = None
+
+
+@pytree
+class Segment:
+    """Consecutive rows, padded with zeros, and their spectra in the packing of a single query."""
+
+    rows: Rows
+    spectrum: Halves
+    digest: UInt32[Array, " 2"]
+
+    def __repr__(self) -> str:
+        return "Segment(<hidden>)"
 
 
 @pytree
 class Table:
-    """Rows that answer lattice splinters. Row i counts as its product with 2^(20 − exponent i).
+    """Rows that answer lattice splinters. Each value's last `fraction` bits are not multiplied.
 
-    `spectrum` serves single queries; without it, each answer transforms the rows afresh.
-    Sharded rows are padded, so that every device holds the same number of whole blocks.
+    `digest` changes with any row, and `origin` is the digest that the table was made with.
     """
 
-    rows: Real[Array, "rows dim"]
-    exponents: Int[Array, " rows"]
-    spectrum: Float[Array, "frequencies parts blocks"] | None
-    digest: UInt32[Array, " 8"] | None
+    segments: tuple[Segment, ...]
+    digest: UInt32[Array, " 2"]
+    origin: UInt32[Array, " 2"]
     layout: Layout = static()
-    mesh: Mesh | None = static()
+    fraction: int = static()
 
-    def on_each_shard(self, function: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
-        """`function(rows, exponents, spectrum, shared)`, run where the rows lie."""
-        if self.mesh is None:
-            return function
-        by_row = PartitionSpec(self.mesh.axis_names)
-        in_specs = by_row, by_row, PartitionSpec(None, None, *by_row), PartitionSpec()
-        return jax.shard_map(
-            function,
-            mesh=self.mesh,
-            in_specs=in_specs,
-            out_specs=out_specs,
-            check_vma=False,
-        )
+    def __repr__(self) -> str:
+        return f"Table({self.layout})"
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether it was made for several devices, in which case it has one segment."""
+        return len(self.segments[0].spectrum[0]) > 1
 
 
-def power_of_two(exponents: Array, dtype: Any) -> Array:
-    """2^exponents exactly, flushed to zero below the type's range and held at its top."""
-    info = jnp.finfo(dtype)
-    biased = jnp.clip(exponents.astype(f"int{info.bits}") + info.maxexp - 1, 0, 2 * info.maxexp - 2)
-    return lax.bitcast_convert_type(biased << info.nmant, dtype)
+def segment_length(dim: int) -> int:
+    """How many rows of `dim` values a segment holds: whole blocks, in any packing."""
+    return max(min(_SEGMENT_VALUES // dim, _SEGMENT_ROWS) // DEGREE, 1) * DEGREE
 
 
-def _dither(dim: int) -> Array:
-    """A fixed pseudo-random fraction per column, so that equal entries round independently."""
-    bits = jnp.arange(dim, dtype=jnp.uint32)
-    for _ in range(3):
-        bits = (bits ^ bits >> 15) * np.uint32(0x9E3779B1) + 1
-    return (bits >> 8) * 2.0**-24
-
-
-def tile_blocks(packing: Packing) -> int:
-    """How many blocks to transform at a time: at least a cache line of each frequency."""
-    block_bytes = 8 * ring.DEGREE * max(packing.chunks // packing.stride, 4)
-    return max((_CPU_TILE_BYTES if on_cpu() else _ACCELERATOR_TILE_BYTES) // block_bytes, 8)
-
-
-def transform_blocks(
-    rows: Array, exponents: Array, packing: Packing, first: Array, blocks: int
-) -> Float[Array, "frequencies parts blocks"]:
-    """The spectra of some blocks: for each frequency, every chunk's real and imaginary part."""
-    indices = first * packing.block + jnp.arange(blocks * packing.block)
-    rows, exponents = (
-        each.at[indices].get(mode="fill", fill_value=0) for each in (rows, exponents)
+def segment_sizes(layout: Layout, shards: int = 1) -> dict[int, int]:
+    """Each segment's first row, and how many rows it has room for."""
+    block = layout.packing(1).block
+    if shards > 1:
+        return {0: round_up(layout.count, shards * block)}
+    room, length = (
+        round_up(padded_count(layout.count, layout.dim), block),
+        segment_length(layout.dim),
     )
-    scales = power_of_two(RECORD_BITS - exponents.astype(jnp.int32), jnp.float64)
-    scaled = jnp.where(scales[:, None] > 0, rows * scales[:, None], 0)
-    integers = jnp.floor(scaled + _dither(packing.dim)[None]).astype(jnp.int32)
-    polynomials = packing.record_polynomials(materialise(integers))
-
-    def tile(start: Array, length: int) -> Array:
-        spectra = ring.to_spectrum(lax.dynamic_slice_in_dim(polynomials, start, length))
-        by_frequency = spectra.transpose(2, 0, 1)
-        return jnp.stack([by_frequency.real, by_frequency.imag], axis=1)
-
-    longest = max(ring.tile_polynomials() * packing.stride // blocks, 1)
-    parts = in_tiles(tile, packing.chunks, longest, axis=2)
-    return parts.reshape(len(parts), -1, blocks)
+    return {first: min(length, room - first) for first in range(0, layout.count, length)}
 
 
-def _digest(rows: Array, shard: Array | int) -> UInt32[Array, " 8"]:
-    """The rows are the server's own, so public keys are enough to tell two tables apart."""
-    length = min(ceil_div(_DIGEST_VALUES, rows.shape[1]), len(rows))
-
-    def of_tile(start: Array) -> Array:
-        key = key_from_words(jnp.zeros(8, jnp.uint32).at[:2].set(jnp.uint32([start, shard])))
-        tile = lax.dynamic_slice_in_dim(rows, start, length)
-        return jax.random.key_data(bind_key(key, "table", tile))
-
-    return lax.map(of_tile, jnp.arange(0, len(rows), length)).sum(axis=0, dtype=jnp.uint32)
+def record_polynomials(packing: Packing, fraction: int, blocks: Array) -> Array:
+    """The polynomials that blocks of a table's values stand for."""
+    return packing.record_polynomials(blocks >> fraction)
 
 
-@jit_on_any_mesh
-def _spectrum_and_digest(table: Table) -> tuple[Array, Array]:
-    packing = table.layout.packing(1)
-    axes = table.mesh and table.mesh.axis_names
-
-    def transform(rows: Array, exponents: Array) -> Array:
-        tile = partial(transform_blocks, rows, exponents, packing)
-        return in_tiles(tile, ceil_div(len(rows), packing.block), tile_blocks(packing), axis=2)
-
-    def of_shard(rows: Array, exponents: Array, *_: None) -> tuple[Array, Array]:
-        digest = _digest(rows, lax.axis_index(axes) if axes else 0)
-        return ring.wide(transform, rows, exponents), lax.psum(digest, axes) if axes else digest
-
-    out_specs = PartitionSpec(None, None, axes), PartitionSpec()
-    return table.on_each_shard(of_shard, out_specs)(table.rows, table.exponents, None, None)
+@wide_program
+def _transform(
+    rows: Rows, first: Array, *, packing: Packing, fraction: int, shards: int
+) -> tuple[Halves, Array]:
+    blocks = rows.values.reshape(-1, packing.block, packing.dim)
+    spectrum = transform_table(blocks, partial(record_polynomials, packing, fraction), shards)
+    of_labels = checksum(rows.labels[:, None], first, packing.dim)
+    return spectrum, checksum(rows.values.astype(jnp.uint32), first) + of_labels
 
 
-def make_table(operation: str, rows: Array, exponents: Array, mesh: Mesh | None = None) -> Table:
-    """A table of rows whose norms are at most 2^exponents."""
-    layout = Layout(operation, *rows.shape)
-    if mesh is not None:
-        padding = -len(rows) % (mesh.size * layout.packing(1).block)
-        pad = jax.jit(
-            lambda *arrays: [jnp.pad(a, [(0, padding), (0, 0)][: a.ndim]) for a in arrays],
-            out_shardings=NamedSharding(mesh, PartitionSpec(mesh.axis_names)),
+def _segment(rows: Rows, first: int, layout: Layout, fraction: int, shards: int = 1) -> Segment:
+    rows = jax.tree.map(as_result, rows)
+    packing = dataclasses.replace(layout.packing(1), count=len(rows.labels))
+    prepared = _transform(rows, np.int32(first), packing=packing, fraction=fraction, shards=shards)
+    return Segment(rows, *prepared)
+
+
+def _table(segments: Sequence[Segment], layout: Layout, fraction: int, origin: Any = None) -> Table:
+    digest = segments[0].digest
+    for segment in segments[1:]:
+        digest = digest + segment.digest
+    return Table(tuple(segments), digest, digest if origin is None else origin, layout, fraction)
+
+
+def table_of(layout: Layout, parts: Sequence[Rows], fraction: int = 0, shards: int = 1) -> Table:
+    """A table of the rows in `parts`, of which the last may end with padding."""
+    segments = [
+        _segment(resize_rows(parts, room, first), first, layout, fraction, shards)
+        for first, room in segment_sizes(layout, shards).items()
+    ]
+    return _table(segments, layout, fraction)
+
+
+def make_table(operation: str, rows: Int[Any, "count dim"], exponents: Any = None) -> Table:
+    """A table of integer rows, whose norms are at most 2^RECORD_BITS."""
+    labels: Any = np.ones(len(rows), np.uint32)
+    return table_of(Layout(operation, *rows.shape), [Rows(rows, labels)])
+
+
+def append_rows(table: Table, parts: Sequence[Rows], added: int) -> Table:
+    """`table` with the first `added` rows of `parts` after its own."""
+    layout = dataclasses.replace(table.layout, count=table.layout.count + added)
+    length = segment_length(layout.dim)
+    # Each time that a table has grown about fourfold, a narrower packing moves fewer bytes.
+    is_packed_alike = layout.packing(1).width == table.layout.packing(1).width
+    kept = table.layout.count // length if is_packed_alike else 0
+    starts = range(kept * length, table.layout.count, length)
+    own = [
+        resize_rows([table.segments[first // length].rows], min(length, table.layout.count - first))
+        for first in starts
+    ]
+    rebuilt = [
+        _segment(
+            resize_rows([*own, *parts], room, first - starts.start), first, layout, table.fraction
         )
-        rows, exponents = pad(rows, exponents)
-    table = Table(rows, exponents, None, None, layout, mesh)
-    spectrum, digest = _spectrum_and_digest(lax.stop_gradient(table))
-    return Table(rows, exponents, spectrum, digest, layout, mesh)
+        for first, room in list(segment_sizes(layout).items())[kept:]
+    ]
+    return _table([*table.segments[:kept], *rebuilt], layout, table.fraction, table.origin)
+
+
+def replace_rows(table: Table, indices: Int[np.ndarray, " n"], values: np.ndarray | None) -> Table:
+    """`table` with other `values` in the rows at `indices`, or for None without those rows."""
+    segments = list(table.segments)
+    length = segment_length(table.layout.dim)
+    numbers, places = np.divmod(indices, length)
+    for number in np.unique(numbers).tolist():
+        rows, here = jax.tree.map(np.array, segments[number].rows), numbers == number
+        if values is None:
+            for leaf in jax.tree.leaves(rows):
+                leaf[places[here]] = 0
+        else:
+            rows.values[places[here]] = values[here]
+        segments[number] = _segment(rows, number * length, table.layout, table.fraction)
+    return _table(segments, table.layout, table.fraction, table.origin)
+
+
+def read_values(table: Table, indices: Int[np.ndarray, " n"]) -> Int[np.ndarray, "n dim"]:
+    """The values of the rows at sorted `indices`."""
+    numbers, places = np.divmod(indices, len(table.segments[0].rows.labels))
+    held = enumerate(np.asarray(segment.rows.values) for segment in table.segments)
+    return np.concatenate([values[places[numbers == number]] for number, values in held])

@@ -9,10 +9,11 @@ import pytest
 from scipy import stats
 
 import splinterjax as sj
+from splinterjax.kernels.wide import to_bits
 from splinterjax.schemes.lattice import ring, server
+from tests.schemes.lattice.peeking import opened
 
 COUNT, DIM = 2049, 383
-Q = 2**ring.MODULUS_BITS
 QUERY = np.random.default_rng(2).standard_normal(DIM, np.float32)
 
 
@@ -32,17 +33,9 @@ def look_unrelated(first, second):
     return distinct and looks_uniform(np.asarray(first.bodies) - np.asarray(second.bodies))
 
 
-@jax.enable_x64(True)
 def noise_in(splinters, secret):
     """b − a·s, which is the noise alone when the query is zero."""
-
-    @jax.jit
-    def phases(seed, bodies, ternary):
-        masks = ring.uniform(seed, jnp.arange(len(bodies)))
-        products = ring.times_ternary(masks, ring.to_spectrum(ternary[None]))
-        return ring.centred(ring.unpack(bodies) - products)
-
-    return np.asarray(phases(splinters.seed, splinters.bodies[0], secret.coefficients))
+    return opened(splinters, secret.kept.secrets[0])
 
 
 @pytest.mark.parametrize(
@@ -60,7 +53,7 @@ def test_splinters_are_uniform_whatever_the_query(query, key, database):
 
 def test_the_secret_and_the_noise_have_their_distributions(key, database):
     pairs = [sj.splint(k, np.zeros(DIM), database.info) for k in jax.random.split(key, 8)]
-    secrets = np.stack([secret.coefficients for _, secret in pairs])
+    secrets = np.stack([secret.kept.secrets[0] for _, secret in pairs])
     values, counts = np.unique(secrets, return_counts=True)
     assert values.tolist() == [-1, 0, 1]
     assert stats.chisquare(counts).pvalue > 1e-4
@@ -97,10 +90,34 @@ def test_one_key_under_vmap_and_jit(key, database):
     assert jnp.isnan(sj.unsplint(secret, sj.respond(key, database, mapped[2]))).all()
 
 
-def test_equal_queries_in_one_batch_share_no_mask(key):
-    info = sj.Database.from_records(np.ones((2048, 1)), public=True).info
-    bodies = np.asarray(sj.splint(key, np.ones((2, 1)), info)[0].bodies)
+def test_equal_queries_in_one_batch_have_secrets_of_their_own(key, database):
+    splinters, secret = sj.splint(key, np.ones((2, DIM)), database.info)
+    bodies, secrets = np.asarray(splinters.bodies), np.asarray(secret.kept.secrets)
     assert looks_uniform(bodies[0] - bodies[1])
+    assert np.mean(secrets[0] == secrets[1]) == pytest.approx(1 / 3, abs=0.05)
+
+
+def test_padding_does_not_pass_for_a_zero_query(key, database):
+    queries = np.vstack([np.ones((69, DIM)), np.zeros(DIM)])
+    assert look_unrelated(
+        *(sj.splint(key, rows, database.info)[0] for rows in (queries, queries[:-1]))
+    )
+
+
+def test_a_servers_radius_and_centre_cannot_make_two_queries_meet(key):
+    info = sj.Database.from_records(np.eye(2), "l2").info
+    here, there = np.array([[51.2, -0.1], [50.9, 0.3]])
+
+    def sent(query, radius):
+        encoding = dataclasses.replace(info.encoding, radius_bits=to_bits(np.float64(radius)))
+        splinters, secret = sj.splint(key, query, dataclasses.replace(info, encoding=encoding))
+        return splinters, np.rint(noise_in(splinters, secret) / 2**10)
+
+    (first, integers), *others = sent(here, 2.0**60), sent(there, 2.0**60), sent(here, 2.0**61)
+    for second, same in others:
+        # The integers are equal, so a key that was bound to them alone would send equal splinters.
+        np.testing.assert_array_equal(integers, same)
+        assert look_unrelated(first, second)
 
 
 @pytest.mark.parametrize("weak", [jax.random.key(0), jax.random.PRNGKey(0), 0])
@@ -120,15 +137,23 @@ def test_a_secret_does_not_print(key, database):
     assert repr(sj.splint(key, QUERY, database.info)[1]) == "LatticeSecret(<hidden>)"
 
 
-def test_masks_are_uniform_to_the_lowest_bit(key, database):
+def test_masks_are_uniform_to_the_lowest_bit(key, database, monkeypatch):
     splinters, _ = sj.splint(key, QUERY, database.info)
     for held in (database, sj.Database.from_records(np.zeros((COUNT, DIM)))):
-        masks = np.asarray(sj.respond(key, held, splinters).masks)[0]
+        masks = np.asarray(sj.respond(key, held, splinters).masks)
         assert looks_uniform(masks)
         # These blocks hold equal records, so only fresh randomness can tell them apart.
         assert looks_uniform(masks[1:-1] - masks[:-2])
-    bare, _ = jax.jit(lambda *both: ring.wide(server._products, *both))(database.forward, splinters)
-    assert not looks_uniform(bare)
+    # Without the server's encryption of zero, equal blocks get equal masks.
+    receive = server._receive
+
+    def without_zeros(*arguments, **options):
+        request, receipt = receive(*arguments, **options)
+        return request._replace(zeros=request.zeros * 0), receipt
+
+    monkeypatch.setattr(server, "_receive", without_zeros)
+    bare = np.asarray(sj.respond(key, database, splinters).masks)
+    assert not looks_uniform(bare[1:-1] - bare[:-2])
 
 
 def test_a_servers_reused_key_is_bound_to_request_and_records(key, database):
@@ -141,7 +166,7 @@ def test_a_servers_reused_key_is_bound_to_request_and_records(key, database):
 
     def first_blocks(records, sent):
         """These blocks are all zero, so their masks are the server's randomness alone."""
-        return np.asarray(sj.respond(key, sj.Database.from_records(records), sent).masks[0, :-1])
+        return np.asarray(sj.respond(key, sj.Database.from_records(records), sent).masks)[:-1]
 
     base = first_blocks(changed, splinters)
     assert looks_uniform(base - first_blocks(nudged, splinters))
@@ -154,4 +179,4 @@ def test_a_reply_holds_one_body_word_for_each_score_asked(key, database):
     assert packing.groups * packing.stride > 70
     reply = sj.respond(key, database, sj.splint(key, np.ones((70, DIM)), database.info)[0])
     assert reply.bodies.shape == (70, COUNT)
-    assert reply.masks.shape == (packing.groups, -(-COUNT // packing.block), ring.DEGREE)
+    assert reply.masks.shape == (-(-COUNT // packing.block), ring.DEGREE)

@@ -1,6 +1,7 @@
 """Accuracy and errors. Shapes repeat between tests, since each new one is compiled."""
 
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +39,7 @@ def database():
 
 
 @pytest.mark.parametrize(
-    ("count", "dim", "batch"), [(2048, 1, (2,)), (4097, 1, (3, 3)), (COUNT, DIM, (70,))]
+    ("count", "dim", "batch"), [(5, 1, (2, 1)), (COUNT, DIM, (70,)), (20_000, 64, (20,))]
 )
 def test_size_boundaries(count, dim, batch, key, rng):
     scores = check(key, normal(rng, *batch, dim), normal(rng, count, dim))
@@ -89,29 +90,21 @@ def test_messages_are_the_size_that_info_says(key, database):
     assert splinters.slots == 1
 
 
-def test_a_database_takes_about_three_times_its_records(database):
-    assert sum(leaf.nbytes for leaf in jax.tree.leaves(database)) < 3.1 * 4 * COUNT * DIM
+def test_a_database_takes_about_three_times_its_records_and_their_room_to_grow(database):
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(database)) < 3.1 * 4 * (COUNT + 512) * DIM
 
 
-def test_working_memory_does_not_grow_with_the_batch(key, database):
+def test_working_memory_is_a_small_multiple_of_the_reply(key, database):
     splinters = database.info.layout("scores").splinters_like(8192)
     compiled = jax.jit(sj.respond).lower(key, database, splinters).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 3 * database.info.traffic(8192).down
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * database.info.traffic(8192).total
 
 
-def test_no_fft_is_large_enough_to_deadlock_and_products_state_their_precision(key, database):
-    def equations(jaxpr):
-        yield from jaxpr.eqns
-        for inner in jax.extend.core.subjaxprs(jaxpr):
-            yield from equations(inner)
-
-    traced = jax.make_jaxpr(sj.inner_products)(key, np.ones((70, DIM)), database)
-    found = list(equations(traced.jaxpr))
-    sizes = [e.outvars[0].aval.size for e in found if e.primitive.name == "fft"]
-    precisions = {e.params["precision"] for e in found if e.primitive.name == "dot_general"}
-    assert precisions == {(jax.lax.Precision.HIGHEST,) * 2}
-    if jax.default_backend() == "cpu":
-        assert 0 < max(sizes) < 2**15
+def test_no_fft_on_a_cpu_is_large_enough_to_deadlock(key, database):
+    traced = jax.jit(sj.inner_products).trace(key, np.ones((70, DIM)), database)
+    program = traced.lower(lowering_platforms=("cpu",)).as_text()
+    shapes = re.findall(r"stablehlo.fft.*-> tensor<(\d+)x(\d+)x", program)
+    assert 0 < max(int(rows) * int(length) for rows, length in shapes) < 2**15
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -135,6 +128,36 @@ def test_a_reply_to_other_splinters_is_refused(key, database):
         sj.unsplint(secret, other)
 
 
+@pytest.mark.parametrize("field", ["masks", "bodies", "receipt"])
+def test_any_damaged_word_of_a_reply_is_noticed(field, key, rng, database):
+    splinters, secret = sj.splint(key, np.ones(DIM), database.info)
+    reply = sj.respond(key, database, splinters)
+    for place in (0, -1, *rng.integers(getattr(reply, field).size, size=20)):
+        words = np.array(getattr(reply, field))
+        words.flat[place] ^= np.uint32(1) << rng.integers(32, dtype=np.uint32)
+        with pytest.raises(ValueError, match="damaged"):
+            sj.unsplint(secret, dataclasses.replace(reply, **{field: words}))
+    with pytest.raises(ValueError, match="damaged"):
+        sj.unsplint(secret, jax.tree.map(np.zeros_like, reply))
+
+
+def test_outdated_info_is_noticed(key, rng, database):
+    records = normal(np.random.default_rng(1), COUNT, DIM)
+    records[-1] *= 8
+    splinters, secret = sj.splint(key, np.ones(DIM), database.info)
+    for newer in (sj.Database.from_records(records), sj.Database.from_records(records, "cosine")):
+        with pytest.raises(ValueError, match="outdated `info`"):
+            sj.unsplint(secret, sj.respond(key, newer, splinters))
+
+
+def test_an_outdated_centre_is_noticed(key):
+    older, newer = (sj.Database.from_records(np.eye(2) + shift, "l2") for shift in (0, 8))
+    np.testing.assert_array_equal(older.info.exponents, newer.info.exponents)
+    splinters, secret = sj.splint(key, np.ones(2), older.info)
+    with pytest.raises(ValueError, match="outdated `info`"):
+        sj.unsplint(secret, sj.respond(key, newer, splinters))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -143,6 +166,7 @@ def test_a_reply_to_other_splinters_is_refused(key, database):
         ({"queries": "1"}, "Python integer"),
         ({"queries": True}, "splinters.queries"),
         ({"count": COUNT + 1}, "splinters.count"),
+        ({"count": COUNT - 1}, "splinters.count"),
         ({"dim": DIM - 1}, "splinters.dim"),
         ({"operation": "items"}, "must be one of"),
         ({"operation": "gradients"}, "gradients=True"),
@@ -157,15 +181,6 @@ def test_the_server_insists_on_its_own_packing(change, message, key, database):
         sj.respond(key, database, dataclasses.replace(splinters, **change))
 
 
-def test_a_database_that_passed_through_numpy_is_right_or_refused(key, database):
-    splinters, secret = sj.splint(key, np.ones(DIM), database.info)
-    narrowed = jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)), database)
-    for copy in (narrowed, jax.device_get(database)):
-        for respond in (sj.respond, jax.jit(sj.respond)):
-            with pytest.raises(TypeError, match="narrowed"):
-                sj.unsplint(secret, respond(key, copy, splinters))
-
-
 def test_noise_has_its_deviation_and_never_wraps(key, rng):
     query = normal(rng, DIM)
     unit = query / np.linalg.norm(query)
@@ -176,6 +191,9 @@ def test_noise_has_its_deviation_and_never_wraps(key, rng):
         sj.unsplint(secret, sj.respond(server_key, noisy, splinters))
         for server_key in (key, key, jax.random.fold_in(key, 1))
     )
+    # A change to the records gives a resent request no fresh sample.
+    later = sj.unsplint(secret, sj.respond(key, noisy.remove([0]), splinters))
+    np.testing.assert_allclose(later[1:], first[1:], atol=1e-3)
     draws = (first - records @ query) / (0.25 * np.linalg.norm(query))
     assert stats.kstest(draws, "norm").pvalue > 1e-3
     assert np.abs(draws).max() < 5

@@ -1,0 +1,174 @@
+"""Turning real records into the tables that answer lattice splinters."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from splinterjax.core.checks import is_concrete, raise_if
+from splinterjax.kernels.meshes import spread_rows
+from splinterjax.kernels.padding import as_result, on_host, padded_size, resize_rows
+from splinterjax.kernels.ring import map_rows
+from splinterjax.kernels.shards import on_shards
+from splinterjax.kernels.wide import (
+    float64_bits,
+    from_bits,
+    keep_digits,
+    to_bits,
+    wide_program,
+    widen,
+)
+from splinterjax.schemes.database import DatabaseInfo
+from splinterjax.schemes.lattice import Layout
+from splinterjax.schemes.lattice.encoding import FRACTION_BITS, MOST_PASSES, NOT_FINITE, Encoding
+from splinterjax.schemes.lattice.table import Rows, Table, segment_length, segment_sizes, table_of
+from splinterjax.schemes.metrics import bias_radius, find_centre, orient
+from splinterjax.servers.precision import passes_needed, sample_step
+
+# A database's `info`, its plain records, and its forward and backward tables.
+Parts = tuple[DatabaseInfo, Any, Table, Table | None]
+# Records are encoded in batches of at least this many, so that small additions share a program.
+_FEWEST_ADDED = 128
+
+
+class Encoded(NamedTuple):
+    """Rows for a table, of which the last may be padding, and what `info` publishes of them."""
+
+    parts: list[Rows]
+    exponents: Any
+    offsets: Any
+
+    def table(self, operation: str, mesh: Mesh | None = None) -> Table:
+        """The table of these rows."""
+        layout = Layout(operation, len(self.exponents), self.parts[0].values.shape[1])
+        return table_of(layout, self.parts, FRACTION_BITS, mesh.size if mesh else 1)
+
+
+@wide_program
+def _encode(encoding: Encoding, given: tuple[Array, Array | None], used: Array) -> Any:
+    def of_tile(encoding: Encoding, given: Any, is_used: Array) -> Any:
+        rows, *published = encoding.records(*jax.tree.map(widen, given))
+        return jax.tree.map(
+            lambda x: jnp.where(is_used.reshape(-1, *[1] * (x.ndim - 1)), x, 0), rows
+        ), *published
+
+    def of_device(items: Any, encoding: Encoding) -> Any:
+        row_bytes = 8 * encoding.columns(given[0].shape[1])
+        return map_rows(lambda *tile: of_tile(encoding, *tile), *items, row_bytes=row_bytes)
+
+    return on_shards(of_device, (given, jnp.arange(len(given[0])) < used), encoding)
+
+
+def _encode_in_parts(
+    encoding: Encoding, records: Any, bias: Any, sizes: dict[int, int], mesh: Mesh | None
+) -> Encoded:
+    given, count, results = (records, None if bias is None else bias[:, None]), len(records), []
+    given = jax.tree.map(lambda x: x if is_concrete(x) else jax.lax.stop_gradient(x), given)
+    for first, room in sizes.items():
+        part = spread_rows(mesh, given, room) if mesh else resize_rows([given], room, first)
+        results.append(_encode(encoding, jax.tree.map(keep_digits, part), np.int32(count - first)))
+    published = [each[1:] for each in results]
+    # Clients have no part in a mesh.
+    exponents, offsets = resize_rows(jax.device_get(published) if mesh else published, count)
+    exponents, offsets = jax.tree.map(as_result, (exponents, offsets))
+    raise_if(
+        on_host(exponents) == NOT_FINITE, "Record {index} holds NaN or infinity, or overflows."
+    )
+    return Encoded([each[0] for each in results], exponents, offsets)
+
+
+def encode_table(
+    operation: str, encoding: Encoding, records: Any, bias: Any = None, mesh: Mesh | None = None
+) -> Encoded:
+    """Encode the records of a new table, a segment at a time."""
+    layout = Layout(operation, len(records), encoding.columns(records.shape[1]))
+    sizes = segment_sizes(layout, mesh.size if mesh else 1)
+    return _encode_in_parts(encoding, records, bias, sizes, mesh)
+
+
+def encode_added(encoding: Encoding, records: Any, bias: Any) -> Encoded:
+    """Encode records that go after a table's own."""
+    count = len(records)
+    room = padded_size(max(count, _FEWEST_ADDED), spare=count, finest=1)
+    room = min(room, segment_length(encoding.columns(records.shape[1])))
+    return _encode_in_parts(
+        encoding, records, bias, dict.fromkeys(range(0, count, room), room), None
+    )
+
+
+def to_plain(values: Any, info: DatabaseInfo, like: Any = None) -> Any:
+    """The records as real-valued splinters and gradients multiply them, as their floats' bits."""
+    # A CPU may share a NumPy array's memory, and a later write would change the answers.
+    values = np.array(values) if isinstance(values, np.ndarray) else values
+    oriented = orient(values, info.metric, info.centre)
+    if like is not None:
+        return to_bits(np.asarray(oriented, from_plain(like).dtype))
+    # Public records that are being traced stay floats, so that they can be differentiated.
+    return oriented if info.public and not is_concrete(oriented) else to_bits(oriented)
+
+
+def from_plain(plain: Any) -> Any:
+    """The floats that `to_plain` stands for."""
+    plain = on_host(plain)
+    if plain.dtype != np.uint32:
+        return plain
+    return from_bits(plain, np.float64 if plain.ndim == 3 else np.float32)
+
+
+def with_backward(info: DatabaseInfo, plain: Any, forward: Table, mesh: Mesh | None) -> Parts:
+    """A database's parts, with a table of the transposed records if gradients are allowed."""
+    if not info.gradients:
+        return info, plain, forward, None
+    encoded = encode_table("gradients", info.encoding.backward, from_plain(plain).T, None, mesh)
+    info = dataclasses.replace(info, column_exponents=encoded.exponents)
+    return (
+        info,
+        plain,
+        forward,
+        dataclasses.replace(encoded.table("gradients", mesh), origin=forward.origin),
+    )
+
+
+def _measured_passes(encoding: Encoding, records: Any, exponents: Any) -> int:
+    step = sample_step(*records.shape)
+    sample = np.asarray(on_host(records)[::step], float)
+    passes, is_enough = passes_needed(encoding, len(records), sample, np.asarray(exponents)[::step])
+    if not is_enough:
+        raise ValueError(
+            "Neighbouring records differ by too little, beside the spread of all the records, to "
+            f"be ordered. Rescale column {np.ptp(sample, axis=0).argmax()}, which is the widest, "
+            f"or pass passes={MOST_PASSES} to accept ties."
+        )
+    return passes
+
+
+def prepare(
+    records: Any,
+    bias: Any,
+    mesh: Mesh | None,
+    metric: str,
+    public: bool,
+    gradients: bool,
+    noise: float,
+    passes: int | None,
+) -> Parts:
+    """The parts of a new database. Without `passes`, the records are measured for them."""
+    centre, radius = find_centre(records) if metric == "l2" else (None, None)
+    radius = radius if bias is None else bias_radius(records, bias)
+    published = centre, radius, bias if public else None
+    *frame, bias_bits = jax.tree.map(lambda x: as_result(float64_bits(x)), published)
+    encoding = Encoding(frame[0], frame[1], metric, passes or 1, noise)
+    encoded = encode_table("scores", encoding, records, bias, mesh)
+    needed = passes or (1 if noise else _measured_passes(encoding, records, encoded.exponents))
+    if needed > encoding.passes:
+        encoding = dataclasses.replace(encoding, passes=needed)
+        encoded = encode_table("scores", encoding, records, bias, mesh)
+    count, dim = records.shape
+    arrays = encoded.exponents, encoded.offsets, None, bias_bits
+    info = DatabaseInfo(encoding, *arrays, count, count, dim, public, gradients, has_removals=False)
+    plain = to_plain(records, info) if public or gradients else None
+    return with_backward(info, plain, encoded.table("scores", mesh), mesh)

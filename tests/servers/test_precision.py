@@ -1,0 +1,97 @@
+"""Passes follow the records, so that neighbours are as right as they are in the clear."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.spatial.distance import cdist
+
+import splinterjax as sj
+from splinterjax.schemes.messages import OutdatedError
+
+CITIES = np.array([[40.7, -74.0], [51.5, -0.1], [35.7, 139.7]])
+
+
+def around_cities(rng):
+    return CITIES[rng.integers(3, size=400)] + rng.uniform(-0.1, 0.1, (400, 2))
+
+
+def assert_ordered(key, queries, records, metric="l2", database=None):
+    """The five best are those of float64 brute force, but for a few that are marked as ties."""
+    database = database or sj.Database.from_records(records, metric)
+    indices, scores, ties = map(np.asarray, sj.nearest(key, queries, database, 5, return_ties=True))
+    exact = (
+        -cdist(queries, records, "sqeuclidean")
+        if metric == "l2"
+        else 1 - cdist(queries, records, "cosine")
+    )
+    assert np.all((indices == np.argsort(-exact)[:, :5]) | ties)
+    assert ties.mean() < 0.02
+    return database, scores, np.take_along_axis(exact, indices, axis=1)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_points_around_three_cities_find_themselves(dtype, key, rng):
+    points = around_cities(rng).astype(dtype)
+    database, scores, exact = assert_ordered(key, points, points)
+    np.testing.assert_allclose(scores, exact, rtol=1e-6, atol=2e-9)
+    assert database.info.passes == 3
+    assert sj.splint(key, points, database.info)[0].slots == 1200
+
+
+@given(
+    st.integers(0, 2**32), st.integers(-12, 12), st.sampled_from([0, 1e3, -1.7e7]), st.booleans()
+)
+def test_units_offsets_and_the_order_of_columns_change_no_neighbour(seed, power, offset, swap):
+    rng = np.random.default_rng(seed)
+    points = (around_cities(rng) + offset * np.array([1, 0]))[:, :: -1 if swap else 1] * 10.0**power
+    queries = points + rng.normal(size=points.shape) * 10.0 ** (power - 2)
+    assert_ordered(sj.secret_key(rng.bytes(32)), queries, points)
+
+
+def test_a_table_with_one_huge_column(key, rng):
+    records, queries = (
+        np.column_stack([rng.integers(4, size=400) * 1e4, rng.normal(size=400)]) for _ in "ab"
+    )
+    assert_ordered(key, queries, records)
+    with pytest.raises(ValueError, match="Rescale column 0"):
+        sj.Database.from_records(records * [1e6, 1], "l2")
+    coarse = sj.Database.from_records(records * [1e6, 1], "l2", passes=3)
+    assert sj.nearest(key, queries * [1e6, 1], coarse, 5, return_ties=True)[2].mean() > 0.7
+
+
+def test_cosines_of_rows_with_a_large_offset(key, rng):
+    records, queries = rng.normal(4300, 30, (2, 400, 3))
+    database, *_ = assert_ordered(key, queries, records, "cosine")
+    assert database.info.passes > 1
+    assert sj.nearest(key, records, database, 5)[1].max() == 1
+
+
+def test_equal_records_are_marked_as_ties(key, rng):
+    records = around_cities(rng)
+    records[:5] = records[0]
+    indices, _, ties = sj.nearest(
+        key, records, sj.Database.from_records(records, "l2"), 7, return_ties=True
+    )
+    assert sorted(indices[0, :5].tolist()) == [0, 1, 2, 3, 4]
+    assert ties[0].tolist() == [True] * 5 + [False] * 2
+
+
+def test_embeddings_and_noisy_tables_take_one_pass(rng):
+    embeddings = rng.normal(size=(20, 383))[rng.integers(20, size=2049)] + 0.3 * rng.normal(
+        size=(2049, 383)
+    )
+    # Repeated texts give equal rows, or rows that differ by their rounding.
+    embeddings[:200] = embeddings[200:400] * (1 + 1e-7 * rng.normal(size=(200, 383)))
+    assert sj.Database.from_records(np.float32(embeddings), "cosine").info.passes == 1
+    assert sj.Database.from_records(around_cities(rng), "l2", noise=1e-3).info.passes == 1
+
+
+def test_added_records_bring_the_passes_that_they_need(key, rng):
+    points = np.vstack([CITIES, around_cities(rng)[3:]])
+    first = sj.Database.from_records(CITIES, "l2")
+    grown = first.add(points[3:])
+    assert (first.info.passes, grown.info.passes) == (1, 3)
+    assert_ordered(key, points, points, database=grown)
+    with pytest.raises(OutdatedError):
+        grown.info.reply_like(first.info.examples()[0])
