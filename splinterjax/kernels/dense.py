@@ -13,27 +13,42 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.core.integers import ceil_div
 from splinterjax.kernels.devices import on_cpu
-from splinterjax.kernels.tiles import materialise, tile_length
+from splinterjax.kernels.dispatch import per_device
+from splinterjax.kernels.tiles import (
+    SHARED_CACHE,
+    is_new,
+    materialise,
+    scan_tiles,
+    take_tile,
+    tile_length,
+)
 
 _MAX_FUSED_RANK = 4
 _MIN_TILE_WIDTH = 64
+_TILE_BYTES = 2 * SHARED_CACHE  # all cores work on each tile
 
 
-def _one_at_a_time(factorise: Callable[[Array], Any], matrix: Array) -> Any:
+@per_device
+def _factorised(factorise: Callable[[Array], Any], matrix: Array) -> Any:
     """A CPU takes a `vmap` batch in turn, since batched LAPACK can deadlock jax 0.10.2."""
-    return (jax.custom_batching.sequential_vmap(factorise) if on_cpu() else factorise)(matrix)
+    in_turn = jax.custom_batching.sequential_vmap(lambda one: factorise(one))
+    return in_turn(matrix) if on_cpu() else factorise(matrix)
 
 
 def invert(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """`jnp.linalg.inv(matrix)`."""
-    return _one_at_a_time(jnp.linalg.inv, matrix)
+    return _factorised(jnp.linalg.inv, matrix)
 
 
 def qr(matrix: Float[Array, "n n"]) -> tuple[Float[Array, "n n"], Float[Array, "n n"]]:
     """`jnp.linalg.qr(matrix)`."""
-    return _one_at_a_time(lambda one: jnp.linalg.qr(one), matrix)
+    return _factorised(jnp.linalg.qr, matrix)
+
+
+def eigh(matrix: Float[Array, "n n"]) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:
+    """`jnp.linalg.eigh(matrix)`."""
+    return _factorised(jnp.linalg.eigh, matrix)
 
 
 def thin_product(matrix: Float[Array, "n n"], thin: Float[Array, "n k"]) -> Float[Array, "n k"]:
@@ -62,6 +77,7 @@ def nan_unless(keep: Bool[Array, ""], matrix: Float[Array, "n n"]) -> Float[Arra
     return lax.fori_loop(0, jnp.where(keep, 0, 1), lambda _, x: x * jnp.nan, matrix)
 
 
+@per_device
 def multiply_sides(left: Any, matrix: Float[Array, "n n"], right: Any) -> Float[Array, "n n"]:
     """`left @ (right @ matrix.T).T`, for pytrees whose `@` treats each column by itself."""
     return _multiply_axis(left, _multiply_axis(right, matrix, axis=1), axis=0)
@@ -70,21 +86,19 @@ def multiply_sides(left: Any, matrix: Float[Array, "n n"], right: Any) -> Float[
 def _multiply_axis(operator: Any, matrix: Array, axis: int) -> Array:
     """Work in place, so that each tile stays in the cache through all of the operator's steps."""
     n, across = len(matrix), 1 - axis
-    # Tiles are sized for the shared cache, since all cores work on each.
-    width = min(n, max(_MIN_TILE_WIDTH, tile_length(n, ceil_div(n * matrix.dtype.itemsize, 8))))
+    width = min(n, max(_MIN_TILE_WIDTH, tile_length(n, n * matrix.itemsize, fit=_TILE_BYTES)))
     if width == n:
         return (operator @ matrix.swapaxes(0, axis)).swapaxes(0, axis)
 
-    def tile(index: Array, result: Array) -> Array:
-        start = jnp.minimum(index * width, n - width)
-        before = lax.dynamic_slice_in_dim(result, start, width, across).swapaxes(0, axis)
+    def step(result: Array, first: Array, _: None) -> tuple[Array, None]:
+        before = take_tile(result, first, width, across).swapaxes(0, axis)
         after = operator @ before
-        if n % width:  # the last tile overlaps columns that are already done
-            after = jnp.where(start + jnp.arange(width)[None] < index * width, before, after)
+        if n % width:
+            after = jnp.where(is_new(first, width, n)[None], after, before)
         after = materialise(after.swapaxes(0, axis))
-        return lax.dynamic_update_slice_in_dim(result, after, start, across)
+        return lax.dynamic_update_slice_in_dim(result, after, first, across), None
 
-    return lax.fori_loop(0, ceil_div(n, width), tile, matrix)
+    return scan_tiles(step, matrix, n, width)[0]
 
 
 def map_loops(function: Callable[[Any], Any], batch: Any) -> Any:
