@@ -44,6 +44,8 @@ def test_every_scheme_gets_its_verdict(report, folder):
     assert any(x["recovers"] == "whether it is diagonal" for x in report["leaks"])
     assert list(broken("Matrix")) == ["ratios of singular values"]
     assert broken("Statistical", "client")["records, from one reply"]["score"] > 0.999
+    assert not broken("Items (default)", "client")
+    assert broken("Items, public", "client")["items, for one slot"]["score"] == 1
     given_away = broken("Lattice", "client")
     assert list(given_away) == ["records, from 13 replies", "records' norms, from info"]
     assert all(x["by_design"] for x in given_away.values())

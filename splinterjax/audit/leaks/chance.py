@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from splinterjax.audit.inputs import as_matrix
 from splinterjax.audit.leaks.reconstruction import unit_rows
+from splinterjax.core.arrays import as_host_array
 from splinterjax.core.checks import require_count
 from splinterjax.kernels.shuffles import shuffled_statistics
 from splinterjax.stats.distance import correlation_from
@@ -90,7 +91,7 @@ def cosine_test(estimates: ArrayLike, truths: ArrayLike, **options: Any) -> Perm
 
 
 def _flat(values: ArrayLike, name: str) -> np.ndarray:
-    array = np.asarray(values)
+    array = as_host_array(values, name)
     return as_matrix(array.reshape(*array.shape[:1], math.prod(array.shape[1:])), name)
 
 
@@ -111,7 +112,7 @@ def label_test(
     >>> label_test(rows, rows[:, 0] > 0).broken
     True
     """
-    values, marks = _flat(rows, "rows"), np.asarray(labels)
+    values, marks = _flat(rows, "rows"), as_host_array(labels, "labels")
     classes = marks.dtype.kind != "f"
     if marks.shape[:1] != values.shape[:1] or (classes and marks.size != len(values)):
         raise ValueError(

@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from splinterjax.audit.inputs import as_matrix
+from splinterjax.core.arrays import as_real
 from splinterjax.core.checks import require_count
 
 
 def unit_rows(values: ArrayLike) -> np.ndarray:
     """Each row over its norm. A zero row stays zero."""
-    rows = np.asarray(values, np.float64)
+    rows = np.asarray(as_real(values, "rows"), np.float64)
     norms = np.linalg.norm(rows, axis=-1, keepdims=True)
     return rows / np.where(norms > 0, norms, 1)
 

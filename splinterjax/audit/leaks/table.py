@@ -9,6 +9,7 @@ import numpy as np
 
 from splinterjax.audit.inputs import as_matrix
 from splinterjax.audit.leaks.decoys import decoy_leaks
+from splinterjax.audit.leaks.items import item_leaks
 from splinterjax.audit.leaks.matrices import gram_matrices, matrix_leaks
 from splinterjax.audit.leaks.queries import (
     QUERIES,
@@ -21,7 +22,7 @@ from splinterjax.audit.leaks.queries import (
 )
 from splinterjax.audit.leaks.reconstruction import unit_rows
 from splinterjax.audit.leaks.report import LeakReport
-from splinterjax.core.arrays import ArrayLike
+from splinterjax.core.arrays import ArrayLike, as_host_array
 from splinterjax.core.checks import require_count
 from splinterjax.core.integers import ceil_div
 from splinterjax.keys import secret_key
@@ -92,7 +93,9 @@ def audit_leaks(
             f"`table` needs {_LEAST_ROWS} rows that are not all alike, nor all on one line, as "
             "they are if one column varies and the others repeat it or are constant."
         )
-    classes = None if labels is None else _pooled(np.asarray(labels)[chosen].astype(str))
+    classes = (
+        None if labels is None else _pooled(as_host_array(labels, "labels")[chosen].astype(str))
+    )
     from threadpoolctl import threadpool_limits
 
     # On busy cores, threads make the many small decompositions a hundred times slower.
@@ -121,6 +124,8 @@ def _audit(
         seen = server_views(scheme, keys, queries, database.info)
         found, example[name] = server_leaks(name, seen, queries, marks, shape)
         leaks += found + client_leaks(name, scheme, key, database)
+    progress("Items")
+    leaks += item_leaks(key, rows[:_RECORDS])
     progress("Matrices")
     leaks += matrix_leaks(key, gram_matrices(rows, rng))
     progress("Decoys")

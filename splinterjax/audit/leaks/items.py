@@ -1,0 +1,60 @@
+"""How many items a client can read for one slot of budget, if it forms its own messages."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from jax import Array
+
+from splinterjax.audit.leaks.leak import Leak
+from splinterjax.audit.leaks.recording import Recording
+from splinterjax.schemes.entries import places_in, read_rows, splint_rows
+from splinterjax.schemes.items import name_of, unseal
+from splinterjax.schemes.protocol import Server, ask
+from splinterjax.servers.items import ItemTable
+from splinterjax.tasks.lookup import evaluate
+
+
+def _every_row(key: Array, server: Server) -> list[bytes]:
+    """The rows as they are handed over whole, and as splinters select them.
+
+    No splinters can get more, since every reply to them is computed from these rows.
+    """
+    info = server.info
+    splinters, secret = splint_rows(key, info.grid, np.arange(info.grid.rows, dtype=np.uint32))
+    words, _ = read_rows(info.grid, splinters.seed, secret, ask(key, server, info.rows(splinters)))
+    whole = ask(key, server, info.rows(None)).data
+    return [row.tobytes() for row in (*np.asarray(whole), *np.asarray(words, "<i2"))]
+
+
+def items_read(key: Array, table: Server, items: Sequence[bytes]) -> tuple[int, int]:
+    """How many of a table's distinct `items` a client reads, and the slots that it is charged.
+
+    It takes every row, asks for one item's key, and tries that key and no key on every entry.
+    """
+    server, info = Recording(table), table.info
+    rows = _every_row(key, server)
+    keys = [None, *([] if info.public else evaluate(key, server, info, [name_of(0)]))]
+    sizes = np.bincount(np.arange(info.count) % info.grid.rows, minlength=info.grid.rows)
+    entries = {
+        row[place]
+        for row, size in zip(rows, itertools.cycle(sizes))
+        for place in places_in(row, size)
+    }
+    seen = list(rows)
+    for entry, item_key in itertools.product(entries, keys):
+        with contextlib.suppress(ValueError):
+            seen.append(unseal(entry, item_key) or b"")
+    everything = b"".join(seen)
+    return sum(item in everything for item in items), sum(r.slots for r in server.requests)
+
+
+def item_leaks(key: Array, rows: np.ndarray) -> Iterator[Leak]:
+    """The rows' bytes as the items of a default table, and of a public one."""
+    # Numbered, so that equal rows are distinct items.
+    items = [b"row %d: " % index + row.tobytes() for index, row in enumerate(rows)]
+    for name, public in {"Items (default)": False, "Items, public": True}.items():
+        read, slots = items_read(key, ItemTable.from_items(items, key, public=public), items)
+        shares = read / len(items), 1 / len(items)
+        yield Leak(name, "client", "items, for one slot", "share", *shares, read > slots, public)
