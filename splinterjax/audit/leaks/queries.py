@@ -11,6 +11,8 @@ from jax import Array
 from splinterjax.audit.leaks.chance import cosine_test, label_test, pairing_test
 from splinterjax.audit.leaks.leak import Leak
 from splinterjax.audit.leaks.reconstruction import every_estimate, unit_rows
+from splinterjax.kernels.ring import centred
+from splinterjax.kernels.wide import wide
 from splinterjax.published import DecoySplinters, GaussianSplinters, MixtureSplinters
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.lattice import LatticeSplinters, Layout, ring
@@ -61,9 +63,9 @@ def _lattice_vectors(splinters: LatticeSplinters) -> Array:
 
     def coefficients(seed: Array, bodies: Array) -> Array:
         both = jnp.stack([ring.uniform(seed, jnp.arange(len(bodies))), ring.unpack(bodies)])
-        return ring.centred(both).astype(jnp.float32).reshape(2, -1)
+        return centred(both).astype(jnp.float32).reshape(2, -1)
 
-    both = ring.wide(coefficients, splinters.seed, splinters.bodies[0])
+    both = wide(coefficients, splinters.seed, splinters.bodies[0])
     return both[:, places] * jnp.sign(numbers[places])[None]
 
 

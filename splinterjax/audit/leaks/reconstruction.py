@@ -7,10 +7,9 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from splinterjax.audit.inputs import as_matrix
-from splinterjax.core.arrays import as_real
+from splinterjax.core.arrays import ArrayLike, as_real
 from splinterjax.core.checks import require_count
 
 

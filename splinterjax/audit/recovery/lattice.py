@@ -18,6 +18,7 @@ class LatticeOracle(Oracle):
     """Scores from `inner_products` on a `Database` in this process, as an honest client gets them.
 
     As there, `noise` is relative to the query's norm: the server cannot see a query to cap it.
+    Each pass of a query is counted, as a budget counts it.
     """
 
     def __init__(self, records: np.ndarray, noise: float, grid: float | None, seed: int) -> None:
@@ -25,11 +26,12 @@ class LatticeOracle(Oracle):
             records, noise=noise * records.shape[1] ** 0.5, grid=grid, cap=1, seed=seed
         )
         self.noise = noise
+        self.price = Database.from_records(self.records * self.step, noise=noise).info.passes
 
     def _replies(self, queries: np.ndarray, repeats: int) -> np.ndarray:
         # The mean of many replies is one reply with less noise.
         noise = self.noise / math.sqrt(repeats)
-        database = Database.from_records(self.records * self.step, noise=noise)
+        database = Database.from_records(self.records * self.step, noise=noise, passes=self.price)
         # Batches of one size compile once.
         padded = np.pad(queries, ((0, -len(queries) % _BATCH), (0, 0)))
         batches = np.split(padded, len(padded) // _BATCH)

@@ -55,6 +55,8 @@ class Oracle:
     (array([[ 1.5, -2. ]]), 1)
     """
 
+    price = 1  # what one query counts for
+
     def __init__(
         self,
         records: ArrayLike,
@@ -97,9 +99,9 @@ class Oracle:
         require_count(repeats, "repeats")
         if cap is not None and np.abs(queries).max(initial=0) > cap * (1 + 1e-12):
             raise Failure(f"its queries exceed the cap of {cap:g}")
-        if self.queries + len(queries) * repeats > self.budget:
+        if self.queries + (cost := len(queries) * repeats * self.price) > self.budget:
             raise Failure(f"it needs over {self.budget:,} queries")
-        self.queries += len(queries) * repeats
+        self.queries += cost
         return self._replies(queries, repeats)
 
     def _replies(self, queries: np.ndarray, repeats: int) -> np.ndarray:
