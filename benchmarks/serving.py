@@ -28,15 +28,20 @@ class Running(NamedTuple):
             response = connection.getresponse()
             return response.status, response.read()
 
-    def spent(self, token):
-        return self.state.find_token(token).spent
+    def spent(self, token, account="queries"):
+        return self.state.account(self.state.find_token(token), account).spent
 
 
 @contextlib.contextmanager
-def running(folder, *arguments):
-    """A ready server whose state and log are in `folder`."""
+def running(folder, *arguments, port=0, prefix=()):
+    """A ready server whose state and log are in `folder`. `prefix` starts its command."""
     state, log = Path(folder, "state"), Path(folder, "log.txt")
-    command = [*COMMAND, "serve", *map(str, arguments), "--state", state, "--port", "0"]
+    command = [
+        *prefix,
+        *COMMAND,
+        "serve",
+        *map(str, [*arguments, "--state", state, "--port", port]),
+    ]
     with (
         log.open("a") as errors,
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True) as process,

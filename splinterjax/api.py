@@ -1,6 +1,7 @@
 """The public names, which `splinterjax` gives out as its own."""
 
 from splinterjax.decoys import DecoyRun, DecoyState, fit_decoy, init_decoy, load, save, step_decoy
+from splinterjax.decoys.runs import load_run
 from splinterjax.keys import secret_key
 from splinterjax.schemes.lattice.scheme import Lattice
 from splinterjax.schemes.matrix import splint_matrix
@@ -12,6 +13,7 @@ from splinterjax.servers.inverter import Inverter
 from splinterjax.servers.items import ItemTable
 from splinterjax.servers.sets import ItemSet
 from splinterjax.service.client import connect
+from splinterjax.service.server import serve
 from splinterjax.stats.distance import distance_correlation, distance_covariance
 from splinterjax.stats.divergences import (
     kl_average,
@@ -60,6 +62,7 @@ __all__ = [
     "kl_symmetric",
     "kl_upper",
     "load",
+    "load_run",
     "logdet",
     "nearest",
     "random_mixture",
@@ -67,6 +70,7 @@ __all__ = [
     "retrieve",
     "save",
     "secret_key",
+    "serve",
     "solve",
     "splint",
     "splint_matrix",

@@ -1,14 +1,18 @@
 """What HTTP, the token and the durable charge add to each task, on loopback."""
 
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
 import numpy as np
 
 import splinterjax as sj
-from benchmarks.harness import race
+from benchmarks.harness import Row, race, timed
 from benchmarks.serving import running
+from splinterjax.schemes.matrix import MatrixSplinters
+from splinterjax.service import journal
 from splinterjax.service.wire import encode
 
 
@@ -40,6 +44,41 @@ def overhead_bytes(query, database):
     )
 
 
+def behind_a_large_request(remote, query):
+    """The slowest single query while the server inverts a large matrix."""
+    large = np.eye(4096, dtype=np.float32) + np.float32(1e-4)
+    splinters = MatrixSplinters(large, large[:4, :4])
+    sj.respond(sj.secret_key(), remote, splinters)
+    with ThreadPoolExecutor(1) as pool:
+        inverse, times = pool.submit(timed, lambda: remote.respond(None, splinters)), []
+        while not inverse.done():
+            times.append(timed(lambda: sj.inner_products(sj.secret_key(), query, remote))[1])
+    note = f"the slowest took {max(times):.2f} s, and the inverse {inverse.result()[1]:.1f} s"
+    return Row("One query during an inverse, n = 4,096", float(np.median(times)), note=note)
+
+
+def large_table(count):
+    """Changing a served table of `count` records with their texts, and restarting its server."""
+    rng, name = np.random.default_rng(0), f"{count:,} × 384"
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(records := Path(folder, "records.npy"), rng.standard_normal((count, 384), "f4"))
+        texts = (f"{number:064}\n" for number in range(count))
+        (items := Path(folder, "items.txt")).write_text("".join(texts))
+        with running(folder, records, "--items", items, "--budget", 1) as server:
+            remote = sj.connect(server.url, token=server.state.create_token("benchmark"))
+
+            def add():
+                journal.add_records(
+                    server.state, "", rng.normal(size=(100, 384)), [bytes(64)] * 100
+                )
+                return remote.info.count
+
+            yield race(f"Add 100 records and texts to {name}, until a client sees them", add)
+        began = time.perf_counter()
+        with running(folder, "--resume", "--budget", 1):
+            yield Row(f"Restart from saved state, {name}", time.perf_counter() - began)
+
+
 def rows(options):
     name, records, queries = load(options.data)
     database = sj.Database.from_records(records)
@@ -53,7 +92,7 @@ def rows(options):
                 return sj.inner_products(key, queries[:count], held)
 
             row = compare(f"One query over HTTP, {name}", scores, remote, database)
-            row.note += f" (target +10 ms); {overhead_bytes(queries[0], database)}"
+            row.note += f"; {overhead_bytes(queries[0], database)}"
             yield row
             yield compare("The same under jit", jax.jit(scores), remote, database)
             if options.quick:
@@ -67,3 +106,5 @@ def rows(options):
                 lambda key, held: sj.inverse(key, matrix, held),
                 *(remote, sj.Inverter()),
             )
+            yield behind_a_large_request(remote, queries[0])
+    yield from large_table(10**6)

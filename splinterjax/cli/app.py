@@ -20,11 +20,15 @@ _COMMANDS = {
     "sample": "Write synthetic rows from trained decoys.",
     "serve": "Answer private queries over HTTP.",
     "query": "Ask a server, without showing it what is asked.",
-    "token": "Create, list and revoke a server's tokens.",
+    "token": "Create, list, top up and revoke a server's tokens.",
+    "records": "Add records to a served table, or remove them.",
     "audit": "Measure what each party can learn.",
 }
 _EXTRAS = {"serve": "serve", "audit": "audit", "train": "audit"}
-_WITHOUT_JAX = ("token",)
+_WITHOUT_JAX = (
+    "token",
+    "records",
+)
 # Exit statuses. 1 is kept for a decoy that missed τ.
 _BAD_INPUT, _DISK_FAILURE, _BUG = 2, 3, 4
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)

@@ -6,15 +6,26 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import jax
+import msgspec
 import numpy as np
 import typer
+from jax import Array
 
 from splinterjax.cli.items import read_members
+from splinterjax.cli.jobs import Arrays, Job, job_for
+from splinterjax.cli.records import CollectionOption, Record
 from splinterjax.cli.results import Output, Result
-from splinterjax.cli.tables import LabelOption, read_table
+from splinterjax.cli.tables import (
+    DecimalOption,
+    HeaderOption,
+    IgnoreOption,
+    LabelOption,
+    read_table,
+)
 from splinterjax.core.checks import bad_rows, raise_if
-from splinterjax.keys import secret_key
 from splinterjax.schemes.messages import SMALL_SLOTS
+from splinterjax.schemes.oprf import ELEMENT_BYTES
+from splinterjax.service.catalogue import Catalogue
 from splinterjax.service.client import TIMEOUT, RemoteServer, connect
 from splinterjax.tasks.inverse import inverse, solve
 from splinterjax.tasks.nearest import nearest
@@ -23,6 +34,7 @@ from splinterjax.tasks.retrieval import retrieve
 from splinterjax.tasks.sets import contains
 
 Task = Literal["scores", "nearest", "retrieve", "contains", "inverse", "solve"]
+_Batch = Callable[[Array, Any], Arrays]
 _DEFAULT_K = 10
 
 
@@ -40,7 +52,11 @@ def query(
         int | None, typer.Option("-k", min=1, help=f"How many nearest; {_DEFAULT_K} by default.")
     ] = None,
     fetch: Annotated[bool, typer.Option("--fetch", help="Retrieve the nearest's items.")] = False,
+    collection: CollectionOption = "",
     label: LabelOption = None,
+    ignore: IgnoreOption = None,
+    header: HeaderOption = None,
+    decimal: DecimalOption = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", dir_okay=False, help="Save as .npy or .json.")
     ] = None,
@@ -60,97 +76,151 @@ def query(
     contains  whether each line of FILE, or row of a .npy file, is in the set
     inverse   the inverse of the matrix in FILE
     solve     the x with FILE @ x = RHS
+
+    If it is cut short, run it again: it goes on, and pays for nothing twice.
     """
     if (rhs is None) == (task == "solve"):
         raise ValueError("`solve` takes two files, the matrix and RHS. Other tasks take one.")
     if (k or fetch) and task != "nearest":
         raise ValueError("-k and --fetch belong to the task `nearest`.")
-    if label is not None and task == "contains":
-        raise ValueError("`contains` takes no --label.")
-    out = Output(output, as_json)
-    asked = read_members(file) if task == "contains" else read_table(file, label).values
-    server = connect(url, token, timeout=timeout, ca_file=ca_file)
-    if task == "scores":
-        result = _in_batches(inner_products, _as_queries(asked, server), server, "database")
-    elif task == "nearest":
-        result = _search(_as_queries(asked, server), server, k or _DEFAULT_K, fetch)
-    elif task == "retrieve":
-        result = _fetch(asked.reshape(-1), server)
-    elif task == "contains":
-        result = _in_batches(contains, asked, server, "item_set")
-    else:
-        result = _invert(asked, None if rhs is None else read_table(rhs).values, server)
-    out.write(result)
+    if (label or ignore) and task == "contains":
+        raise ValueError("`contains` takes no --label or --ignore.")
+    out, k = Output(output, as_json), k or _DEFAULT_K
+    read = partial(read_table, header=header, decimal=decimal)
+    asked = read_members(file) if task == "contains" else read(file, label, ignore).values
+    sides = None if rhs is None else read(rhs).values
+    server = _choose(connect(url, token, timeout=timeout, ca_file=ca_file), collection)
+    asked, slots = _check(task, asked, server.catalogue, k if fetch else 0)
+    parts = [token.strip(), collection, task, k, fetch, asked, sides]
+    with job_for(parts, server, partial(_require_budget, server, slots)) as job:
+        result: Result
+        if task == "scores":
+            result = _score(job, asked, _scores)["score"]
+        elif task == "nearest":
+            found = _score(job, asked, partial(_nearest, k=k))
+            result = {"index": found["index"], "score": found["score"]}
+            result |= _fetch(job, found["index"], server) if fetch else {}
+        elif task == "retrieve":
+            result = _fetch(job, asked, server)
+            result = result.get("item", result)
+        elif task == "contains":
+            batches = _look_up(job, asked, lambda key, part: {"found": contains(key, part, server)})
+            result = _joined(batches)["found"]
+        else:
+            result = job.step(task, partial(_invert, asked, sides, server))["result"]
+        out.write(result)
 
 
-def _require_budget(server: RemoteServer, slots: int) -> None:
-    """Refuse at the start what would stop part of the way, with the budget spent."""
-    remaining = server.remaining()
-    if remaining is not None and slots > remaining:
-        raise PermissionError(
-            f"This needs {slots:,} slots, and the token's budget has {remaining:,} left."
+def _choose(server: RemoteServer, collection: str) -> RemoteServer:
+    if not collection and server.catalogue.infos:
+        return server
+    if collection not in (names := list(server)):
+        raise ValueError(f"Give --collection, with one of the server's names: {names}.")
+    return server[collection]
+
+
+def _slots_for_a_query(info: Any) -> int:
+    return info.examples()[0].slots
+
+
+def _check(
+    task: Task, asked: Any, catalogue: Catalogue, fetched: int
+) -> tuple[Any, dict[str, int]]:
+    """The input as its task takes it, and the slots that the job needs of each account."""
+    if task == "contains":
+        catalogue.info("item_set")
+        return asked, {"queries": len(asked)}
+    if task in ("inverse", "solve"):
+        catalogue.info("inverter")
+        return asked, {"queries": 1}
+    if task == "retrieve":
+        count, indices = catalogue.info("items").count, asked.reshape(-1)
+        raise_if(
+            ~((indices >= 0) & (indices < count) & (indices == np.floor(indices))),
+            f"The index at position {{index}} is not a whole number from 0 to {count - 1}.",
         )
-
-
-def _in_batches(task: Callable[..., Any], rows: Any, server: RemoteServer, holding: str) -> Any:
-    """`task` on batches of `rows` that fit the server's limits, with the results joined."""
-    info = server.catalogue.info(holding)
-    _require_budget(server, len(rows))
-    total, most = max(len(rows), 1), server.limits.batch
-    # Set items go in larger batches, unless each needs a query for its bucket.
-    is_small = holding == "item_set" and info.downloads(min(total, SMALL_SLOTS * most))
-    length = min(total, SMALL_SLOTS * most if is_small else most)
-    while length > 1 and max(info.traffic(length)) > server.limits.body:
-        length //= 2
-    parts = [task(secret_key(), rows[i : i + length], server) for i in range(0, total, length)]
-    return jax.tree.map(lambda *same: np.concatenate(same), *parts)
-
-
-def _as_queries(table: np.ndarray, server: RemoteServer) -> np.ndarray:
-    dim = server.catalogue.info("database").dim
+        return indices.astype(np.int64), {"items": len(indices)}
+    info = catalogue.info("database")
     # A .npy file of one vector is read as a column.
-    queries = table.T if table.shape == (dim, 1) else table
-    if queries.shape[1] != dim:
+    queries = asked.T if asked.shape == (info.dim, 1) else asked
+    if (columns := queries.shape[1]) != info.dim:
         raise ValueError(
-            f"The queries have {queries.shape[1]} columns, and the server's records have {dim}."
+            f"The queries have {columns} columns, and the server's records have {info.dim}."
         )
     raise_if(bad_rows(queries), "Query {index} holds NaN or infinity.")
-    return queries
+    if fetched:
+        catalogue.info("items")
+    slots = len(queries) * _slots_for_a_query(info)
+    return queries, {"queries": slots, "items": len(queries) * fetched}
 
 
-def _search(queries: np.ndarray, server: RemoteServer, k: int, fetch: bool) -> Result:
-    if fetch:
-        records, items = map(server.catalogue.info, ("database", "items"))
-        if items.count != records.count:
-            raise ValueError(
-                f"--fetch needs {records.count} items, one a record, not {items.count}."
+def _require_budget(server: RemoteServer, needed: dict[str, int]) -> None:
+    """Refuse at the start what would stop part of the way, with the budget spent."""
+    for account, slots in needed.items():
+        if slots and (left := server.remaining(account)) is not None and slots > left:
+            raise PermissionError(
+                f"This needs {slots:,} slots for {account}, and the token has {left:,} left."
             )
-        _require_budget(server, len(queries) * (1 + k))
-    indices, scores = _in_batches(partial(nearest, k=k), queries, server, "database")
-    result = {"index": indices, "score": scores}
-    if fetch:
-        result["item"] = _fetch(indices.reshape(-1), server).reshape(indices.shape)
-    return result
 
 
-def _fetch(indices: np.ndarray, server: RemoteServer) -> np.ndarray:
-    def texts(*arguments: Any) -> np.ndarray:
-        items: Any = retrieve(*arguments)
-        return np.array([item.decode(errors="backslashreplace") for item in items], object)
-
-    count = server.catalogue.info("items").count
-    raise_if(
-        ~((indices >= 0) & (indices < count) & (indices == np.floor(indices))),
-        f"The index at position {{index}} is not a whole number from 0 to {count - 1}.",
-    )
-    return _in_batches(texts, indices.astype(np.int64), server, "items")
+def _in_batches(job: Job, name: str, rows: Any, length: int, task: _Batch) -> list[Arrays]:
+    return [
+        job.step(f"{name}-{start}", lambda key: task(key, rows[start : start + length]))  # noqa: B023
+        for start in range(0, max(len(rows), 1), length)
+    ]
 
 
-def _invert(matrix: np.ndarray, rhs: np.ndarray | None, server: RemoteServer) -> np.ndarray:
-    server.catalogue.info("inverter")  # or an error that names the option
+def _joined(batches: list[Arrays]) -> Arrays:
+    return jax.tree.map(lambda *same: np.concatenate(same), *batches)
+
+
+def _scores(key: Array, queries: np.ndarray, server: RemoteServer) -> dict[str, Any]:
+    return {"score": inner_products(key, queries, server)}
+
+
+def _nearest(key: Array, queries: np.ndarray, server: RemoteServer, k: int) -> dict[str, Any]:
+    return dict(zip(("index", "score"), nearest(key, queries, server, k), strict=False))
+
+
+def _score(job: Job, queries: np.ndarray, task: Callable[..., Arrays]) -> Arrays:
+    """`task` on batches that fit the server's limits, for the records that the job began with."""
+    limits, info = job.pinned.limits, job.pinned.catalogue.info("database")
+    most = min(len(queries), max(limits.batch // _slots_for_a_query(info), 1))
+    length = limits.longest_batch(most, info.traffic)
+    return _joined(_in_batches(job, "scores", queries, length, partial(task, server=job.pinned)))
+
+
+def _look_up(job: Job, asked: Any, task: _Batch) -> list[Arrays]:
+    limits = job.pinned.limits
+    length = min(SMALL_SLOTS * limits.batch, limits.body // ELEMENT_BYTES)
+    return _in_batches(job, "items", asked, length, task)
+
+
+def _fetch(job: Job, indices: np.ndarray, server: RemoteServer) -> Arrays:
+    """The column "item", or "id" and "text", with None for a record that was removed."""
+
+    def packed(key: Array, part: np.ndarray) -> Arrays:
+        items = msgspec.msgpack.encode(retrieve(key, np.maximum(part, 0), server))
+        return {"packed": np.frombuffer(items, np.uint8)}
+
+    batches = _look_up(job, indices.reshape(-1), packed)
+    items = [item for each in batches for item in msgspec.msgpack.decode(each["packed"].data)]
+    names = Record.__struct_fields__ if server.catalogue.has_ids else ("item",)
+    cells = np.full((len(names), *indices.shape), None, object)
+    for place, item in zip(np.ndindex(indices.shape), items, strict=True):
+        if item is None or indices[place] < 0:
+            continue
+        if server.catalogue.has_ids:
+            cells[:, *place] = msgspec.structs.astuple(msgspec.json.decode(item, type=Record))
+        else:
+            cells[0, *place] = item.decode(errors="backslashreplace")
+    return dict(zip(names, cells, strict=True))
+
+
+def _invert(matrix: np.ndarray, rhs: np.ndarray | None, server: RemoteServer, key: Array) -> Arrays:
     # Text and float64 files keep all their digits.
     with jax.enable_x64(True):
         if rhs is None:
-            return np.asarray(inverse(secret_key(), matrix, server))
+            return {"result": np.asarray(inverse(key, matrix, server))}
         sides = rhs[:, 0] if rhs.shape[1] == 1 else rhs
-        return np.asarray(solve(secret_key(), matrix, sides, server))
+        return {"result": np.asarray(solve(key, matrix, sides, server))}

@@ -1,6 +1,7 @@
 """Writing a query's result as a table, JSON or .npy."""
 
 import dataclasses
+import io
 import json
 import os
 from collections.abc import Iterator
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from splinterjax.core.files import atomically
 
 # Either an array, or named columns of one shape whose first axis follows the input's rows.
 Result = np.ndarray | dict[str, np.ndarray]
@@ -25,8 +28,8 @@ class Output:
             return
         if self.path.suffix.lower() not in ((".json",) if self.as_json else (".json", ".npy")):
             raise ValueError("--output must end in .json, or without --json in .npy.")
-        target = self.path if self.path.exists() else self.path.parent
-        if not (self.path.parent.is_dir() and os.access(target, os.W_OK)):
+        places = [self.path.parent, *[self.path] * self.path.exists()]
+        if not (self.path.parent.is_dir() and all(os.access(each, os.W_OK) for each in places)):
             raise OSError(f"Cannot write {self.path}: its folder is missing, or it is read-only.")
 
     def write(self, result: Result) -> None:
@@ -34,22 +37,30 @@ class Output:
         if self.path is None:
             for line in [_json(result)] if self.as_json else _table(result):
                 print(line)
-        elif self.path.suffix.lower() == ".json":
-            self.path.write_text(_json(result) + "\n")
-        else:
-            with self.path.open("wb") as file:
-                np.save(file, _array(result), allow_pickle=False)
+            return
+        with atomically(self.path) as partial, partial.open("wb") as file:
+            if self.path.suffix.lower() == ".json":
+                file.write(_json(result).encode() + b"\n")
+            else:
+                # In memory first, because NumPy's own writes do not say why they failed.
+                np.save(content := io.BytesIO(), _array(result), allow_pickle=False)
+                file.write(content.getbuffer())
 
 
 def _json(result: Result) -> str:
-    if isinstance(result, dict):
-        return json.dumps({name: column.tolist() for name, column in result.items()})
-    return json.dumps(result.tolist())
+    """A removed record's score and item are null."""
+
+    def listed(array: np.ndarray) -> Any:
+        if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
+            array = np.where(finite, array.astype(object), None)  # type: ignore[call-overload]
+        return array.tolist()
+
+    return json.dumps(result, default=listed)
 
 
 def _array(result: Result) -> np.ndarray:
     if not isinstance(result, dict):
-        return result.astype(str) if result.dtype == object else result
+        return np.where(result, result, "").astype(str) if result.dtype == object else result
     return np.rec.fromarrays(list(map(_array, result.values())), names=list(result))  # type: ignore
 
 
@@ -57,7 +68,7 @@ def _cell(value: Any) -> str:
     if isinstance(value, str):
         # A server's text must not steer the terminal.
         return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in value)
-    return str(value).lower()
+    return "" if value is None else str(value).lower()
 
 
 def _table(result: Result) -> Iterator[str]:

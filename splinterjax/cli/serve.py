@@ -1,22 +1,25 @@
 """`splinterjax serve`: holding records, items, a set and the inverter behind HTTP."""
 
 import logging
+import signal
+import time
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from splinterjax.cli.items import read_lines, read_members
-from splinterjax.cli.tables import LabelOption, read_table
+from splinterjax.cli.items import read_members
+from splinterjax.cli.records import Reading
+from splinterjax.cli.sources import Scoring, sources_of
+from splinterjax.cli.tables import DecimalOption, HeaderOption, IgnoreOption, LabelOption
 from splinterjax.cli.token import StateOption
 from splinterjax.keys import secret_key
 from splinterjax.schemes.messages import Limits
-from splinterjax.servers.database import Database
 from splinterjax.servers.inverter import Inverter
-from splinterjax.servers.items import ItemTable
 from splinterjax.servers.sets import ItemSet
+from splinterjax.service import journal
 from splinterjax.service.exposure import Exposure
-from splinterjax.service.holdings import Holdings, derive
+from splinterjax.service.server import Offer, budgets_of, start
 from splinterjax.service.state import State
 
 _HOLDS, _GIVES, _NETWORK, _LIMITS = "What it holds", "What clients get", "Network", "Limits"
@@ -34,21 +37,46 @@ def _file(panel: str, help: str, *names: str) -> Any:
 def serve(
     state: StateOption,
     records: Annotated[
-        Path | None,
-        typer.Argument(exists=True, dir_okay=False, help="A table with one record in each row."),
+        list[str] | None,
+        typer.Argument(
+            metavar="[[NAME=]RECORDS]...",
+            help="A table with one record in each row, or a safetensors file of layers.",
+        ),
+    ] = None,
+    id_column: Annotated[
+        str | None, _option(_HOLDS, "The column of IDs.", "--id", metavar="COLUMN")
+    ] = None,
+    text_column: Annotated[
+        str | None, _option(_HOLDS, "The column of texts to retrieve.", "--text", metavar="COLUMN")
     ] = None,
     label: LabelOption = None,
+    ignore: IgnoreOption = None,
+    header: HeaderOption = None,
+    decimal: DecimalOption = None,
     metric: Annotated[
         Literal["dot", "cosine", "l2"], _option(_HOLDS, "How records score.")
     ] = "dot",
+    passes: Annotated[
+        int | None, _option(_HOLDS, "Slots for a query. By default, as many as the records need.")
+    ] = None,
     items: Annotated[Path | None, _file(_HOLDS, "Items to retrieve, one on each line.")] = None,
     members: Annotated[
         Path | None, _file(_HOLDS, "A set: lines of text, or a .npy file.", "--set")
     ] = None,
     inverter: Annotated[bool, _option(_HOLDS, "Invert matrices.", "--inverter")] = False,
+    resume: Annotated[
+        bool, _option(_HOLDS, "Serve the state folder's tables, in place of files.", "--resume")
+    ] = False,
+    rebuild: Annotated[
+        bool, _option(_HOLDS, "Build tables anew, and drop what `records` changed.", "--rebuild")
+    ] = False,
     budget: Annotated[
         int | None,
-        _option(_GIVES, "Queries, items and matrices that each token gets.", min=0, metavar="N"),
+        _option(_GIVES, "Queries, tests and matrices that each token gets.", min=0, metavar="N"),
+    ] = None,
+    item_budget: Annotated[
+        int | None,
+        _option(_GIVES, "Items that each token may fetch; as many by default.", min=0, metavar="N"),
     ] = None,
     public: Annotated[
         bool,
@@ -78,49 +106,39 @@ def serve(
     ] = Limits.matrix,
 ) -> None:
     """Answer private queries over HTTP, until interrupted."""
-    if (budget is None) != public:
-        raise ValueError(
-            "Give either --budget N or --public. Encryption hides the queries, not the answers: "
-            "as many answers as there are columns, a few hundred at most for embeddings, determine "
-            "the whole database. Set N well below that, or say that the data may be known."
-        )
-    if not (records or items or members or inverter):
+    budgets = budgets_of(budget, item_budget, public)
+    reading = Reading(label, ignore, header, decimal, id_column, text_column)
+    if not (records or items or members or inverter or resume):
         raise ValueError("There is nothing to serve. Give RECORDS, --items, --set or --inverter.")
-    if not records and (gradients or noise or label or metric != "dot"):
-        raise ValueError("--gradients, --noise, --label and --metric need RECORDS.")
+    if resume and (records or items or rebuild):
+        raise ValueError("--resume takes the place of RECORDS and --items, and rebuilds nothing.")
+    if not records and (gradients or noise or passes or any(reading) or metric != "dot"):
+        raise ValueError("The options for scores and for columns need RECORDS.")
     if public and noise:
         raise ValueError("--noise would hide nothing of --public records; drop one of them.")
-    exposure = Exposure(host, port, tls_cert, tls_key, behind_proxy)
-    from splinterjax.service.server import serve as run  # --help needs no extra
 
-    log = _start_log()
-    with exposure.bind() as listener:
-        ledger = State(state)
-        held: dict[str, Any] = {}
-        if records:
-            values = read_table(records, label).values
-            held["database"] = Database.from_records(values, metric, public, gradients, noise=noise)
-            _warn_of_budget(log, budget, held["database"].info.dim)
-        if items:
-            held["items"] = ItemTable.from_items(read_lines(items))
+    def offer(ledger: State) -> Offer:
+        fixed: dict[str, Any] = {"inverter": Inverter()} if inverter else {}
         if members:
-            key = secret_key(derive(ledger, "set"))
-            held["item_set"] = ItemSet.from_items(key, read_members(members))
-        if inverter:
-            held["inverter"] = Inverter()
-        limits = Limits(max_body * _MEBIBYTE, max_batch, max_matrix)
-        holdings = Holdings(ledger, budget, limits, **held)
-        log.info("Holding %s. Warming up.", ", ".join(map(repr, held.values())))
-        if all(token.revoked for token in ledger.tokens()):
+            key = secret_key(ledger.derive("set"))
+            fixed["item_set"] = ItemSet.from_items(key, read_members(members))
+        if resume:
+            return Offer(dict.fromkeys(journal.table_names(ledger) or [""]), {"": fixed})
+        scoring = Scoring(metric, public, gradients, noise, passes)
+        return Offer(sources_of(records or [], items, reading, scoring), {"": fixed})
+
+    log, exposure = _start_log(), Exposure(host, port, tls_cert, tls_key, behind_proxy)
+    limits = Limits(max_body * _MEBIBYTE, max_batch, max_matrix)
+    with start(offer, state, budgets, exposure, limits, rebuild) as running:
+        signals: list[int] = []
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, _: signals.append(number))
+        if all(token.revoked for token in running.state.tokens()):
             log.warning("No token is valid yet. Run: splinterjax token create NAME --state DIR")
-        ready = f"Ready at {exposure.url(listener)}"
-        run(holdings, exposure, listener, lambda: print(ready, flush=True))
+        print(f"Ready at {running.url}", flush=True)
+        while running.is_alive() and not signals:
+            time.sleep(0.1)
     log.info("Stopped.")
-
-
-def _warn_of_budget(log: logging.Logger, budget: int | None, dim: int) -> None:
-    if budget is not None and budget >= dim:
-        log.warning("With --budget %d, one token can determine all %d columns.", budget, dim)
 
 
 def _start_log() -> logging.Logger:

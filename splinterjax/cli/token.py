@@ -1,28 +1,44 @@
-"""`splinterjax token`: creating, listing and revoking the tokens that a server accepts."""
+"""`splinterjax token`: creating, listing, topping up and revoking the tokens of a server."""
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.table import Table
 
-from splinterjax.service.state import State
+from splinterjax.service.state import ACCOUNTS, State, Token
 
 StateOption = Annotated[
     Path,
-    typer.Option(metavar="DIR", file_okay=False, help="The server's key, tokens and budgets."),
+    typer.Option(metavar="DIR", file_okay=False, help="The server's key, tokens and tables."),
 ]
 Name = Annotated[str, typer.Argument(help="Who holds the token.")]
+_COLUMNS = "name created spent fetched budget item_budget added added_items status".split()  # noqa: SIM905
 
 token = typer.Typer(no_args_is_help=True)
 
 
+def _slots(help: str) -> Any:
+    return typer.Option(min=0, metavar="N", help=help)
+
+
 @token.command()
-def create(name: Name, state: StateOption) -> None:
+def create(
+    name: Name,
+    state: StateOption,
+    budget: Annotated[int | None, _slots("Its queries, in place of the server's budget.")] = None,
+    item_budget: Annotated[int | None, _slots("Its fetched items, likewise.")] = None,
+) -> None:
     """Print a new token. Only its hash is stored, so it cannot be shown again."""
-    print(State(state).create_token(name))
+    print(State(state).create_token(name, budget, item_budget))
+
+
+def _describe(state: State, token: Token) -> list[Any]:
+    accounts = [state.account(token, name) for name in ACCOUNTS]
+    counts = [count for pair in zip(*accounts, strict=True) for count in pair]
+    return [token.name, token.created, *counts, "revoked" if token.revoked else "valid"]
 
 
 @token.command("list")
@@ -30,19 +46,29 @@ def list_tokens(
     state: StateOption,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
-    """Show each token's name and the slots that it has spent."""
-    columns = "name", "created", "spent", "status"
-    rows = [
-        (each.name, each.created, each.spent, "revoked" if each.revoked else "valid")
-        for each in State(state, create=False).tokens()
-    ]
+    """Show each token's queries spent and items fetched, its own budgets and its top-ups."""
+    ledger = State(state, create=False)
+    rows = [_describe(ledger, each) for each in ledger.tokens()]
     if as_json:
-        print(json.dumps([dict(zip(columns, row, strict=True)) for row in rows]))
+        print(json.dumps([dict(zip(_COLUMNS, row, strict=True)) for row in rows]))
         return
-    table = Table(*columns, box=None, pad_edge=False)
+    table = Table(*_COLUMNS, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*map(str, row))
-    Console(width=120).print(table)
+        table.add_row(*("-" if cell is None else str(cell) for cell in row))
+    Console(width=200).print(table)
+
+
+@token.command("top-up")
+def top_up(
+    name: Name,
+    state: StateOption,
+    queries: Annotated[int, _slots("More queries.")] = 0,
+    items: Annotated[int, _slots("More fetched items.")] = 0,
+) -> None:
+    """Give a token more slots, beyond its budget."""
+    if not (queries or items):
+        raise ValueError("Give --queries N, --items N or both.")
+    State(state, create=False).top_up(name, queries, items)
 
 
 @token.command()

@@ -5,9 +5,11 @@ rows, and no other entry moves. A query is 2^32 at one row and zero elsewhere, s
 reply gives that row's 16-bit words.
 """
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +20,19 @@ from jaxtyping import Int
 from splinterjax.core.checks import require_count
 from splinterjax.core.integers import ceil_div
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.kernels.meshes import jit_on_any_mesh
+from splinterjax.kernels.padding import resize
+from splinterjax.kernels.ring import MODULUS_BITS, drop_bits
+from splinterjax.kernels.wide import wide_program
 from splinterjax.schemes.lattice import LatticeReply, LatticeSplinters, Layout, Traffic, ring
-from splinterjax.schemes.lattice.client import decrypt, encrypt, is_stray
+from splinterjax.schemes.lattice.client import ciphertexts, is_stray, phases
+from splinterjax.schemes.lattice.packing import Packing, padded_queries
 from splinterjax.schemes.messages import Limits, Message
 
 WORD_BITS = 16
 # Noise grows with the root of a query's chunks. docs/retrieval.md derives the chance of failure.
 MOST_CHUNKS = 1024
 MOST_BYTES = 2**31
+STRAY = "The reply is damaged, or answers other splinters than were sent."
 
 # A length takes one byte, or this byte and four more.
 _LONG = 255
@@ -124,15 +130,42 @@ def places_in(row: bytes, count: int) -> list[slice]:
     return places
 
 
-@jit_on_any_mesh
-def splint_rows(key: Array, grid: Grid, rows: Array) -> tuple[LatticeSplinters, Array]:
-    """Splinters that select `rows`, and their ternary secret."""
-    one_hot = jax.nn.one_hot(rows, grid.rows, dtype=jnp.int8)
-    return encrypt(key, grid.layout, one_hot, shift=ring.MODULUS_BITS - WORD_BITS)
+def _padded(grid: Grid, queries: int) -> Packing:
+    """The packing of a batch, for one of the few sizes that are compiled."""
+    padded = padded_queries(grid.words, grid.rows, queries)
+    return dataclasses.replace(grid.layout.packing(queries), queries=padded)
 
 
-@jit_on_any_mesh
-def read_rows(grid: Grid, seed: Array, secret: Array, reply: LatticeReply) -> tuple[Array, Array]:
-    """The words of the selected rows, and whether the reply fails its receipt."""
-    words = ring.drop_bits(decrypt(grid.layout, secret, reply), ring.REPLY_BITS - WORD_BITS)
+@wide_program
+def _splint_rows(key: Array, rows: Array, *, packing: Packing) -> tuple[Array, Array, Array]:
+    one_hot = jax.nn.one_hot(rows, packing.dim, dtype=jnp.int64)
+    return ciphertexts(
+        key, f"rows of {packing.count}", packing, one_hot << MODULUS_BITS - WORD_BITS
+    )
+
+
+def splint_rows(key: Array, grid: Grid, rows: np.ndarray) -> tuple[LatticeSplinters, Array]:
+    """Splinters that select `rows`, and their secrets."""
+    packing, like = _padded(grid, len(rows)), grid.layout.splinters_like(len(rows))
+    chosen = np.pad(rows.astype(np.int32), (0, packing.queries - len(rows)), constant_values=-1)
+    seeds, bodies, secrets = _splint_rows(key, chosen, packing=packing)
+    seed, sent = np.asarray(seeds)[0], resize([bodies], like.bodies.shape)
+    return dataclasses.replace(like, seed=seed, bodies=sent), secrets
+
+
+@wide_program
+def _read_rows(seed: Array, secrets: Array, reply: LatticeReply, *, packing: Packing) -> Any:
+    words = drop_bits(phases(secrets, reply, packing=packing), ring.REPLY_BITS - WORD_BITS)
     return words.astype(jnp.int16), is_stray(seed, reply)
+
+
+def read_rows(grid: Grid, seed: Array, secrets: Array, reply: LatticeReply) -> list[bytes]:
+    """The rows that were selected."""
+    queries, packing = len(reply.bodies), _padded(grid, len(reply.bodies))
+    padded = dataclasses.replace(
+        reply, bodies=resize([reply.bodies], (packing.queries, grid.words))
+    )
+    words, stray = _read_rows(seed, secrets, padded, packing=packing)
+    if stray:
+        raise ValueError(STRAY)
+    return [row.tobytes() for row in np.asarray(words, "<i2")[:queries]]

@@ -4,9 +4,7 @@ A client has the server's oblivious PRF evaluated at what it wants, which is all
 It also gets rows of a table, privately or all together, which are of no use without the PRF.
 """
 
-import dataclasses
 import zlib
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -69,14 +67,6 @@ class RowsRequest(Request):
         """Refuse too many queries."""
         if self.splinters is not None:
             self.splinters.require_within(limits)
-
-    def answer_padded(self, respond: Callable[[Any], Any], expected: Any) -> Any:
-        """Pad the splinters as any others are."""
-        if self.splinters is None:
-            return respond(self)
-        return self.splinters.answer_padded(
-            lambda padded: respond(dataclasses.replace(self, splinters=padded)), expected
-        )
 
 
 @pytree

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from splinterjax.core.arrays import as_host_array
 from splinterjax.core.checks import raise_if
 
 _EXACT_INTEGERS = 2**53
@@ -56,15 +57,8 @@ def _encode(item: Any) -> bytes:
     raise TypeError(f"it is {type(item).__name__}, not text, bytes, a number or a row of them")
 
 
-def _unmasked(values: Any, name: str) -> np.ndarray:
-    # As bytes, the mask of an array with named fields is like any other.
-    if isinstance(values, np.ma.MaskedArray) and b"\1" in values.mask.tobytes():
-        raise ValueError(f"`{name}` has masked entries. Drop them, or fill them in.")
-    return np.asarray(values)
-
-
 def _rows(values: Any, name: str) -> Any:
-    array = _unmasked(values, name)
+    array = as_host_array(values, name)
     return array.tolist() if array.ndim == 1 and array.dtype.kind in "biuf" else array
 
 
@@ -87,7 +81,7 @@ def as_items(items: Any, name: str) -> Iterable[Any]:
 
 def as_indices(indices: Any, count: int) -> np.ndarray:
     """Positions among `count` items, of any shape."""
-    wanted = _unmasked(indices, "indices")
+    wanted = as_host_array(indices, "indices")
     if wanted.size and wanted.dtype.kind not in "iu":
         raise TypeError(f"`indices` must be integers of at most 64 bits, not {wanted.dtype}.")
     raise_if(

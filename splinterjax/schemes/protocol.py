@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 from jax import Array
 
 from splinterjax.keys import bind_key
-from splinterjax.schemes.messages import Limits
+from splinterjax.schemes.messages import Limits, Message, Request
 
 Info = TypeVar("Info")
 
@@ -15,7 +15,7 @@ class Secret(abc.ABC):
     """What the client keeps between `splint` and `unsplint`."""
 
     @abc.abstractmethod
-    def unsplint(self, reply: Any) -> Any:
+    def unsplint(self, reply: Any) -> Array:
         """Check the reply and reassemble the result."""
 
     def __repr__(self) -> str:
@@ -58,14 +58,15 @@ def limits_of(server: Server) -> Limits | None:
 
 
 def _require_server(server: Any) -> Server:
-    if not (hasattr(server, "info") and hasattr(server, "respond")):
+    # Not `info`, which a remote server would fetch.
+    if not hasattr(server, "respond"):
         raise TypeError(
             f"Expected a server, such as Database.from_records(...), not {type(server).__name__}."
         )
     return server
 
 
-def respond(key: Array, server: Server, splinters: Any) -> Any:
+def respond(key: Array, server: Server, splinters: Request) -> Message:
     """The server's step: compute on splinters, under a key that the client never sees."""
     return _require_server(server).respond(key, splinters)
 
@@ -75,7 +76,7 @@ def ask(key: Array, server: Server, splinters: Any) -> Any:
     return respond(bind_key(key, "in-process server"), server, splinters)
 
 
-def unsplint(secret: Secret, reply: Any) -> Any:
+def unsplint(secret: Secret, reply: Message) -> Array:
     """The client's last step: reassemble the result from the reply and its own secret."""
     if not isinstance(secret, Secret):
         raise TypeError(

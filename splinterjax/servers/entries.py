@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Int, UInt8
@@ -15,7 +14,7 @@ from splinterjax.core.pytrees import pytree, static
 from splinterjax.schemes import oprf
 from splinterjax.schemes.entries import Grid, choose_grid, places_in, with_length
 from splinterjax.schemes.lattice.server import answer
-from splinterjax.schemes.lattice.table import RECORD_BITS, Table, make_table
+from splinterjax.schemes.lattice.table import Table, make_table, replace_rows
 from splinterjax.schemes.lookup import BytesReply, Elements, RowsRequest, receipt_for
 
 # A new grid costs a rebuild and a compilation, so a table that has outgrown one gets room.
@@ -46,8 +45,7 @@ class Entries:
     @classmethod
     def from_rows(cls, rows: Any, filled: Any, operation: str, count: int) -> "Entries":
         """Prepare rows that are laid out already."""
-        words = jnp.asarray(rows.view("<i2")).T
-        table = make_table(operation, words, jnp.full(len(words), RECORD_BITS, jnp.int16))
+        table = make_table(operation, np.ascontiguousarray(rows.view("<i2").T))
         return cls(rows, filled, table, operation, count)
 
     @classmethod
@@ -68,14 +66,21 @@ class Entries:
             spare = max(_ROOM_TO_GROW, _LEAST_ROOM_BYTES / needed.sum())
             return self.lay_out(self.operation, [*self._all(), *entries], spare)
         _append(rows := np.array(self.rows), filled, self.count, stored)
-        return self.from_rows(rows, filled, self.operation, self.count + len(stored))
+        return self._rewritten(rows, filled, self.count + len(stored))
 
     def erase(self, indices: Iterable[int]) -> "Entries":
         """Zeros in place of the entries at `indices`."""
         rows = np.array(self.rows)
         for position, home in (divmod(index, len(rows)) for index in indices):
             rows[home, places_in(rows[home].tobytes(), position + 1)[position]] = 0
-        return self.from_rows(rows, self.filled, self.operation, self.count)
+        return self._rewritten(rows, self.filled, self.count)
+
+    def _rewritten(self, rows: np.ndarray, filled: np.ndarray, count: int) -> "Entries":
+        """Other rows in the same grid. Only the table's segments that differ are built again."""
+        words = rows.view("<i2")
+        changed = np.flatnonzero((words != self.rows.view("<i2")).any(axis=0))
+        table = replace_rows(self.table, changed, words[:, changed].T)
+        return Entries(rows, filled, table, self.operation, count)
 
     def _all(self) -> list[bytes]:
         """Every entry, with those that were erased now empty."""

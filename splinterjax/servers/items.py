@@ -31,7 +31,8 @@ def _as_bytes(position: int, item: Any) -> bytes:
     return bytes(item)
 
 
-def _read(items: Iterable[bytes | str]) -> list[bytes]:
+def as_byte_strings(items: Iterable[bytes | str]) -> list[bytes]:
+    """The items as a table stores them."""
     return [_as_bytes(position, item) for position, item in enumerate(as_items(items, "items"))]
 
 
@@ -75,7 +76,7 @@ class ItemTable:
         >>> sj.ItemTable.from_items(["first", b"second", ""])
         ItemTable(3 items)
         """
-        if not (values := _read(items)):
+        if not (values := as_byte_strings(items)):
             raise ValueError("`items` must hold at least one item.")
         source, scalar = hashlib.sha256(b"".join(map(with_length, values))).digest(), None
         if not public:
@@ -92,7 +93,7 @@ class ItemTable:
         >>> sj.ItemTable.from_items(["first"]).add(["second"])
         ItemTable(2 items)
         """
-        sealed = _seal_all(_read(items), self.entries.count, self.scalar)
+        sealed = _seal_all(as_byte_strings(items), self.entries.count, self.scalar)
         return dataclasses.replace(self, entries=self.entries.add(sealed)) if sealed else self
 
     def remove(self, indices: ArrayLike) -> "ItemTable":

@@ -4,7 +4,13 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator
 
-from fastapi import HTTPException
+
+class RefusalError(Exception):
+    """An HTTP status, and the cause to tell the client."""
+
+    def __init__(self, status: int, cause: str) -> None:
+        super().__init__(cause)
+        self.status = status
 
 
 class Allowance:
@@ -18,10 +24,11 @@ class Allowance:
     def hold(self, token: int, amount: int) -> Iterator[None]:
         """Take `amount` for a while, or refuse at once. Only the event loop may call this."""
         if 2 * (self._held[token] + amount) > self._total:
-            detail = "This token has too many requests under way. Try again shortly."
-            raise HTTPException(429, detail, {"Retry-After": "1"})
+            raise RefusalError(
+                429, "This token has too many requests under way. Try again shortly."
+            )
         if self._held.total() + amount > self._total:
-            raise HTTPException(503, "The server is busy. Try again shortly.", {"Retry-After": "1"})
+            raise RefusalError(503, "The server is busy. Try again shortly.")
         self._held[token] += amount
         try:
             yield

@@ -3,143 +3,166 @@
 import asyncio
 import contextlib
 import logging
+import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import Executor
+from collections.abc import Awaitable, Callable
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any
 
-from fastapi import FastAPI, HTTPException, Request, Response
-from starlette.requests import ClientDisconnect
+from aiohttp import web
 
-from splinterjax.schemes.messages import LimitError, size_of
-from splinterjax.service.admission import Allowance
-from splinterjax.service.holdings import Holdings
-from splinterjax.service.state import Token
-from splinterjax.service.wire import FRAME_BYTES, MEDIA_TYPE, VERSION, encode
+from splinterjax.schemes.messages import LimitError, OutdatedError, size_of
+from splinterjax.service import bodies
+from splinterjax.service.admission import Allowance, RefusalError
+from splinterjax.service.connections import Connections
+from splinterjax.service.holdings import Collection, Holdings, Order
+from splinterjax.service.state import ACCOUNTS, Bill, State, Token
+from splinterjax.service.wire import FRAME_BYTES, REPLACED, VERSION
 
 MOST_REQUESTS = 64
 
-_log = logging.getLogger("splinterjax.service")
-_PIECE_BYTES = 2**20
-# A body gets a grace period, and then must move at this rate on average.
-_GRACE_SECONDS = 10
-_SLOWEST_BYTES_PER_SECOND = 2**16
+log = logging.getLogger("splinterjax.service")
+_STATUSES = {
+    LimitError: 413,
+    OutdatedError: 409,
+    PermissionError: 403,
+    ValueError: 400,
+    TypeError: 400,
+}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
+_Endpoint = Callable[[web.Request, Token], Awaitable[web.StreamResponse]]
 
 
-def _seconds_for(size: int) -> float:
-    return _GRACE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
+def _refusal(error: Exception) -> tuple[int, str]:
+    """The status and the cause that the client gets."""
+    if isinstance(error, RefusalError):
+        return error.status, str(error)
+    for kind, status in _STATUSES.items():
+        if isinstance(error, kind):
+            return status, str(error)
+    if isinstance(error, OSError):
+        log.error("%s", error)
+        return 507, f"The server's state folder has failed. {error.strerror or ''}"
+    log.error("A request failed.", exc_info=error)
+    return 500, "The server failed to answer. Its log has the cause."
 
 
-class _Reply(Response):
-    """A body sent in pieces, which keeps its share of the allowances until it has left."""
+class Service:
+    """Collections behind one ledger. `budgets` are for tokens without their own; None sets none."""
 
-    def __init__(self, body: bytes, held: contextlib.ExitStack) -> None:
-        super().__init__(body, media_type=MEDIA_TYPE)
-        self._held = held
+    def __init__(
+        self,
+        state: State,
+        collections: dict[str, Collection],
+        budgets: dict[str, int] | None,
+        connections: Connections,
+    ) -> None:
+        self._state, self._budgets, self._connections = state, budgets, connections
+        self.collections = collections
+        self._limits = collections[""].holdings.catalogue.limits
+        self._requests = Allowance(MOST_REQUESTS)
+        # Half of this is the largest request with the largest reply.
+        self._memory = Allowance(4 * (self._limits.body + FRAME_BYTES))
+        # One thread each: XLA spreads an answer over the cores, and its scratch bounds memory.
+        self._small, self._large, self._updates = (ThreadPoolExecutor(1) for _ in range(3))
 
-    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        began = asyncio.get_running_loop().time()
-        with self._held, contextlib.suppress(TimeoutError):
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            for start in range(0, len(self.body), _PIECE_BYTES):
-                piece = self.body[start : start + _PIECE_BYTES]
-                more = start + _PIECE_BYTES < len(self.body)
-                async with asyncio.timeout_at(began + _seconds_for(start)):
-                    await send({"type": "http.response.body", "body": piece, "more_body": more})
+    def application(self) -> web.Application:
+        """The routes."""
+        app = web.Application()
+        app.router.add_get("/health", self._health)
+        for name in ("info", "collections", "budget"):
+            endpoint = self._guarded(getattr(self, f"_{name}"))
+            app.router.add_get(f"/v1/{name}", endpoint, allow_head=False)
+        app.router.add_post("/v1/respond", self._guarded(self._respond))
+        return app
 
+    def close(self) -> None:
+        """Wait for the work that has begun."""
+        for executor in (self._small, self._large, self._updates):
+            executor.shutdown()
 
-def _declared_length(request: Request, limit: int) -> int:
-    if "content-length" not in request.headers or "transfer-encoding" in request.headers:
-        raise HTTPException(411, "A request must state its Content-Length.")
-    length = int(request.headers["content-length"])
-    if length > limit + FRAME_BYTES:
-        raise HTTPException(413, f"The body has {length:,} bytes, over the limit of {limit:,}.")
-    return length
+    async def present(self, name: str) -> Holdings:
+        """A collection, with every change that the owner has made so far."""
+        if (collection := self.collections.get(name)) is None:
+            raise RefusalError(404, "The server has no collection of that name.")
+        if collection.holdings.version < (latest := collection.latest()):
+            await asyncio.wrap_future(self._updates.submit(collection.catch_up, latest))
+        return collection.holdings
 
+    def _guarded(self, endpoint: _Endpoint) -> Callable[[web.Request], Any]:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            token = None
+            try:
+                scheme, _, text = request.headers.get("Authorization", "").partition(" ")
+                token = self._state.find_token(text) if scheme.lower() == "bearer" else None
+                if token is None:
+                    raise RefusalError(401, "The token is missing, unknown or revoked.")
+                with self._requests.hold(token.id, 1), self._connections.busy(request.transport):
+                    return await endpoint(request, token)
+            except Exception as error:
+                status, cause = _refusal(error)
+                # The cause may quote the body, so only the client gets it.
+                log.info("%s %d", token.name if token else "-", status)
+                headers = _HEADERS.get(status)
+                return web.json_response({"detail": cause}, status=status, headers=headers)
 
-async def _receive(request: Request) -> bytes:
-    pieces, size, began = [], 0, asyncio.get_running_loop().time()
-    try:
-        async with asyncio.timeout_at(began + _seconds_for(0)) as timeout:
-            async for piece in request.stream():
-                pieces.append(piece)
-                size += len(piece)
-                timeout.reschedule(began + _seconds_for(size))
-    except TimeoutError:
-        raise HTTPException(408, "The body is truncated, or arrived too slowly.") from None
-    except ClientDisconnect:
-        raise HTTPException(400, "The body is truncated.") from None
-    return b"".join(pieces)
+        return handle
 
+    async def _health(self, request: web.Request) -> web.StreamResponse:
+        return web.json_response({"status": "ready", "version": VERSION})
 
-@contextlib.contextmanager
-def _as_refusals() -> Iterator[None]:
-    try:
-        yield
-    except PermissionError as error:
-        raise HTTPException(403, str(error)) from None
-    except (ValueError, TypeError) as error:
-        raise HTTPException(413 if isinstance(error, LimitError) else 400, str(error)) from None
+    async def _collections(self, request: web.Request, token: Token) -> web.StreamResponse:
+        return web.json_response([name for name in self.collections if name])
 
+    async def _info(self, request: web.Request, token: Token) -> web.StreamResponse:
+        holdings = await self.present(request.query.get("collection", ""))
+        if request.headers.get("If-None-Match") == holdings.tag:
+            return web.Response(status=304)
+        return await bodies.send(request, holdings.description)
 
-def create_app(holdings: Holdings, reader: Executor, worker: Executor) -> FastAPI:
-    """The service. `reader` checks requests, and `worker` answers them."""
-    app = FastAPI(openapi_url=None)
-    catalogue, description = holdings.catalogue, encode(holdings.catalogue)
-    requests = Allowance(MOST_REQUESTS)
-    # Half of this is the largest request with the largest reply.
-    memory = Allowance(4 * max(catalogue.limits.body + FRAME_BYTES, len(description)))
+    async def _budget(self, request: web.Request, token: Token) -> web.StreamResponse:
+        counts = {}
+        for name in ACCOUNTS:
+            account = self._state.account(token, name)
+            remaining = self._budgets and account.left(self._budgets[name])
+            counts[name] = {"spent": account.spent, "remaining": remaining}
+        return web.json_response(counts)
 
-    def authenticate(request: Request) -> Token:
-        scheme, _, text = request.headers.get("authorization", "").partition(" ")
-        token = holdings.state.find_token(text) if scheme.lower() == "bearer" else None
-        if token is None:
-            detail = "The token is missing, unknown or revoked."
-            raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
-        return token
+    async def _respond(self, request: web.Request, token: Token) -> web.StreamResponse:
+        began, length = time.perf_counter(), bodies.declared_length(request, self._limits.body)
+        with contextlib.ExitStack() as held:
+            held.enter_context(self._memory.hold(token.id, length))
+            body = await bodies.receive(request)
+            holdings = await self.present(request.query.get("collection", ""))
+            if request.headers.get("If-Match") not in (None, f'"{holdings.catalogue.edition}"'):
+                raise RefusalError(412, REPLACED)
+            order = await asyncio.to_thread(holdings.read, body)
+            del body
+            held.enter_context(self._memory.hold(token.id, size_of(order.plan.reply)))
+            # When the client goes, aiohttp cancels this task, and with it work that is queued.
+            held.callback((gone := threading.Event()).set)
+            lane = self._small if order.is_small else self._large
+            work = lane.submit(self._answer, holdings, order, token, gone)
+            reply, charged = await asyncio.wrap_future(work)
+            summary = f"{order.plan.holding} slots={order.request.slots} charged={charged}"
+            log.info("%s 200 %s %.1f ms", token.name, summary, 1e3 * (time.perf_counter() - began))
+            return await bodies.send(request, reply)
 
-    @app.get("/health")
-    async def health() -> dict[str, Any]:
-        return {"status": "ready", "version": VERSION}
-
-    @app.get("/v1/info")
-    async def info(request: Request) -> Response:
-        held = contextlib.ExitStack()
-        held.enter_context(requests.hold(authenticate(request).id, 1))
-        return _Reply(description, held)
-
-    @app.get("/v1/budget")
-    async def budget(request: Request) -> dict[str, int | None]:
-        spent = authenticate(request).spent
-        remaining = None if holdings.budget is None else max(holdings.budget - spent, 0)
-        return {"spent": spent, "remaining": remaining}
-
-    async def answer(request: Request, token: Token) -> tuple[Response, str]:
-        length = _declared_length(request, catalogue.limits.body)
-        if request.headers.get("if-match") not in (None, f'"{catalogue.edition}"'):
-            raise HTTPException(412, "The server's data has changed. Connect again.")
-        run = asyncio.get_running_loop().run_in_executor
-        with contextlib.ExitStack() as held, _as_refusals():
-            held.enter_context(requests.hold(token.id, 1))
-            held.enter_context(memory.hold(token.id, length))
-            order = await run(reader, holdings.read, await _receive(request))
-            held.enter_context(memory.hold(token.id, size_of(order.plan.reply)))
-            body, charged = await run(worker, holdings.answer, token, order)
-            summary = f"{order.plan.holding} slots={order.plan.slots} charged={charged}"
-            return _Reply(body, held.pop_all()), summary
-
-    @app.post("/v1/respond")
-    async def respond(request: Request) -> Response:
-        began, name = time.perf_counter(), "-"
-        try:
-            token = authenticate(request)
-            name = token.name
-            reply, summary = await answer(request, token)
-        except HTTPException as refusal:
-            # The reason may quote the body, so only the client gets it.
-            _log.info("%s %d", name, refusal.status_code)
-            raise
-        _log.info("%s 200 %s %.1f ms", name, summary, 1e3 * (time.perf_counter() - began))
-        return reply
-
-    return app
+    def _answer(
+        self, holdings: Holdings, order: Order, token: Token, gone: threading.Event
+    ) -> tuple[bytes, int]:
+        """The reply, and the slots that were durably charged for it."""
+        if self._budgets is None or not order.request.slots:
+            return holdings.answer(order, gone), 0
+        account = holdings.catalogue.info(order.plan.holding).account
+        bill = Bill(token, order.digest, account, order.request.slots, self._budgets[account])
+        # Asked first so that a spent token gets no work, and charged last so that a fault is free.
+        self._state.price(bill)
+        reply = holdings.answer(order, gone)
+        if gone.is_set():
+            raise CancelledError
+        return reply, self._state.charge(bill)

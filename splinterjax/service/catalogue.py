@@ -1,4 +1,4 @@
-"""What a server publishes, and the rule that both sides apply to a request before any work."""
+"""What a collection publishes, and the rule that both sides apply to a request before any work."""
 
 from typing import Any, NamedTuple
 
@@ -7,42 +7,33 @@ from splinterjax.core.pytrees import pytree, static
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.lookup import ItemSetInfo, ItemTableInfo
 from splinterjax.schemes.matrix import InverterInfo
-from splinterjax.schemes.messages import (
-    Info,
-    Limits,
-    Message,
-    Request,
-    require_at_most,
-    size_of,
-)
+from splinterjax.schemes.messages import Info, Limits, Message, Request, require_at_most, size_of
 
-_INFOS: dict[str, type[Info]] = {
-    "database": DatabaseInfo,
-    "items": ItemTableInfo,
-    "item_set": ItemSetInfo,
-    "inverter": InverterInfo,
+# Each thing that a collection can hold: its description, and the option that serves it.
+HOLDINGS: dict[str, tuple[type[Info], str]] = {
+    "database": (DatabaseInfo, "RECORDS"),
+    "items": (ItemTableInfo, "--items"),
+    "item_set": (ItemSetInfo, "--set"),
+    "inverter": (InverterInfo, "--inverter"),
 }
-REQUESTS = tuple(dict.fromkeys(kind for info in _INFOS.values() for kind in info.requests))
-_HOLDING_FOR = {operation: name for name, info in _INFOS.items() for operation in info.operations}
-_OPTION_FOR = {
-    "database": "RECORDS",
-    "items": "--items",
-    "item_set": "--set",
-    "inverter": "--inverter",
-}
+REQUESTS = tuple(dict.fromkeys(kind for info, _ in HOLDINGS.values() for kind in info.requests))
+_HOLDING_FOR = {each: name for name, (info, _) in HOLDINGS.items() for each in info.operations}
 
 
 class Plan(NamedTuple):
-    """Which holding answers a request, what it costs, and the reply's shapes and types."""
+    """Which holding answers a request, and the reply's shapes and types."""
 
     holding: str
-    slots: int
     reply: Any
 
 
 @pytree
 class Catalogue(Message):
-    """The `info` of each holding, and the limits. `edition` changes when any holding does."""
+    """The `info` of each holding, and the limits.
+
+    `edition` lasts while records are added and removed, and changes when anything is built anew.
+    Where `has_ids`, each item is a JSON object with its record's "id" and "text".
+    """
 
     database: DatabaseInfo | None
     items: ItemTableInfo | None
@@ -50,12 +41,20 @@ class Catalogue(Message):
     inverter: InverterInfo | None
     limits: Limits
     edition: str = static()
+    has_ids: bool = static(default=False)
+
+    @property
+    def infos(self) -> list[Info]:
+        """The description of each thing that it holds."""
+        return [info for name in HOLDINGS if (info := getattr(self, name)) is not None]
 
     def info(self, holding: str) -> Any:
         """The description of one holding, or an error that says how a server gets it."""
         if (info := getattr(self, holding)) is None:
-            option = _OPTION_FOR[holding]
-            raise ValueError(f"This server cannot answer that: it was started without {option}.")
+            raise ValueError(
+                f"This server cannot answer that: it was started without {HOLDINGS[holding][1]}, "
+                "or has it in another collection."
+            )
         return info
 
     def plan(self, request: Any) -> Plan:
@@ -64,12 +63,11 @@ class Catalogue(Message):
             raise TypeError(f"A server cannot answer {type(request).__name__}.")
         require_choice(request.operation, "operation", _HOLDING_FOR)
         holding = _HOLDING_FOR[request.operation]
-        info = self.info(holding)
-        reply = info.reply_like(request)
+        reply = self.info(holding).reply_like(request)
         request.require_within(self.limits)
         for name, message in (("request", request), ("reply", reply)):
             require_at_most(size_of(message), self.limits.body, f"The {name}'s size", "--max-body")
-        return Plan(holding, request.slots, reply)
+        return Plan(holding, reply)
 
     def require_valid(self) -> None:
         """Refuse an edition that a header cannot carry."""

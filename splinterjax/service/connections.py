@@ -1,60 +1,102 @@
-"""Bounding the connections of a server, which anyone can open without a token.
-
-uvicorn times out only a connection that falls silent after a reply, and its own cap answers 503
-while the idle connections stay.
-"""
+"""Accepting and bounding the connections of a server, which anyone can open without a token."""
 
 import asyncio
-from typing import Any
+import contextlib
+import os
+import socket
+import ssl
+import time
+from collections.abc import Callable, Iterator
 
-from uvicorn.protocols.http.h11_impl import H11Protocol
-
-MOST_CONNECTIONS = 512
-# Longer than the slowest client may take over one piece of a reply.
 IDLE_SECONDS = 30.0
 
+_MOST_CONNECTIONS = 512
+_PAUSE_SECONDS = 0.001
 
-class Connection(H11Protocol):
-    """One that is dropped once it has kept the server waiting too long, or to make room."""
 
-    _timer: asyncio.TimerHandle
+def most_connections() -> int:
+    """As many as leave half of the limit on open files for everything else."""
+    files = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    return min(_MOST_CONNECTIONS, files // 2) if files > 0 else _MOST_CONNECTIONS
 
-    def connection_made(self, transport: Any) -> None:
-        super().connection_made(transport)
-        self._start_timer()
-        if len(self.connections) > MOST_CONNECTIONS:
-            idle = [c for c in self.connections if isinstance(c, Connection) and c._is_idle()]
-            min(idle, key=lambda connection: connection._timer.when())._drop()
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._timer.cancel()
-        super().connection_lost(exc)
+class Connections:
+    """Sockets that are dropped once they have been idle too long, or to make room.
 
-    def on_response_complete(self) -> None:
-        self._restart_timer()
-        super().on_response_complete()
+    One is idle unless a request with a valid token is under way on it. So an unfinished TLS
+    handshake is idle, as is half of a request's head.
+    """
 
-    def pause_writing(self) -> None:
-        self._restart_timer()
-        super().pause_writing()
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._open: dict[int, socket.socket] = {}
+        # When each idle socket became so, oldest first.
+        self._idle: dict[socket.socket, float] = {}
 
-    def _is_idle(self) -> bool:
-        """Whether it waits for a request's head, or for the client to read. `app` times bodies."""
-        return self.cycle is None or self.cycle.response_complete or self.flow.write_paused
+    def _forget_closed(self) -> None:
+        """asyncio closes sockets without telling us."""
+        self._open = {number: each for number, each in self._open.items() if each.fileno() >= 0}
+        self._idle = {each: since for each, since in self._idle.items() if each.fileno() >= 0}
 
-    def _start_timer(self) -> None:
-        self._timer = self.loop.call_later(IDLE_SECONDS, self._expire)
+    def count(self) -> int:
+        """How many are open."""
+        self._forget_closed()
+        return len(self._open)
 
-    def _restart_timer(self) -> None:
-        self._timer.cancel()
-        self._start_timer()
+    async def accept(
+        self,
+        listener: socket.socket,
+        protocol: Callable[[], asyncio.Protocol],
+        tls: ssl.SSLContext | None,
+    ) -> None:
+        """Give each new connection to a `protocol`, until cancelled."""
+        loop = asyncio.get_running_loop()
 
-    def _expire(self) -> None:
-        if self._is_idle() or self.transport.is_closing():
-            self._drop()
-        else:
-            self._start_timer()
+        async def start(connection: socket.socket) -> None:
+            # A handshake that fails is the client's affair.
+            with contextlib.suppress(OSError):
+                await loop.connect_accepted_socket(protocol, connection, ssl=tls)
 
-    def _drop(self) -> None:
-        self.connections.discard(self)
-        self.transport.abort()
+        listener.setblocking(False)
+        async with asyncio.TaskGroup() as starting:
+            while True:
+                try:
+                    connection, _ = await loop.sock_accept(listener)
+                except OSError:  # The process has run out of files, or the client has gone.
+                    await self._make_room()
+                    continue
+                self._open[connection.fileno()] = connection
+                self._idle[connection] = time.monotonic()
+                starting.create_task(start(connection))
+                while len(self._open) > self._most and self.count() > self._most:
+                    await self._make_room()
+
+    async def _make_room(self) -> None:
+        self._forget_closed()
+        if oldest := next(iter(self._idle), None):
+            self._drop(oldest)
+        await asyncio.sleep(_PAUSE_SECONDS)
+
+    @contextlib.contextmanager
+    def busy(self, transport: asyncio.Transport | None) -> Iterator[None]:
+        """Keep a connection while its request is under way."""
+        view = transport.get_extra_info("socket") if transport else None
+        if (connection := self._open.get(view.fileno()) if view else None) is None:
+            raise asyncio.CancelledError  # The client has gone.
+        self._idle.pop(connection, None)
+        try:
+            yield
+        finally:
+            self._idle[connection] = time.monotonic()
+
+    def drop_idle(self, seconds: float) -> None:
+        """Drop those that have been idle for at least `seconds`."""
+        for connection, since in list(self._idle.items()):
+            if time.monotonic() - since >= seconds:
+                self._drop(connection)
+
+    def _drop(self, connection: socket.socket) -> None:
+        """Whatever asyncio is waiting for on the socket then fails, and it closes it."""
+        del self._idle[connection]
+        with contextlib.suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)

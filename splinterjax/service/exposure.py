@@ -1,9 +1,9 @@
 """Where a server listens, and the rule that keeps tokens off an open network."""
 
 import dataclasses
+import os
 import socket
 import ssl
-from pathlib import Path
 
 from splinterjax.service.transport import is_loopback
 
@@ -14,19 +14,13 @@ class Exposure:
 
     host: str
     port: int
-    certificate: Path | None = None
-    private_key: Path | None = None
+    certificate: str | os.PathLike[str] | None = None
+    private_key: str | os.PathLike[str] | None = None
     behind_proxy: bool = False
 
     def __post_init__(self) -> None:
         if self.certificate is not None:
-            try:
-                context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-                context.load_cert_chain(self.certificate, self.private_key)
-            except ssl.SSLError as error:
-                raise ValueError(
-                    f"--tls-cert and --tls-key must be a PEM certificate and its key: {error}"
-                ) from None
+            self.tls()
         elif self.private_key is not None:
             raise ValueError("--tls-key needs --tls-cert.")
         elif not (is_loopback(self.host) or self.behind_proxy):
@@ -34,6 +28,19 @@ class Exposure:
                 f"{self.host!r} is beyond loopback, where tokens need TLS. Give --tls-cert and "
                 "--tls-key, or --behind-proxy if a proxy in front of this server provides TLS."
             )
+
+    def tls(self) -> ssl.SSLContext | None:
+        """The server's side of TLS, if it has a certificate."""
+        if self.certificate is None:
+            return None
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(self.certificate, self.private_key)
+        except ssl.SSLError as error:
+            raise ValueError(
+                f"--tls-cert and --tls-key must be a PEM certificate and its key: {error}"
+            ) from None
+        return context
 
     def bind(self) -> socket.socket:
         """Claim the address. Connections are refused until the server listens."""

@@ -1,91 +1,101 @@
-"""The server's work on one request, apart from HTTP: check it, answer it, charge for it."""
+"""A collection's work on one request, apart from HTTP: check it, and answer it."""
 
 import hashlib
-import hmac
-from functools import partial
+import threading
+from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from splinterjax.keys import secret_key
-from splinterjax.schemes.messages import (
-    Limits,
-)
+from splinterjax.schemes.messages import Limits, Request, size_of
 from splinterjax.schemes.protocol import Server
-from splinterjax.service.catalogue import REQUESTS, Catalogue, Plan
-from splinterjax.service.state import State, Token
-from splinterjax.service.wire import decode, encode
+from splinterjax.service.catalogue import HOLDINGS, REQUESTS, Catalogue, Plan
+from splinterjax.service.state import State
+from splinterjax.service.tables import LiveTable
+from splinterjax.service.wire import decode, encode, tag_of
+
+_SMALL_BYTES = 2**22
+_SMALL_SLOTS = 64
 
 
 class Order(NamedTuple):
     """A request that passed every check. `digest` names its body and the data that answers it."""
 
-    request: Any
+    request: Request
     plan: Plan
     digest: bytes
-
-
-def derive(state: State, purpose: str, data: bytes = b"") -> bytes:
-    """32 secret bytes that are fixed by the stored server key, a purpose and some data."""
-    return hmac.digest(state.server_key(), purpose.encode() + b"\0" + data, "sha256")
-
-
-def _fingerprint(server: Server) -> bytes:
-    digest = hashlib.sha256(encode(server.info))
-    for leaf in jax.tree.leaves(server):
-        digest.update(np.ascontiguousarray(leaf).data)
-    return digest.digest()
+    is_small: bool
 
 
 class Holdings:
-    """Local servers behind one ledger. Each token has `budget` slots; None sets no bound."""
+    """The servers of one collection at one moment. Each request is answered from one of these."""
 
     def __init__(
-        self,
-        state: State,
-        budget: int | None,
-        limits: Limits,
-        *,
-        database: Server | None = None,
-        items: Server | None = None,
-        item_set: Server | None = None,
-        inverter: Server | None = None,
+        self, state: State, servers: dict[str, Server], catalogue: Catalogue, version: int
     ) -> None:
-        self.state, self.budget = state, budget
-        given = {"database": database, "items": items, "item_set": item_set, "inverter": inverter}
-        self._servers = {name: server for name, server in given.items() if server is not None}
-        self._fingerprints = {name: _fingerprint(each) for name, each in self._servers.items()}
-        # Keyed, since clients see it: a plain hash would let them test a guess at the records.
-        edition = derive(state, "edition", b"".join(self._fingerprints.values())).hex()[:32]
-        infos: Any = {name: server and server.info for name, server in given.items()}
-        self.catalogue = Catalogue(**infos, limits=limits, edition=edition)
+        self._state, self.servers, self.catalogue, self.version = state, servers, catalogue, version
+        self.description = encode(catalogue)
+        self.tag = tag_of(self.description)
 
     def read(self, body: bytes) -> Order:
         """Check a request. Nothing is allocated beyond a copy of `body`."""
         request = decode(body, REQUESTS)
         plan = self.catalogue.plan(request)
-        # Once the data changes, an old body gets a new answer, which must be paid for.
-        digest = hashlib.sha256(self._fingerprints[plan.holding])
+        # A body is answered for the records that it knew of, so a change gives it nothing new.
+        digest = hashlib.sha256(self.catalogue.edition.encode())
         digest.update(body)
-        return Order(request, plan, digest.digest())
+        info = self.catalogue.info(plan.holding)
+        single = max(size_of((each, info.reply_like(each))) for each in info.examples())
+        is_light = size_of((request, plan.reply)) <= max(_SMALL_BYTES, 2 * single)
+        return Order(request, plan, digest.digest(), is_light and request.slots <= _SMALL_SLOTS)
 
-    def answer(self, token: Token, order: Order) -> tuple[bytes, int]:
-        """The reply, and the slots that were durably charged for it."""
-        if self.budget is None:
-            return self._reply(order), 0
-        bill = token, order.digest, order.plan.slots, self.budget
-        # Asked first so that a spent token gets no work, and charged last so that a fault is free.
-        self.state.price(*bill)
-        return self._reply(order), self.state.charge(*bill)
+    def answer(self, order: Order, gone: threading.Event) -> bytes:
+        """The reply. Its work stops at the next piece once the client has `gone`."""
+        key = secret_key(self._state.derive("reply", order.digest))
 
-    def _reply(self, order: Order) -> bytes:
-        key = secret_key(derive(self.state, "reply", order.digest))
-        server = self._servers[order.plan.holding]
-        return encode(order.request.answer_padded(partial(server.respond, key), order.plan.reply))
+        def respond(piece: Request) -> Any:
+            if gone.is_set():
+                raise CancelledError
+            return self.servers[order.plan.holding].respond(key, piece)
+
+        return encode(order.request.answer_padded(respond, order.plan.reply))
 
     def warm_up(self) -> None:
         """Compile the answer to one query of each kind, and fail now if it is past the limits."""
-        for like in (each for server in self._servers.values() for each in server.info.examples()):
+        for like in (each for info in self.catalogue.infos for each in info.examples()):
             ones = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), like)
-            self._reply(self.read(encode(ones)))
+            self.answer(self.read(encode(ones)), threading.Event())
+
+
+class Collection:
+    """A table that may change, and `fixed` servers beside it, under one name."""
+
+    def __init__(
+        self, state: State, limits: Limits, table: LiveTable | None, fixed: dict[str, Server]
+    ) -> None:
+        self._state, self._limits, self.table, self._fixed = state, limits, table, fixed
+        parts = [encode(server.info) for server in fixed.values()]
+        parts += [table.row.lineage.encode()] if table else []
+        self._edition = state.derive("edition", b"".join(parts)).hex()[:32]
+        self.holdings = self._present()
+
+    def _present(self) -> Holdings:
+        number, database, items = self.table.version if self.table else (0, None, None)
+        given: dict[str, Any] = {"database": database, "items": items, **self._fixed}
+        servers = {name: server for name, server in given.items() if server is not None}
+        infos: Any = {name: servers[name].info if name in servers else None for name in HOLDINGS}
+        has_ids = bool(self.table and self.table.row.form.id_column)
+        catalogue = Catalogue(**infos, limits=self._limits, edition=self._edition, has_ids=has_ids)
+        return Holdings(self._state, servers, catalogue, number)
+
+    def latest(self) -> int:
+        """The number of the newest version that the owner has made."""
+        return self.table.latest() if self.table else 0
+
+    def catch_up(self, version: int) -> None:
+        """Make `holdings` at least as new as `version`. One thread at a time may call this."""
+        if self.table and self.holdings.version < version:
+            self.table.catch_up()
+            self.holdings = self._present()

@@ -1,22 +1,30 @@
 """What outlives a server, in one SQLite file: its key, its tokens, and what each has spent."""
 
 import contextlib
+import errno
 import hashlib
+import hmac
+import os
 import re
 import secrets
 import sqlite3
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from filelock import FileLock
+
+# What a budget counts apart: fetched items, and every other kind of request.
+ACCOUNTS = ("queries", "items")
 
 _FILE = "state.sqlite"
-_FORMAT_VERSION = 1
-_SCHEMA = f"""
-    PRAGMA journal_mode = WAL;
-    PRAGMA user_version = {_FORMAT_VERSION};
-    CREATE TABLE IF NOT EXISTS server (id INTEGER PRIMARY KEY, key BLOB NOT NULL);
-    CREATE TABLE IF NOT EXISTS tokens (
+_MOST_SLOTS = 2**53
+# Step n leads from format n to the next. A new folder takes every step.
+_STEPS = (
+    """
+    CREATE TABLE server (id INTEGER PRIMARY KEY, key BLOB NOT NULL);
+    CREATE TABLE tokens (
         id INTEGER PRIMARY KEY,
         name TEXT NOT NULL,
         hash BLOB NOT NULL UNIQUE,
@@ -24,12 +32,47 @@ _SCHEMA = f"""
         spent INTEGER NOT NULL DEFAULT 0,
         revoked INTEGER NOT NULL DEFAULT 0
     );
-    CREATE UNIQUE INDEX IF NOT EXISTS names ON tokens (name) WHERE NOT revoked;
-    CREATE TABLE IF NOT EXISTS charges (
+    CREATE UNIQUE INDEX names ON tokens (name) WHERE NOT revoked;
+    CREATE TABLE charges (
         token INTEGER REFERENCES tokens, request BLOB, PRIMARY KEY (token, request)
     ) WITHOUT ROWID;
-"""
-_TOKENS = "SELECT id, name, created, spent, revoked FROM tokens"
+    """,
+    """
+    CREATE TABLE accounts (
+        token INTEGER REFERENCES tokens,
+        account TEXT,
+        spent INTEGER NOT NULL DEFAULT 0,
+        budget INTEGER,
+        extra INTEGER NOT NULL DEFAULT 0,
+        PRIMARY KEY (token, account)
+    ) WITHOUT ROWID;
+    -- Format 1 had one count, and any of it may have gone on either.
+    INSERT INTO accounts (token, account, spent) SELECT id, 'queries', spent FROM tokens;
+    INSERT INTO accounts (token, account, spent) SELECT id, 'items', spent FROM tokens;
+    ALTER TABLE tokens DROP COLUMN spent;
+    CREATE TABLE tables (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        name TEXT NOT NULL UNIQUE,
+        lineage TEXT NOT NULL,
+        source BLOB NOT NULL,
+        form BLOB NOT NULL,
+        count INTEGER NOT NULL,
+        room INTEGER NOT NULL,
+        version INTEGER NOT NULL DEFAULT 0,
+        saved INTEGER NOT NULL DEFAULT 0
+    );
+    CREATE TABLE ids (
+        owner INTEGER, id TEXT, position INTEGER NOT NULL, PRIMARY KEY (owner, id)
+    ) WITHOUT ROWID;
+    CREATE TABLE changes (
+        owner INTEGER, version INTEGER, change BLOB NOT NULL, PRIMARY KEY (owner, version)
+    );
+    """,
+)
+# A charge is on the disk before its reply leaves, even if the power then fails. macOS syncs only
+# with fullfsync. What is deleted, such as a removed record, is overwritten.
+_SETTINGS = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;"
+_TOKENS = "SELECT id, name, created, revoked FROM tokens"
 
 
 class Token(NamedTuple):
@@ -38,103 +81,170 @@ class Token(NamedTuple):
     id: int
     name: str
     created: str
-    spent: int
     revoked: int
+
+
+class Account(NamedTuple):
+    """One count of one token: its own budget, if it has one, and the `extra` slots of top-ups."""
+
+    spent: int
+    budget: int | None
+    extra: int
+
+    def left(self, usual: int) -> int:
+        """The slots that remain, on a server that gives other tokens the `usual` budget."""
+        return max((usual if self.budget is None else self.budget) + self.extra - self.spent, 0)
+
+
+class Bill(NamedTuple):
+    """What a request costs, and the server's budget for a token that has none of its own."""
+
+    token: Token
+    request: bytes
+    account: str
+    slots: int
+    usual: int
 
 
 def _hash(token: str) -> bytes:
     # With 256 random bits in a token, a slow hash would add nothing.
-    return hashlib.sha256(token.encode()).digest()
+    return hashlib.sha256(token.encode(errors="replace")).digest()
+
+
+def require_slots(slots: Any, name: str) -> None:
+    """Refuse what is no number of slots."""
+    if not (isinstance(slots, int) and 0 <= slots < _MOST_SLOTS):
+        raise ValueError(f"`{name}` must be a whole number from 0 to 2⁵³, not {slots!r}.")
 
 
 class State:
-    """A state folder. Any number of threads and processes may use one at once."""
+    """A state folder. Any number of threads and processes on one machine may use it at once."""
 
-    def __init__(self, folder: Path, create: bool = True) -> None:
-        self._path, self._local = folder / _FILE, threading.local()
-        if not self._path.exists():
-            if not create:
-                raise FileNotFoundError(f"{folder} is not the state folder of any server.")
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            # SQLite gives its journal the same permissions.
-            self._path.touch(0o600)
-        try:
-            if self._sql.execute("PRAGMA user_version").fetchone()[0] > _FORMAT_VERSION:
+    def __init__(self, folder: str | os.PathLike[str], create: bool = True) -> None:
+        self.folder = Path(folder).absolute()
+        self._path, self._local = self.folder / _FILE, threading.local()
+        if not (create or self._path.exists()):
+            raise FileNotFoundError(f"{folder} is not the state folder of any server.")
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        # SQLite does not wait for another process while it turns its write-ahead log on.
+        with self.lock("state"), self._connection() as sql:
+            if (version := sql.execute("PRAGMA user_version").fetchone()[0]) > len(_STEPS):
                 raise OSError(f"{self._path} is from a later version; upgrade splinterjax.")
-            self._sql.executescript(_SCHEMA)
-            self._sql.execute(
-                "INSERT OR IGNORE INTO server VALUES (1, ?)", [secrets.token_bytes(32)]
-            )
-        except sqlite3.Error as error:
-            raise OSError(f"Cannot use {self._path}: {error}.") from None
+            if version < len(_STEPS):
+                # SQLite gives its log the same permissions.
+                self._path.chmod(0o600)
+                sql.executescript(
+                    f"PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {''.join(_STEPS[version:])}"
+                    f"INSERT OR IGNORE INTO server VALUES (1, x'{secrets.token_hex(32)}');"
+                    f"PRAGMA user_version = {len(_STEPS)}; COMMIT;"
+                )
+            self._key = sql.execute("SELECT key FROM server").fetchall()[0][0]
 
-    @property
-    def _sql(self) -> sqlite3.Connection:
-        if not hasattr(self._local, "sql"):
-            self._local.sql = sqlite3.connect(self._path, timeout=30, isolation_level=None)
-            # A charge is on the disk before its reply leaves, even if the power then fails.
-            self._local.sql.execute("PRAGMA synchronous = FULL")
-        return self._local.sql
+    def lock(self, name: str) -> FileLock:
+        """A lock among all who use the folder."""
+        return FileLock(self.folder / f"{name}.lock", mode=0o600)
 
     @contextlib.contextmanager
-    def _transaction(self) -> Iterator[None]:
-        self._sql.execute("BEGIN IMMEDIATE")
-        with self._sql:
-            yield
+    def _connection(self) -> Iterator[sqlite3.Connection]:
+        try:
+            if not hasattr(self._local, "sql"):
+                sql = sqlite3.connect(self._path, timeout=30, isolation_level=None)
+                self._local.sql = sql.executescript(_SETTINGS).connection
+            yield self._local.sql
+        except sqlite3.Error as error:
+            raise OSError(errno.EIO, f"Cannot use it: {error}", str(self._path)) from None
 
-    def server_key(self) -> bytes:
-        """The 32 bytes from which all of the server's randomness comes."""
-        return self._sql.execute("SELECT key FROM server").fetchone()[0]
+    def read(self, query: str, *values: Any) -> list[Any]:
+        """The rows of one query."""
+        with self._connection() as sql:
+            return sql.execute(query, values).fetchall()
 
-    def create_token(self, name: str) -> str:
-        """A new token. Only its hash is kept, so it cannot be shown again."""
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        """Changes that are made durably and together, or not at all."""
+        with self._connection() as sql, sql:
+            yield sql.execute("BEGIN IMMEDIATE").connection
+
+    def derive(self, purpose: str, data: bytes = b"") -> bytes:
+        """32 secret bytes that are fixed by the stored server key, a purpose and some data."""
+        return hmac.digest(self._key, purpose.encode() + b"\0" + data, "sha256")
+
+    def create_token(
+        self, name: str, budget: int | None = None, item_budget: int | None = None
+    ) -> str:
+        """A new token. A budget that is not given is the server's."""
         if not re.fullmatch(r"\w[\w.@+-]{0,63}", name):
             raise ValueError("A token's name is 1 to 64 letters, digits and . @ + - _ signs.")
-        token = "sj_" + secrets.token_urlsafe(32)
-        try:
-            self._sql.execute("INSERT INTO tokens (name, hash) VALUES (?, ?)", [name, _hash(token)])
-        except sqlite3.IntegrityError:
-            raise ValueError(f"A token named {name!r} exists. Revoke it first.") from None
+        require_slots(budget or 0, "budget")
+        require_slots(item_budget or 0, "item_budget")
+        token = f"sj_{secrets.token_urlsafe(32)}"
+        with self.transaction() as sql:
+            if self.read(f"{_TOKENS} WHERE name = ? AND NOT revoked", name):
+                raise ValueError(f"A token named {name!r} exists. Revoke it, or choose another.")
+            made = sql.execute(
+                "INSERT INTO tokens (name, hash) VALUES (?, ?)", [name, _hash(token)]
+            )
+            sql.executemany(
+                "INSERT INTO accounts (token, account, budget) VALUES (?, ?, ?)",
+                zip([made.lastrowid] * 2, ACCOUNTS, (budget, item_budget), strict=True),
+            )
         return token
 
-    def revoke_token(self, name: str) -> None:
-        """End a token, at once for running servers too."""
-        update = "UPDATE tokens SET revoked = 1 WHERE name = ? AND NOT revoked"
-        if not self._sql.execute(update, [name]).rowcount:
+    def _named(self, name: str) -> int:
+        if not (rows := self.read(f"{_TOKENS} WHERE name = ? AND NOT revoked", name)):
             raise ValueError(f"No valid token is named {name!r}.")
+        return rows[0][0]
+
+    def revoke_token(self, name: str) -> None:
+        """End the valid token of this name."""
+        with self.transaction() as sql:
+            sql.execute("UPDATE tokens SET revoked = 1 WHERE id = ?", [self._named(name)])
+
+    def top_up(self, name: str, queries: int = 0, items: int = 0) -> None:
+        """Give the valid token of this name more slots, beyond its budget."""
+        update = "UPDATE accounts SET extra = extra + ? WHERE token = ? AND account = ?"
+        with self.transaction() as sql:
+            for account, slots in zip(ACCOUNTS, (queries, items), strict=True):
+                require_slots(slots, account)
+                sql.execute(update, [slots, self._named(name), account])
 
     def tokens(self) -> list[Token]:
         """Every token ever made, oldest first."""
-        return [Token(*row) for row in self._sql.execute(f"{_TOKENS} ORDER BY id")]
+        return [Token(*row) for row in self.read(f"{_TOKENS} ORDER BY id")]
 
     def find_token(self, token: str) -> Token | None:
         """The valid token with this text, if any."""
-        rows = self._sql.execute(f"{_TOKENS} WHERE hash = ? AND NOT revoked", [_hash(token)])
-        return next((Token(*row) for row in rows.fetchall()), None)
+        rows = self.read(f"{_TOKENS} WHERE hash = ? AND NOT revoked", _hash(token))
+        return Token(*rows[0]) if rows else None
 
-    def price(self, token: Token, request: bytes, slots: int, budget: int) -> int:
-        """What `request` costs: nothing if it was paid for. `PermissionError` if it cannot be."""
-        spent, revoked, paid = self._sql.execute(
-            "SELECT spent, revoked, EXISTS (SELECT 1 FROM charges WHERE token = id AND request = ?)"
-            " FROM tokens WHERE id = ?",
-            [request, token.id],
-        ).fetchall()[0]
-        if revoked:
+    def account(self, token: Token, account: str) -> Account:
+        """One of the token's `ACCOUNTS`."""
+        query = "SELECT spent, budget, extra FROM accounts WHERE token = ? AND account = ?"
+        return Account(*self.read(query, token.id, account)[0])
+
+    def price(self, bill: Bill) -> int:
+        """What a request costs: nothing if it was paid for. `PermissionError` if it cannot be."""
+        token = bill.token
+        if self.read("SELECT 1 FROM tokens WHERE id = ? AND revoked", token.id):
             raise PermissionError("The token was revoked.")
-        if paid or not slots:
+        # Read first, so that a twin request that is charged in between counts as paid.
+        left = self.account(token, bill.account).left(bill.usual)
+        if self.read(
+            "SELECT 1 FROM charges WHERE token = ? AND request = ?", token.id, bill.request
+        ):
             return 0
-        if spent + slots > budget:
+        if bill.slots > left:
             raise PermissionError(
-                f"The token's budget has {max(budget - spent, 0):,} of {budget:,} slots left, "
-                f"and this request needs {slots:,}."
+                f"The token's budget for {bill.account} has {left:,} slots left, "
+                f"and this request needs {bill.slots:,}."
             )
-        return slots
+        return bill.slots
 
-    def charge(self, token: Token, request: bytes, slots: int, budget: int) -> int:
+    def charge(self, bill: Bill) -> int:
         """Durably take the `price`, which is returned."""
-        with self._transaction():
-            if price := self.price(token, request, slots, budget):
-                self._sql.execute("INSERT INTO charges VALUES (?, ?)", [token.id, request])
-                update = "UPDATE tokens SET spent = spent + ? WHERE id = ?"
-                self._sql.execute(update, [price, token.id])
+        with self.transaction() as sql:
+            if price := self.price(bill):
+                sql.execute("INSERT INTO charges VALUES (?, ?)", [bill.token.id, bill.request])
+                update = "UPDATE accounts SET spent = spent + ? WHERE token = ? AND account = ?"
+                sql.execute(update, [price, bill.token.id, bill.account])
         return price

@@ -1,30 +1,37 @@
 """Bounded HTTP exchanges with one server, and its refusals as Python errors.
 
-`http.client` follows no redirect, uses no proxy and inflates nothing, so the token goes to one
-address and a reply is no larger than it looks.
+No redirect is followed, no proxy is used and nothing is inflated, so the token goes to one address
+and a reply is no larger than it looks.
 """
 
-import contextlib
-import http.client
-import io
 import ipaddress
-import json
 import os
 import random
 import re
-import socket
 import ssl
+import threading
 import time
 import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
-from splinterjax.service.wire import MEDIA_TYPE
+import msgspec
+
+from splinterjax.schemes.messages import OutdatedError
+from splinterjax.service.wire import MEDIA_TYPE, pieces_of
 
 _BUSY = (429, 503)
-_ERROR_FOR = {401: PermissionError, 403: PermissionError, 408: TimeoutError}
+_ERROR_FOR = {401: PermissionError, 403: PermissionError, 408: TimeoutError, 409: OutdatedError}
 _MOST_REFUSAL_BYTES = 4096
-_MOST_HEADER_BYTES = 2**16
+# How long a server that has answered before may be away, as it is during a restart.
+_OUTAGE_SECONDS = 30.0
+
+
+class _Refusal(msgspec.Struct):
+    detail: str
 
 
 def is_loopback(host: str) -> bool:
@@ -57,39 +64,18 @@ def _trusting(ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext:
         raise OSError(f"Cannot read a PEM certificate from {ca_file}: {error}") from None
 
 
-class _Bounded(io.RawIOBase):
-    """A socket's reader that ends after `most` bytes, and that no trickle keeps past `deadline`."""
+def _before(deadline: float, call: Callable[[], Any]) -> Any:
+    """`call()`, or `TimeoutError`. httpx bounds only each read, which a trickle would outlast."""
+    result: Future[Any] = Future()
 
-    def __init__(self, sock: socket.socket, deadline: float, most: int) -> None:
-        self._socket, self._deadline, self._left = sock, deadline, most
-        self._file = sock.makefile("rb", buffering=0)
+    def run() -> None:
+        try:
+            result.set_result(call())
+        except Exception as error:
+            result.set_exception(error)
 
-    def makefile(self, mode: str) -> io.BufferedReader:
-        return io.BufferedReader(self)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int | None:
-        self._socket.settimeout(_time_left(self._deadline))
-        count = self._file.readinto(buffer) if self._left > 0 else 0
-        self._left -= count or 0
-        return count
-
-    def close(self) -> None:
-        self._file.close()
-        super().close()
-
-
-def _time_left(deadline: float) -> float:
-    if (left := deadline - time.monotonic()) <= 0:
-        raise TimeoutError
-    return left
-
-
-def _close_all(connections: list[http.client.HTTPConnection]) -> None:
-    while connections:
-        connections.pop().close()
+    threading.Thread(target=run, daemon=True).start()
+    return result.result(deadline - time.monotonic())
 
 
 class Transport:
@@ -98,87 +84,105 @@ class Transport:
     def __init__(
         self, url: str, token: str, timeout: float, ca_file: str | os.PathLike[str] | None
     ) -> None:
-        self._parts, self._timeout = parse_url(url), timeout
-        self.url = url.rstrip("/")
+        import httpx  # `import splinterjax` loads no web stack.
+
+        is_plain = parse_url(url).scheme == "http"
+        self.url, self._timeout, self._has_answered = url.rstrip("/"), timeout, False
         if not (isinstance(token, str) and re.fullmatch(r"[\w-]+", token.strip(), re.ASCII)):
             raise ValueError("`token` must be the text that `splinterjax token create` printed.")
-        self._headers = {"Authorization": f"Bearer {token.strip()}", "Content-Type": MEDIA_TYPE}
-        self._tls = _trusting(ca_file) if self._parts.scheme == "https" else None
-        self._idle: list[http.client.HTTPConnection] = []
-        weakref.finalize(self, _close_all, self._idle)
+        self._client = httpx.Client(
+            headers={"Authorization": f"Bearer {token.strip()}", "Accept-Encoding": "identity"},
+            # Plain HTTP trusts nobody, which saves reading the system's authorities.
+            verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if is_plain else _trusting(ca_file),
+            trust_env=False,
+            follow_redirects=False,
+        )
+        weakref.finalize(self, self._client.close)
 
-    def exchange(self, path: str, most: int, body: bytes | None = None, edition: str = "") -> bytes:
-        """GET `path`, or POST `body` to it, and return a reply of at most `most` bytes.
-
-        Repeating a request costs nothing, so one that meets a busy server is sent again.
-        """
-        headers = self._headers | ({"If-Match": f'"{edition}"'} if edition else {})
-        deadline, pause = time.monotonic() + self._timeout, 0.02
-        while True:
-            status, reply = self._send(path, headers, body, most, deadline)
-            if status == 200:
-                return reply
-            if status not in _BUSY or time.monotonic() + 2 * pause > deadline:
-                raise self._refusal(status, reply)
-            time.sleep(random.uniform(pause / 2, pause))
-            pause = min(2 * pause, 2.0)
-
-    def _send(self, *request: Any) -> tuple[int, bytes]:
-        try:
-            # The server may have closed an idle connection, or there may be none.
-            with contextlib.suppress(IndexError, ConnectionError, ssl.SSLError):
-                return self._send_on(self._idle.pop(), *request)
-            return self._send_on(self._connection(), *request)
-        except TimeoutError:
-            raise TimeoutError(
-                f"{self.url} gave no complete answer in {self._timeout:g} s. Raise the timeout."
-            ) from None
-        except (OSError, http.client.HTTPException) as error:
-            cause = _printable(f"{type(error).__name__}: {error}")
-            raise ConnectionError(f"The connection to {self.url} failed. {cause}") from None
-
-    def _connection(self) -> http.client.HTTPConnection:
-        if self._tls is None:
-            return http.client.HTTPConnection(self._parts.netloc)
-        return http.client.HTTPSConnection(self._parts.netloc, context=self._tls)
-
-    def _send_on(
+    def exchange(
         self,
-        connection: Any,
         path: str,
+        most: int,
+        collection: str = "",
+        headers: dict[str, str] | None = None,
+        body: bytes | None = None,
+    ) -> bytes:
+        """GET `path`, or POST `body` to it. The reply has at most `most` bytes, and none for 304.
+
+        Repeating a request costs nothing, so it is sent again if the server is busy or restarting.
+        """
+        deadline, pause = time.monotonic() + self._timeout, 0.02
+        outage_ends = None
+        send = partial(self._send, path, most, collection, headers or {}, body, deadline)
+        while True:
+            try:
+                status, reply = _before(deadline, send)
+            except TimeoutError:
+                raise TimeoutError(
+                    f"{self.url} gave no complete answer in {self._timeout:g} s. Raise the timeout."
+                ) from None
+            except ConnectionError as error:
+                outage_ends = outage_ends or time.monotonic() + _OUTAGE_SECONDS
+                failure: Exception = error
+                may_pass = self._has_answered and time.monotonic() < outage_ends
+            else:
+                if status in (200, 304):
+                    self._has_answered = True
+                    return reply
+                failure, may_pass = self._refusal(status, reply), status in _BUSY
+            if not may_pass or time.monotonic() + 2 * pause > deadline:
+                raise failure
+            time.sleep(random.uniform(pause / 2, pause))
+            pause = min(2 * pause, 1.0)
+
+    def _send(
+        self,
+        path: str,
+        most: int,
+        collection: str,
         headers: dict[str, str],
         body: bytes | None,
-        most: int,
         deadline: float,
     ) -> tuple[int, bytes]:
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(connection.close)
-            connection.timeout = _time_left(deadline)
-            if connection.sock is not None:
-                connection.sock.settimeout(connection.timeout)
-            connection.response_class = lambda sock, method: http.client.HTTPResponse(
-                _Bounded(sock, deadline, 2 * most + _MOST_HEADER_BYTES),  # type: ignore[arg-type]
-                method=method,
-            )
-            method = "GET" if body is None else "POST"
-            connection.request(method, self._parts.path.rstrip("/") + path, body, headers)
-            with connection.getresponse() as response:
-                limit = most if response.status == 200 else _MOST_REFUSAL_BYTES
-                reply = response.read(limit + 1) if (response.length or 0) <= limit else None
-                if reply is None or len(reply) > limit:
-                    if response.status != 200:
-                        return response.status, b""
+        import httpx
+
+        if body is not None:
+            headers = headers | {"Content-Type": MEDIA_TYPE, "Content-Length": str(len(body))}
+        try:
+            with self._client.stream(
+                "GET" if body is None else "POST",
+                self.url + path,
+                params={"collection": collection} if collection else None,
+                headers=headers,
+                content=None if body is None else pieces_of(body),
+                timeout=max(deadline - time.monotonic(), 1e-3),
+            ) as response:
+                return response.status_code, self._read(response, most, deadline)
+        except httpx.TimeoutException:
+            raise TimeoutError from None
+        except httpx.TransportError as error:
+            cause = _printable(f"{type(error).__name__}: {error}")
+            raise ConnectionError(f"The connection to {self.url} failed. {cause}") from None
+        except httpx.InvalidURL as error:
+            raise ValueError(f"`url` is not valid. {error}") from None
+
+    def _read(self, response: Any, most: int, deadline: float) -> bytes:
+        is_answer = response.status_code == 200
+        pieces, left = [], most if is_answer else _MOST_REFUSAL_BYTES
+        for piece in response.iter_raw():
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            if (left := left - len(piece)) < 0:
+                if is_answer:
                     raise ValueError(f"The reply from {self.url} is over {most:,} bytes: too long.")
-                if response.length:
-                    raise http.client.IncompleteRead(reply, response.length)
-            on_failure.pop_all()
-        self._idle.append(connection)
-        return response.status, reply
+                break
+            pieces.append(piece)
+        return b"".join(pieces)
 
     def _refusal(self, status: int, reply: bytes) -> Exception:
         try:
-            cause = _printable(str(json.loads(reply)["detail"]))
-        except (ValueError, TypeError, KeyError, RecursionError):
+            cause = _printable(msgspec.json.decode(reply, type=_Refusal).detail)
+        except (ValueError, RecursionError):
             cause = "It gave no reason. Is it a splinterjax server?"
         is_ours = 400 <= status < 500 and status not in _BUSY
         kind = _ERROR_FOR.get(status, ValueError if is_ours else ConnectionError)

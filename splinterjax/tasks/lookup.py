@@ -8,12 +8,11 @@ from jax import Array
 
 from splinterjax.keys import secret_key
 from splinterjax.schemes import oprf
-from splinterjax.schemes.entries import places_in, read_rows, splint_rows
+from splinterjax.schemes.entries import STRAY, places_in, read_rows, splint_rows
 from splinterjax.schemes.lookup import Elements, LookupInfo, RowsRequest, receipt_for
 from splinterjax.schemes.messages import require_like
 from splinterjax.schemes.protocol import Server, ask, limits_of
 
-_STRAY = "The reply is damaged, or answers other splinters than were sent."
 _SCALAR_ENTROPY = 64
 
 
@@ -26,7 +25,7 @@ def _ask(key: Array, server: Server, info: LookupInfo, request: Elements | RowsR
 def _ask_bytes(key: Array, server: Server, info: LookupInfo, request: Any) -> np.ndarray:
     reply = _ask(key, server, info, request)
     if reply.receipt != receipt_for(request, reply.data):
-        raise ValueError(_STRAY)
+        raise ValueError(STRAY)
     return np.asarray(reply.data)
 
 
@@ -69,11 +68,8 @@ def _fetch_rows(
     rows: dict[int, bytes] = {}
     for part in grid.slices(len(homes), limits):
         key = secret_key(hashlib.sha256(seed + part.start.to_bytes(8)).digest())
-        wanted = homes[part.start : part.stop].astype(np.uint32)
-        splinters, secret = splint_rows(key, grid, wanted)
+        wanted = homes[part.start : part.stop]
+        splinters, secrets = splint_rows(key, grid, wanted)
         reply = _ask(key, server, info, info.rows(splinters))
-        words, stray = read_rows(grid, splinters.seed, secret, reply)
-        if stray:
-            raise ValueError(_STRAY)
-        rows |= zip(wanted.tolist(), map(np.ndarray.tobytes, np.asarray(words, "<i2")), strict=True)
+        rows |= zip(wanted.tolist(), read_rows(grid, splinters.seed, secrets, reply), strict=True)
     return rows

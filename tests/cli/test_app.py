@@ -41,9 +41,9 @@ def test_ctrl_c_ends_a_command_even_where_exceptions_are_ignored(tmp_path):
 
 def test_a_missing_extra_is_named(tmp_path):
     options = "--inverter", "--public", "--port", "0", "--state", tmp_path
-    result = run("sys.modules['uvicorn'] = None", "serve", *options)
+    result = run("sys.modules['aiohttp'] = None", "serve", *options)
     assert result.returncode == 2
-    assert result.stderr.endswith("uvicorn, from an extra: pip install 'splinterjax[serve]'\n")
+    assert result.stderr.endswith("aiohttp, from an extra: pip install 'splinterjax[serve]'\n")
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux")

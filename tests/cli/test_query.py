@@ -1,6 +1,5 @@
 """Each task from files, against a public server with TLS that takes one query at a time."""
 
-import dataclasses
 import json
 import subprocess
 
@@ -51,6 +50,7 @@ def server(folder):
 def run(server, folder, monkeypatch):
     url, token = server
     monkeypatch.chdir(folder)
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder))
     monkeypatch.setenv("SPLINTERJAX_TOKEN", token)
 
     def invoke(line):
@@ -58,7 +58,7 @@ def run(server, folder, monkeypatch):
         command = ["query", task, url, *rest, "--ca-file", "certificate.pem"]
         result = CliRunner().invoke(create_app("query"), command, catch_exceptions=False)
         assert result.exit_code == 0, result.output
-        return result.output
+        return result.stdout
 
     return invoke
 
@@ -119,21 +119,9 @@ def test_bad_input_is_named(run, line, cause):
 
 
 def test_a_job_that_the_budget_cannot_finish_is_not_begun(run, monkeypatch):
-    monkeypatch.setattr(RemoteServer, "remaining", lambda self: 8)
-    with pytest.raises(PermissionError, match="needs 9 slots"):
+    monkeypatch.setattr(RemoteServer, "remaining", lambda self, account: 5)
+    with pytest.raises(PermissionError, match="needs 6 slots for items"):
         run("nearest queries.npy -k 2 --fetch")
-
-
-def test_a_task_that_the_server_lacks_names_the_option(run, monkeypatch):
-    def connect(*arguments, **options):
-        remote = sj.connect(*arguments, **options)
-        remote.catalogue = dataclasses.replace(remote.catalogue, item_set=None, inverter=None)
-        return remote
-
-    monkeypatch.setattr("splinterjax.cli.query.connect", connect)
-    for line, option in [("contains set.npy", "--set"), ("inverse queries.npy", "--inverter")]:
-        with pytest.raises(ValueError, match=f"started without {option}"):
-            run(line)
 
 
 def test_an_unknown_certificate_is_refused(server, folder):

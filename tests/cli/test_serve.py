@@ -13,6 +13,7 @@ from splinterjax.cli.app import create_app
         ("--inverter --public --budget 5", "either"),
         ("--budget 5", "nothing to serve"),
         ("--inverter --budget 5 --noise 1", "need RECORDS"),
+        ("--resume --rebuild --public", "takes the place"),
     ],
 )
 def test_an_unsafe_or_empty_server_does_not_start(tmp_path, options, cause):

@@ -6,12 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from splinterjax.kernels.wide import wide_program
 from splinterjax.schemes import entries
 from splinterjax.schemes.items import seal
 from splinterjax.schemes.lattice import Layout, ring
-from splinterjax.schemes.lattice.client import decrypt, encrypt
+from splinterjax.schemes.lattice.client import phases
 from splinterjax.schemes.lattice.server import answer
-from splinterjax.schemes.lattice.table import RECORD_BITS, make_table
+from splinterjax.schemes.lattice.table import make_table
 
 
 def noise_deviation(chunks):
@@ -28,13 +29,13 @@ def test_the_chance_of_a_wrong_word_is_below_two_to_the_minus_forty():
 
 
 def test_the_largest_words_gather_the_noise_that_the_bound_assumes(key, rng):
-    layout = Layout("items", 2048, 400)
+    layout = (grid := entries.Grid("items", 400, 2048)).layout
     packing = layout.packing(1)
     words = rng.choice(np.int16([-(2**15), 2**15 - 1]), (layout.count, layout.dim))
-    table = make_table("items", words, np.full(layout.count, RECORD_BITS, np.int16))
-    splint = jax.jit(lambda zeros: encrypt(key, layout, zeros))
-    splinters, secret = splint(np.zeros((1, layout.dim), np.int8))
-    noise = jax.jit(decrypt, static_argnums=0)(layout, secret, answer(key, table, splinters))
+    table = make_table("items", words)
+    # No row is selected, so the reply is noise alone.
+    splinters, secrets = entries.splint_rows(key, grid, np.array([-1]))
+    noise = wide_program(phases)(secrets, answer(key, table, splinters), packing=packing)
     measured = np.std(np.asarray(noise, float)) * 2**16
     assert 0.95 < measured / noise_deviation(packing.chunks) < math.sqrt(1.25)
 

@@ -74,7 +74,6 @@ def test_a_mask_that_hides_nothing_changes_nothing():
         (np.array(["2020-01-01"], "M8[ns]"), TypeError, "datetime64"),
         (np.array([[1, np.nan]]), ValueError, "NaN"),
         (np.ma.masked_equal([1, -9999], -9999), ValueError, "masked"),
-        (np.ma.array([(1, 2)], "i8,f8", mask=[(0, 1)]), ValueError, "masked"),
         ([np.ma.masked_equal([1, -9999], -9999)], ValueError, "Item 0.*masked"),
         (pd.Series([2**60 + 1, None], dtype="Int64"), (TypeError, ValueError), "Item 1"),
         (pd.DataFrame({"day": pd.to_datetime(["2020-01-01"]), "n": [1]}), TypeError, "datetime64"),

@@ -1,4 +1,4 @@
-"""Every task against a real server process, beside the same task in this one."""
+"""Every task over HTTP, beside the same task in process."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import splinterjax as sj
-from benchmarks.serving import running
 from splinterjax.schemes.matrix import MatrixSplinters
 from splinterjax.schemes.vectors import VectorSplinters
 
@@ -19,12 +18,12 @@ MATRICES = np.random.default_rng(3).normal(size=(2, 19, 19)) + 9 * np.eye(19)[No
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("server")
-    np.save(records := folder / "records.npy", RECORDS)
-    (items := folder / "items.txt").write_text("\n".join(ITEMS), encoding="utf-8")
-    holds = "--metric", "l2", "--items", items, "--set", items, "--inverter", "--gradients"
-    with running(folder, records, *holds, "--budget", 1000, "--max-batch", 20) as started:
-        yield started
+    database = sj.Database.from_records(RECORDS, "l2", gradients=True)
+    members = sj.ItemSet.from_items(sj.secret_key(), ITEMS)
+    held = [database, sj.ItemTable.from_items(ITEMS), members, sj.Inverter()]
+    state = tmp_path_factory.mktemp("state")
+    with sj.serve({"": held, "layer/0": database}, state, budget=1000, max_batch=20) as running:
+        yield running
 
 
 @pytest.fixture
@@ -50,7 +49,20 @@ def test_padding_is_neither_returned_nor_charged(remote, key):
 def test_retrieval_and_sets_are_exact(remote, key):
     assert sj.retrieve(key, [1, 0, 49], remote) == [ITEMS[i].encode() for i in (1, 0, 49)]
     assert sj.contains(key, ["naïve", "naive", ""], remote).tolist() == [True, False, True]
-    assert remote.remaining() == 1000 - 6
+    assert (remote.remaining(), remote.remaining("items")) == (1000 - 3, 1000 - 3)
+
+
+def test_a_named_collection_stands_in_for_its_local_server(remote, key):
+    layer, local = remote["layer/0"], sj.Database.from_records(RECORDS, "l2", gradients=True)
+    assert (list(remote), layer is remote["layer/0"]) == (["layer/0"], True)
+    assert jax.tree.structure(layer.info) == jax.tree.structure(local.info)
+    for info in (layer.info, remote.info):
+        assert (info.count, info.dim, info.traffic(3)) == (50, 6, local.info.traffic(3))
+    np.testing.assert_allclose(sj.inner_products(key, QUERIES[0], layer), DISTANCES[0], atol=1e-3)
+    with pytest.raises(KeyError, match="layer/0"):
+        remote["layer/1"]
+    with pytest.raises(TypeError, match="ItemTableInfo"):
+        sj.retrieve(key, 0, layer)
 
 
 def test_a_batch_of_float64_inverses_keeps_its_digits(remote, key, x64):
@@ -92,7 +104,7 @@ def test_vmap_sends_a_request_for_each_element(remote, key):
     assert remote.remaining() == 1000 - 3
 
 
-def test_a_traced_request_is_sent_only_when_it_runs(server, remote, key, request):
+def test_a_traced_request_is_sent_only_when_it_runs(remote, key):
     splinters, _ = sj.splint(key, QUERIES[0], remote.info)
 
     @jax.jit
@@ -103,9 +115,17 @@ def test_a_traced_request_is_sent_only_when_it_runs(server, remote, key, request
     assert remote.remaining() == 1000
     assert maybe(True)
     assert remote.remaining() == 999
-    server.state.revoke_token(request.node.name)
-    with pytest.raises(Exception, match="missing, unknown or revoked"):
-        maybe(True).block_until_ready()
+
+
+def test_a_fault_under_jit_gives_nan_and_keeps_its_cause(server, remote, key, request, caplog):
+    scores = jax.jit(lambda query: sj.inner_products(key, query, remote))
+    assert np.isfinite(scores(QUERIES[0])).all()
+    remote.raise_if_failed()
+    server.state.revoke_token(request.node.name[:60])
+    assert np.isnan(scores(QUERIES[1])).all()
+    assert "missing, unknown or revoked" in caplog.text
+    with pytest.raises(PermissionError, match="revoked"):
+        remote.raise_if_failed()
 
 
 def test_a_gradient_that_the_server_cannot_give_is_an_error(remote, key):

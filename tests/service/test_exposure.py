@@ -49,9 +49,9 @@ def test_loopback_and_tls_are_accepted(url):
 def test_only_serving_needs_the_web_stack():
     script = """
 import sys
-import splinterjax
-assert not {"fastapi", "starlette", "uvicorn", "splinterjax.service.transport"} & set(sys.modules)
-sys.modules["uvicorn"] = sys.modules["fastapi"] = None
+import splinterjax.api
+assert not {"aiohttp", "httpx"} & set(sys.modules)
+sys.modules["aiohttp"] = None
 import splinterjax.cli.query, splinterjax.cli.serve
 """
     subprocess.run([sys.executable, "-c", script], check=True)

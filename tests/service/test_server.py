@@ -5,6 +5,7 @@ import dataclasses
 import http.client
 import json
 import re
+import resource
 import socket
 import threading
 import urllib.request
@@ -29,10 +30,10 @@ BUDGET, NOISE = 200, 0.5
 EYE = np.eye(3, dtype=np.float32)
 
 
-def start(folder, *more, records=RECORDS):
+def start(folder, *more, records=RECORDS, **options):
     np.save(path := folder / "records.npy", records)
     limits = "--max-body", 1, "--max-batch", 4, "--max-matrix", 8
-    return running(folder, path, "--budget", BUDGET, "--noise", NOISE, *limits, *more)
+    return running(folder, path, "--budget", BUDGET, "--noise", NOISE, *limits, *more, **options)
 
 
 def splinters(number=0, queries=1, layout=Layout("scores", *RECORDS.shape)):  # noqa: B008
@@ -49,7 +50,8 @@ def body(*arguments, **options):
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     (members := folder / "members.txt").write_text("ada\n")
-    with start(folder, "--set", members, "--inverter") as started:
+    few_files = "sh", "-c", 'ulimit -n 256 && exec "$@"', "sh"
+    with start(folder, "--set", members, "--inverter", prefix=few_files) as started:
         yield started
 
 
@@ -58,11 +60,15 @@ def token(server):
     return server.state.create_token(f"user{len(server.state.tokens())}")
 
 
+def address_of(server):
+    return "127.0.0.1", urlsplit(server.url).port
+
+
 BAD_BODIES = {
     "truncated": (400, body()[:-1]),
     "end within the header": (400, body()[:40]),
     "not safetensors": (400, b'{"queries": [1, 2, 3]}'),
-    "protocol version 7": (400, body().replace(b'version\\": 2', b'version\\": 7')),
+    "protocol version 1.*same release": (400, body().replace(b'version\\":2', b'version\\":1')),
     "not int32": (400, body().replace(b"U32", b"I32")),
     "not float32": (400, body().replace(b"U32", b"F32")),
     "not 'LatticeReply'": (400, encode(LatticeReply(EYE, EYE, EYE))),
@@ -108,6 +114,9 @@ def test_only_health_needs_no_token(server, token):
 
 def test_the_log_holds_no_token_and_no_payload(server, token):
     server.post(token, body().replace(b"scores", b"SECRET"))
+    with socket.create_connection(address_of(server), 30) as sock:
+        sock.sendall(f"GET /\0{token} SECRET\r\n\r\n".encode())
+        assert b" 400 " in sock.recv(100)
     server.post(token, body())
     log = server.log.read_text()
     assert "200 database slots=1 charged=1" in log
@@ -147,13 +156,10 @@ def test_sixteen_clients_never_overspend_one_budget(server, token):
 @contextlib.contextmanager
 def stalled(server, token, count):
     """Requests that the server has admitted, whose bodies do not come."""
-    address = urlsplit(server.url)
     head = f"POST /v1/respond HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {token}\r\n"
     with contextlib.ExitStack() as stack:
         for _ in range(count):
-            sock = stack.enter_context(
-                socket.create_connection((address.hostname, address.port), 30)
-            )
+            sock = stack.enter_context(socket.create_connection(address_of(server), 30))
             sock.sendall(f"{head}Content-Length: 9\r\nExpect: 100-continue\r\n\r\n".encode())
             assert b" 100 " in sock.recv(100)
         yield
@@ -168,6 +174,33 @@ def test_overload_is_refused_and_passes(server, token):
             assert server.post(third, body(1))[0] == 503
     assert sj.connect(server.url, token=token).remaining() == BUDGET
     assert server.spent(third) == 1
+
+
+def test_more_idle_connections_than_files_do_not_stop_it(server, token):
+    logged = server.log.stat().st_size
+    with contextlib.ExitStack() as stack:
+        idle = [
+            stack.enter_context(socket.create_connection(address_of(server), 30))
+            for _ in range(300)
+        ]
+        assert server.post(token, body())[0] == 200
+        assert idle[0].recv(1) == b""
+    assert server.log.stat().st_size < logged + 200
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+def test_a_full_disk_is_named_and_charges_nothing(server, token):
+    remote = sj.connect(server.url, token=token)
+    usual = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (0, usual[1]))
+    try:
+        with pytest.raises(ConnectionError, match=r"507.*state folder.*disk"):
+            remote.respond(None, splinters())
+    finally:
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, usual)
+    assert server.spent(token) == 0
+    remote.respond(None, splinters())
+    assert server.spent(token) == 1
 
 
 def test_charges_and_replies_survive_a_kill_but_not_a_change_of_data(tmp_path):

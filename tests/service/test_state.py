@@ -1,9 +1,16 @@
+import shutil
 import stat
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-from splinterjax.service.state import State
+from splinterjax.service.state import Account, Bill, State
+
+
+def bill(token, request, slots, usual, account="queries"):
+    return Bill(token, request, account, slots, usual)
 
 
 @pytest.fixture
@@ -21,16 +28,16 @@ def test_the_folder_is_private_and_holds_no_token(state, tmp_path):
 
 
 def test_each_folder_keeps_a_key_of_its_own(state, tmp_path):
-    assert State(tmp_path / "state").server_key() == state.server_key()
-    assert State(tmp_path / "other").server_key() != state.server_key()
+    assert State(tmp_path / "state").derive("x") == state.derive("x")
+    assert State(tmp_path / "other").derive("x") != state.derive("x")
 
 
 def test_a_request_is_charged_once_for_each_token(state):
     ada, alan = (state.find_token(state.create_token(name)) for name in ("ada", "alan"))
-    assert [state.charge(token, b"x", 3, 3) for token in (ada, ada, alan)] == [3, 0, 3]
-    with pytest.raises(PermissionError, match="0 of 3 slots left"):
-        state.charge(ada, b"y", 1, 3)
-    assert [token.spent for token in state.tokens()] == [3, 3]
+    assert [state.charge(bill(token, b"x", 3, 3)) for token in (ada, ada, alan)] == [3, 0, 3]
+    with pytest.raises(PermissionError, match="0 slots left"):
+        state.charge(bill(ada, b"y", 1, 3))
+    assert [state.account(token, "queries").spent for token in state.tokens()] == [3, 3]
 
 
 def test_revoking_stops_a_request_under_way_and_frees_the_name(state):
@@ -41,8 +48,8 @@ def test_revoking_stops_a_request_under_way_and_frees_the_name(state):
     state.revoke_token("ada")
     assert state.find_token(text) is None
     with pytest.raises(PermissionError, match="revoked"):
-        state.charge(token, b"x", 1, 5)
-    assert state.find_token(state.create_token("ada")).spent == 0
+        state.charge(bill(token, b"x", 1, 5))
+    assert state.account(state.find_token(state.create_token("ada")), "queries").spent == 0
 
 
 def test_separate_connections_never_overspend(state, tmp_path):
@@ -50,12 +57,12 @@ def test_separate_connections_never_overspend(state, tmp_path):
 
     def spend(number):
         try:
-            return State(tmp_path / "state").charge(token, bytes([number // 2]), 3, 50)
+            return State(tmp_path / "state").charge(bill(token, bytes([number // 2]), 3, 50))
         except PermissionError:
             return 0
 
     with ThreadPoolExecutor(16) as pool:
-        assert sum(pool.map(spend, range(64))) == state.tokens()[0].spent == 48
+        assert sum(pool.map(spend, range(64))) == state.account(token, "queries").spent == 48
 
 
 @pytest.mark.parametrize("name", ["", "two words", "line\n", "[red]", "x" * 65])
@@ -71,6 +78,44 @@ def test_a_damaged_file_is_an_error_and_not_a_fresh_budget(tmp_path):
 
 
 def test_a_state_from_a_later_version_is_refused(tmp_path):
-    State(tmp_path)._sql.execute("PRAGMA user_version = 2")
+    State(tmp_path).read("PRAGMA user_version = 3")
     with pytest.raises(OSError, match="later version"):
         State(tmp_path)
+
+
+def test_each_token_and_account_has_its_own_budget_and_top_ups(state):
+    ada, alan = (state.find_token(state.create_token(*given)) for given in [("ada", 1), ("alan",)])
+    state.charge(bill(ada, b"x", 4, 5, "items"))
+    state.top_up("ada", queries=2)
+    left = [
+        state.account(each, name).left(5) for each in (ada, alan) for name in ("queries", "items")
+    ]
+    assert left == [3, 1, 5, 5]
+    with pytest.raises(PermissionError, match="for items has 1 slots left"):
+        state.charge(bill(ada, b"y", 2, 5, "items"))
+    with pytest.raises(ValueError, match="whole number"):
+        state.top_up("ada", 1, -1)
+    assert state.account(ada, "queries").extra == 2
+
+
+def test_many_can_make_one_folder_at_once(tmp_path):
+    together = threading.Barrier(8)
+
+    def make(number):
+        together.wait()
+        return State(tmp_path / str(number // 8)).derive("x")
+
+    with ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(make, range(40)))) == 5
+
+
+def test_format_1_keeps_its_key_tokens_and_charges(tmp_path):
+    """Release 0.2.0 made the folder. Ada paid 7 slots for b"paid"; Alan paid 2, and was revoked."""
+    shutil.copytree(Path(__file__).with_name("format_1"), folder := tmp_path / "state")
+    key = bytes.fromhex("761e9ba2dffb8c80082398bc42833db37b84aa2847d6cb0890138a12d88a894b")
+    for state in (State(folder), State(folder)):
+        assert state.read("SELECT key FROM server") == [(key,)]
+        ada = state.find_token("sj_a3pUckWcTEPlI0So5bU4q0b9oKdKYtPOxj8q1rqWjSI")
+        assert [(each.name, each.revoked) for each in state.tokens()] == [("ada", 0), ("alan", 1)]
+        assert state.account(ada, "queries") == state.account(ada, "items") == Account(7, None, 0)
+        assert [state.price(bill(ada, request, 7, 100)) for request in (b"paid", b"new")] == [0, 7]

@@ -1,6 +1,7 @@
 """The client against a scripted server on loopback, which misbehaves."""
 
 import contextlib
+import gzip
 import socket
 import threading
 import time
@@ -55,7 +56,7 @@ def script():
 
 
 def test_a_closed_connection_and_a_busy_server_are_tried_again(script, key):
-    remote = script(describing(), http(b"", 503), http(b"", 429), http(REPLY))
+    remote = script(describing(), http(b"", 503), http(REPLY)[:-1], http(b"", 429), http(REPLY))
     np.testing.assert_array_equal(sj.respond(key, remote, REQUEST).large, EYE)
 
 
@@ -65,10 +66,10 @@ def test_a_closed_connection_and_a_busy_server_are_tried_again(script, key):
         (http(encode(MatrixReply(EYE[:1], EYE))), ValueError, r"must be float32\[2, 2\]"),
         (http(encode(MatrixReply(EYE.astype(float), EYE))), ValueError, "not float64"),
         (http(encode(REQUEST)), ValueError, "type MatrixReply"),
-        (http(REPLY.replace(b'version\\": 2', b'version\\": 1')), ValueError, "version 1"),
+        (http(REPLY.replace(b'version\\":2', b'version\\":1')), ValueError, "version 1"),
         (http(REPLY[:-1]), ValueError, "truncated"),
-        (http(REPLY)[:-1], ConnectionError, "IncompleteRead"),
-        (b"HTTP/1.1 200 X\r\nContent-Length: 999999999999\r\n\r\n", ValueError, "too long"),
+        (http(bytes(10**5)), ValueError, "too long"),
+        (http(gzip.compress(REPLY), extra="Content-Encoding: gzip\r\n"), ValueError, "safetensors"),
         (b"HTTP/1.1 200 X\r\n\r\n" + bytes(10**5), ValueError, "too long"),
         (http(b"", 307, "Location: /elsewhere\r\n"), ConnectionError, "307"),
         (http(b"<html>", 404), ValueError, "Is it a splinterjax server"),
@@ -80,6 +81,14 @@ def test_a_wrong_response_is_an_error_that_names_the_cause(script, key, response
     remote = script(describing(), response)
     with pytest.raises(error, match=cause):
         sj.respond(key, remote, REQUEST)
+
+
+def test_a_proxy_in_the_environment_is_not_used(script, monkeypatch):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        assert script(describing()).limits.batch == Limits.batch
 
 
 def test_a_trickle_cannot_outlast_the_timeout(script):
@@ -96,7 +105,7 @@ def test_a_flood_is_cut_short_whatever_its_framing(script, key):
     flood = iter(
         [b"HTTP/1.1 200 X\r\nTransfer-Encoding: chunked\r\n\r\n-1\r\n", *[bytes(2**20)] * 99]
     )
-    remote = script(describing(), flood)
+    remote = script(describing(), flood, http(b"", 500))
     with pytest.raises((ConnectionError, ValueError)):
         sj.respond(key, remote, REQUEST)
     assert len(list(flood)) > 50

@@ -172,7 +172,7 @@ def test_a_reply_must_be_finite_and_of_the_kind_asked_for():
 
 
 def test_slots_count_what_a_reply_answers():
-    assert [CATALOGUE.plan(request).slots for request in SENT] == [2, 0, 0, 1, 10, 2, 3, 0]
+    assert [request.slots for request in SENT] == [2, 0, 0, 1, 10, 2, 3, 0]
 
 
 @pytest.mark.parametrize(

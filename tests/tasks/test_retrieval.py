@@ -47,7 +47,8 @@ def test_rows_are_fetched_in_slices_that_fit_the_limits(key, table):
 
 def test_a_batch_of_rows_fetched_privately(key, table, monkeypatch):
     monkeypatch.setattr(LookupInfo, "downloads", lambda *_: False)
-    assert sj.retrieve(key, [*range(30), 2, 2], table) == [*ITEMS[:30], ITEMS[2], ITEMS[2]]
+    for count in (29, 30):
+        assert sj.retrieve(key, [*range(count), 2], table) == [*ITEMS[:count], ITEMS[2]]
 
 
 def every_entry(key, table):
