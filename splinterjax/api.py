@@ -26,6 +26,7 @@ from splinterjax.stats.divergences import (
 from splinterjax.stats.em import MixtureFit, fit_mixture
 from splinterjax.stats.linalg import logdet
 from splinterjax.stats.mixture import Mixture, random_mixture
+from splinterjax.stats.private import PrivateClasses, fit_private_classes, fit_private_mixture
 from splinterjax.stats.variation import TotalVariation, total_variation
 from splinterjax.tasks.inverse import inverse, solve
 from splinterjax.tasks.nearest import nearest
@@ -43,6 +44,7 @@ __all__ = [
     "Lattice",
     "Mixture",
     "MixtureFit",
+    "PrivateClasses",
     "Server",
     "Statistical",
     "TotalVariation",
@@ -52,6 +54,8 @@ __all__ = [
     "distance_covariance",
     "fit_decoy",
     "fit_mixture",
+    "fit_private_classes",
+    "fit_private_mixture",
     "init_decoy",
     "inner_products",
     "inverse",

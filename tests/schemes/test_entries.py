@@ -1,6 +1,5 @@
 import math
 
-import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,7 +8,7 @@ from hypothesis import strategies as st
 from splinterjax.kernels.wide import wide_program
 from splinterjax.schemes import entries
 from splinterjax.schemes.items import seal
-from splinterjax.schemes.lattice import Layout, ring
+from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.client import phases
 from splinterjax.schemes.lattice.server import answer
 from splinterjax.schemes.lattice.table import make_table
