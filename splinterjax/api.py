@@ -1,6 +1,6 @@
 """The public names, which `splinterjax` gives out as its own."""
 
-from splinterjax.decoys import DecoyRun, DecoyState, fit_decoy, init_decoy, load, save, step_decoy
+from splinterjax.decoys import DecoyRun, DecoyState, Stop, fit_decoy, init_decoy, step_decoy
 from splinterjax.decoys.runs import load_run
 from splinterjax.keys import secret_key
 from splinterjax.schemes.lattice.scheme import Lattice
@@ -28,6 +28,7 @@ from splinterjax.stats.linalg import logdet
 from splinterjax.stats.mixture import Mixture, random_mixture
 from splinterjax.stats.private import PrivateClasses, fit_private_classes, fit_private_mixture
 from splinterjax.stats.variation import TotalVariation, total_variation
+from splinterjax.storage import load, save
 from splinterjax.tasks.inverse import inverse, solve
 from splinterjax.tasks.nearest import nearest
 from splinterjax.tasks.products import inner_products
@@ -47,6 +48,7 @@ __all__ = [
     "PrivateClasses",
     "Server",
     "Statistical",
+    "Stop",
     "TotalVariation",
     "connect",
     "contains",

@@ -1,7 +1,17 @@
 """Training decoys: the optax loop, its closeness certificate, and saving the results."""
 
-from splinterjax.decoys.loop import DecoyRun
+from splinterjax.decoys.loop import DecoyRun, Stop
+from splinterjax.decoys.steps import DecoyState
 from splinterjax.decoys.storage import load, save
-from splinterjax.decoys.training import DecoyState, fit_decoy, init_decoy, step_decoy
+from splinterjax.decoys.training import fit_decoy, init_decoy, step_decoy
 
-__all__ = ["DecoyRun", "DecoyState", "fit_decoy", "init_decoy", "load", "save", "step_decoy"]
+__all__ = [
+    "DecoyRun",
+    "DecoyState",
+    "Stop",
+    "fit_decoy",
+    "init_decoy",
+    "load",
+    "save",
+    "step_decoy",
+]

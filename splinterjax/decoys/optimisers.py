@@ -1,12 +1,14 @@
-"""Driving any optax optimiser, with its state kept as a flat tuple that can be saved."""
+"""The default optimisers, and driving any of optax's."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+
+Optimizer: TypeAlias = optax.GradientTransformation
 
 _DECAY_STEPS = 100
 
@@ -16,44 +18,66 @@ def _learning_rate(step: Array) -> Array:
     return jnp.maximum(optax.cosine_decay_schedule(0.1, _DECAY_STEPS)(step), 1 / (step + 50))
 
 
+# These three have states of one structure, so `init_decoy` need not know which will be used.
 # Short memories follow gradients that fall by orders of magnitude within a few steps.
 DEFAULT_OPTIMIZER = optax.adam(_learning_rate, b1=0.7, b2=0.9)
+# A merged start is already close, and gradients from draws are noisy.
+POLISHING_OPTIMIZER = optax.adam(lambda step: _learning_rate(step) / 5, b1=0.7, b2=0.9)
+# A natural gradient has the right length already. With so large an ε, Adam only caps long steps.
+NATURAL_OPTIMIZER = optax.adam(optax.constant_schedule(4.0), b1=0.0, b2=0.5, eps=4.0)
 
 
-def _is_key(leaf: Any) -> bool:
+def is_key(leaf: Any) -> bool:
+    """Whether `leaf` is a typed random key, as the states of some optimisers hold."""
     return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _flat(state: Any) -> tuple[Array, ...]:
-    leaves = map(jnp.asarray, jax.tree.leaves(state))
-    return tuple(jax.random.key_data(x) if _is_key(x) else x.astype(x.dtype) for x in leaves)
+def _strongly_typed(state: optax.OptState) -> optax.OptState:
+    """Without weak types, a fresh state and a stepped one share a compiled program."""
+    arrays = jax.tree.map(jnp.asarray, state)
+    return jax.tree.map(lambda leaf: leaf if is_key(leaf) else leaf.astype(leaf.dtype), arrays)
 
 
-def fresh_state(optimizer: optax.GradientTransformation, parameters: Any) -> tuple[Array, ...]:
-    """The leaves of `optimizer.init(parameters)`."""
-    return _flat(optimizer.init(parameters))
+def fresh_state(optimizer: Optimizer, parameters: Any) -> optax.OptState:
+    """`optimizer.init(parameters)`."""
+    return _strongly_typed(optimizer.init(parameters))
+
+
+def own_state(optimizer: Optimizer, parameters: Any, state: Any) -> optax.OptState:
+    """`state` in `optimizer`'s own classes, if it fits them.
+
+    From a file it may have stand-ins of the same names, or be a bare tuple of its arrays.
+    """
+    expected, structure = jax.tree.flatten(jax.eval_shape(optimizer.init, parameters))
+    leaves, found = jax.tree.flatten(_strongly_typed(state))
+    is_bare = type(state) is tuple and all(isinstance(part, Array) for part in state)
+    if is_bare and len(leaves) == len(expected):
+        for index, like in enumerate(expected):
+            if is_key(like) and not is_key(leaves[index]):
+                leaves[index] = jax.random.wrap_key_data(leaves[index], dtype=like.dtype)
+    has_same_names = is_bare or str(found) == str(structure)
+    if not has_same_names or [x.shape for x in leaves] != [x.shape for x in expected]:
+        raise ValueError("`state` was made with another optimiser; pass the same `optimizer`.")
+    return jax.tree.unflatten(structure, leaves)
 
 
 def descend(
-    optimizer: optax.GradientTransformation,
-    loss: Callable[[Any], Array],
-    parameters: Any,
-    leaves: tuple[Array, ...],
+    optimizer: Optimizer,
+    state: Any,
     value_and_gradient: tuple[Array, Any],
-) -> tuple[Any, tuple[Array, ...]]:
-    """One update. Optimisers with a line search, such as L-BFGS, also call `loss`."""
-    fresh = optimizer.init(parameters)
-    if [leaf.shape for leaf in _flat(fresh)] != [leaf.shape for leaf in leaves]:
-        raise ValueError("`state` was made with another optimiser; pass the same `optimizer`.")
-    state = jax.tree.map(
-        lambda old, leaf: (
-            jax.random.wrap_key_data(leaf, dtype=old.dtype) if _is_key(jnp.asarray(old)) else leaf
-        ),
-        fresh,
-        jax.tree.unflatten(jax.tree.structure(fresh), leaves),
-    )
+    loss: Callable[[Any], Array] | None = None,
+) -> dict[str, Any]:
+    """The fields of a training `state` that one update changes. A line search also calls `loss`.
+
+    Each of the state's `setbacks` shortens the update to a quarter.
+    """
     value, gradient = value_and_gradient
-    updates, state = optax.with_extra_args_support(optimizer).update(
-        gradient, state, parameters, value=value, grad=gradient, value_fn=loss
+    updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
+        gradient, state.optimizer_state, state.parameters, value=value, grad=gradient, value_fn=loss
     )
-    return optax.apply_updates(parameters, updates), _flat(state)
+    updates = jax.tree.map(lambda x: x * 0.25 ** state.setbacks.astype(x.dtype), updates)
+    return {
+        "parameters": optax.apply_updates(state.parameters, updates),
+        "optimizer_state": _strongly_typed(optimizer_state),
+        "steps": state.steps + 1,
+    }

@@ -1,33 +1,62 @@
-"""A decoy's starting point, which is fitted to draws and never copied from the target."""
+"""A decoy's starting point."""
+
+import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jaxtyping import Int
 
-from splinterjax.core.arrays import matmul
-from splinterjax.decoys.parameters import Frame, frame_at
-from splinterjax.kernels.linalg import factor_and_whitener
-from splinterjax.kernels.sampling import draw_noise
-from splinterjax.stats.em import fit_mixture
+from splinterjax.decoys.merging import merge_down
+from splinterjax.decoys.parameters import LOGIT_GAIN, Frame, Parameters, frame_at, moved
+from splinterjax.kernels.sampling import draw_normals
 from splinterjax.stats.mixture import Mixture
+
+# No component starts at more than e^(2·this) times its weight, however rare it is.
+_LOGIT_JITTER = 0.25
+
+
+def start_draws(dim: int) -> int:
+    """A component starts with the errors of a fit to this many draws."""
+    return 4 * dim + 8
+
+
+def sources(target: Mixture, components: int) -> Int[Array, " components"]:
+    """The target's component from which each of the decoy's starts: all in turn, heaviest first."""
+    return jnp.argsort(-target.weights)[np.arange(components) % target.components]
+
+
+def _sampling_errors(key: Array, frame: Frame) -> Parameters:
+    """The errors of moments that are fitted to `start_draws` draws, by Bartlett's decomposition.
+
+    Its χ² variables are taken as log-normal. No rows are drawn, so this suits any width.
+    """
+    (components, dim), dtype = frame.means.shape, frame.means.dtype
+    normals = draw_normals(key, (components, 1 + dim + frame.factors[0].size), dtype)
+    logits, means, factors = jnp.split(normals, [1, 1 + dim], axis=1)
+    draws, factors = start_draws(dim), factors.reshape(frame.factors.shape)
+    if frame.is_diagonal:
+        factors /= math.sqrt(2 * draws)
+    else:
+        freedom = draws - 1 - jnp.arange(dim, dtype=dtype)[None, None]
+        pivots = jnp.log((freedom - 1) / (draws - 1)) / 2 + factors / jnp.sqrt(2 * freedom)
+        factors = jnp.where(
+            jnp.eye(dim, dtype=bool)[None], pivots, factors * math.sqrt(dim / draws)
+        )
+    logits = _LOGIT_JITTER / LOGIT_GAIN * jnp.tanh(logits[:, 0])
+    return Parameters(logits, means / math.sqrt(draws), factors)
 
 
 def starting_frame(key: Array, target: Mixture, components: int) -> Frame:
-    """Equal weights, and the moments of 4p+8 draws of each target component in rotation.
+    """The components' `sources`, each with errors of its own, and sharing that source's weight.
 
-    With too few components for that, it is EM's fit to pooled draws.
+    With too few components for that, it is Runnalls' merging of the target's.
     """
-    draws = 4 * target.dim + 8
     if components < target.components:
-        pooled = target.sample(key, 8 * draws * target.components)
-        return frame_at(fit_mixture(jax.random.fold_in(key, 0), pooled, components).mixture)
-    sources = jnp.argsort(-target.weights)[jnp.arange(components) % target.components]
-    normals = draw_noise(key, components * draws, target.means, uniforms=0)[1]
-    normals = normals.reshape(components, draws, target.dim)
-    centres = normals.mean(axis=1, keepdims=True)
-    spreads = matmul((normals - centres).mT, normals - centres) / (draws - 1)
-    # The moments are taken before colouring, where they are well conditioned.
-    factors, _ = factor_and_whitener(jnp.concatenate([target.covariances[sources], spreads]))
-    colours, shapes = factors[:components], factors[components:]
-    means = target.means[sources] + jnp.sum(colours * centres, axis=-1)
-    return Frame(jnp.zeros(components, means.dtype), means, matmul(colours, shapes))
+        return frame_at(merge_down(target, components))
+    chosen, ranks = sources(target, components), np.arange(components) % target.components
+    frame = jax.tree.map(lambda leaf: leaf[chosen], frame_at(target))
+    copies = np.bincount(ranks)[ranks].astype(frame.logits.dtype)
+    frame = frame._replace(logits=frame.logits - np.log(copies))
+    return moved(frame, _sampling_errors(key, frame))

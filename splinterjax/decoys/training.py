@@ -1,63 +1,90 @@
 """Training a decoy: `init_decoy` and `step_decoy`, and `fit_decoy` on top of them."""
 
-from collections.abc import Callable
+import dataclasses
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
-from jax import Array, lax
+from jax import Array
 from jax.tree_util import Partial
 
 from splinterjax.core.arrays import ArrayLike, as_floats
 from splinterjax.core.checks import raise_if, require_count, require_finite_rows
-from splinterjax.core.pytrees import pytree
 from splinterjax.decoys.certificate import require_tau
-from splinterjax.decoys.loop import DecoyRun, train_until_certified
-from splinterjax.decoys.optimisers import DEFAULT_OPTIMIZER, descend, fresh_state
-from splinterjax.decoys.parameters import Frame, Parameters, as_mixture, moved, zero_parameters
+from splinterjax.decoys.loop import DecoyRun, train_until_certified, without_gradient
+from splinterjax.decoys.matching import goal_of
+from splinterjax.decoys.optimisers import (
+    DEFAULT_OPTIMIZER,
+    POLISHING_OPTIMIZER,
+    Optimizer,
+    fresh_state,
+    own_state,
+)
+from splinterjax.decoys.parameters import zero_parameters
 from splinterjax.decoys.start import starting_frame
-from splinterjax.kernels.batching import bounded_under_vmap, tiled_under_vmap, when
+from splinterjax.decoys.steps import (
+    STEP_DRAWS,
+    DecoyState,
+    EmTerm,
+    Objective,
+    gradient_step,
+    is_closer,
+    natural_step,
+)
+from splinterjax.kernels.batching import bounded_under_vmap, tiled_under_vmap
 from splinterjax.keys import require_key
-from splinterjax.stats.divergences import kl_coupled, kl_symmetric
+from splinterjax.stats.divergences import kl_coupled
 from splinterjax.stats.mixture import Mixture, require_mixture
-from splinterjax.stats.moments import em_loss
-
-Objective = Callable[[Mixture, Mixture], Array]
-Optimizer: TypeAlias = optax.GradientTransformation
-EmTerm = tuple[Array, Array | float] | None
-
-# Most targets are certified by now. Overlapping ones can stall, and the coupled bound ends those.
-_SWITCH_STEP = 40
 
 
-@pytree
-class DecoyState:
-    """All that training needs in order to go on. `save` and `load` keep it."""
-
-    frame: Frame
-    parameters: Parameters
-    optimizer_state: tuple[Array, ...]
-    steps: Array
-
-    @property
-    def mixture(self) -> Mixture:
-        """The decoy as it stands."""
-        return as_mixture(self.frame, self.parameters)
-
-
-def _state_at(frame: Frame, optimizer: Optimizer, steps: Array) -> DecoyState:
-    parameters = zero_parameters(frame)
-    return DecoyState(frame, parameters, fresh_state(optimizer, parameters), steps)
+def pair_bytes(target: Mixture, components: int) -> int:
+    """The size of a matrix for each pair of components, which a divergence may hold."""
+    return (target.components + components) ** 2 // 2 * target.covariances[0].nbytes
 
 
 @partial(jax.jit, static_argnums=(2, 3))
-def _init(key: Array, target: Mixture, components: int, optimizer: Optimizer) -> DecoyState:
-    start = partial(starting_frame, components=components)
-    draw_bytes = 4 * components * target.covariances[0].nbytes
-    frame = tiled_under_vmap(start, draw_bytes)(jax.random.fold_in(key, 0), target)
-    return _state_at(frame, optimizer, jnp.zeros((), jnp.int32))
+def _init(key: Array, target: Mixture, components: int, optimizer: Optimizer | None) -> DecoyState:
+    key, start = jax.random.fold_in(key, 0), partial(starting_frame, components=components)
+    frame_bytes = max(components, target.components) * target.covariances[0].nbytes
+    frame = tiled_under_vmap(start, frame_bytes)(key, target)
+    parameters, zero = zero_parameters(frame), jnp.zeros((), jnp.int32)
+    optimizer_state = fresh_state(optimizer or DEFAULT_OPTIMIZER, parameters)
+    seed = jax.random.bits(key, dtype=jnp.uint32) if components < target.components else None
+    return DecoyState(frame, parameters, optimizer_state, zero, zero, seed)
+
+
+def _resumed(state: DecoyState, optimizer: Optimizer | None) -> DecoyState:
+    own = own_state(optimizer or DEFAULT_OPTIMIZER, state.parameters, state.optimizer_state)
+    return dataclasses.replace(state, optimizer_state=own)
+
+
+def _recipe(
+    target: Mixture,
+    components: int,
+    em: EmTerm,
+    objective: Objective | None,
+    optimizer: Optimizer | None,
+) -> dict[str, Any]:
+    """The step that these options choose, as `train_until_certified` takes it."""
+
+    def stepping(objective: Objective | None, default: Optimizer) -> Partial:
+        step = partial(gradient_step, objective=objective, optimizer=optimizer or default)
+        return Partial(step, target=target, em=em)
+
+    if objective is None and em is None and components < target.components:
+        return {
+            "step": stepping(None, POLISHING_OPTIMIZER),
+            "step_bytes": STEP_DRAWS * target.means.nbytes + pair_bytes(target, components),
+            "is_closer": Partial(is_closer, target),
+        }
+    if objective is None and em is None and optimizer is None:
+        return {
+            "step": Partial(natural_step, goal=goal_of(target, components)),
+            "step_bytes": 4 * components * max(target.covariances[0].nbytes, target.means.nbytes),
+        }
+    step = stepping(objective or kl_coupled, DEFAULT_OPTIMIZER)
+    return {"step": step, "step_bytes": pair_bytes(target, components)}
 
 
 @partial(jax.jit, static_argnames=("objective", "optimizer"))
@@ -66,42 +93,10 @@ def _step(
     target: Mixture,
     em: EmTerm,
     objective: Objective | None,
-    optimizer: Optimizer,
+    optimizer: Optimizer | None,
 ) -> tuple[DecoyState, Array]:
-    def slope_of(function: Objective, decoy: Mixture) -> tuple[Array, Mixture]:
-        return jax.value_and_grad(function, argnums=1)(target, decoy)
-
-    def slope(decoy: Mixture) -> tuple[Array, Mixture]:
-        if objective is None:
-            total = jnp.zeros((), decoy.means.dtype), jax.tree.map(jnp.zeros_like, decoy)
-            for due, function in ((~stalled, kl_symmetric), (stalled, kl_coupled)):
-                total = when(due, partial(slope_of, function, decoy), total)
-        else:
-            total = slope_of(objective, decoy)
-        if em is None:
-            return total
-        return jax.tree.map(jnp.add, total, slope_of(lambda _, g: em[1] * em_loss(g, em[0]), decoy))
-
-    def loss(parameters: Parameters) -> Array:
-        # For a line search. It has the objective's value and first derivative.
-        decoy = as_mixture(state.frame, parameters)
-        value, slopes = slope(lax.stop_gradient(decoy))
-        linear = optax.tree.vdot(slopes, decoy)
-        return value + (linear - lax.stop_gradient(linear))
-
-    stalled = state.steps >= _SWITCH_STEP
-    decoy, pull_back = jax.vjp(partial(as_mixture, state.frame), state.parameters)
-    value, slopes = slope(decoy)
-    both = value, pull_back(slopes)[0]
-    parameters, moments = descend(optimizer, loss, state.parameters, state.optimizer_state, both)
-    after = DecoyState(state.frame, parameters, moments, state.steps + 1)
-    if objective is None:
-
-        def restart() -> DecoyState:
-            return _state_at(moved(after.frame, after.parameters), optimizer, after.steps)
-
-        after = when(after.steps == _SWITCH_STEP, restart, after)
-    return after, value
+    recipe = _recipe(target, len(state.frame.means), em, objective, optimizer)
+    return recipe["step"](_resumed(state, optimizer))
 
 
 @partial(jax.jit, static_argnames=("objective", "optimizer", "components", "tau", "max_steps"))
@@ -113,16 +108,17 @@ def _fit(
     components: int,
     tau: float,
     max_steps: int,
-    **recipe: Any,
+    objective: Objective | None,
+    optimizer: Optimizer | None,
 ) -> DecoyRun:
     def train(key: Array, target: Mixture, state: DecoyState | None, em: EmTerm) -> DecoyRun:
-        state = state or _init(key, target, components, recipe["optimizer"])
-        step = Partial(partial(_step, **recipe), target=target, em=em)
-        return train_until_certified(key, target, state, step, tau, max_steps)
+        state = _resumed(state, optimizer) if state else _init(key, target, components, optimizer)
+        recipe = _recipe(target, components, em, objective, optimizer)
+        return train_until_certified(key, target, state, tau=tau, max_steps=max_steps, **recipe)
 
     # A run holds a frame, its parameters, two moments and a history.
     run_bytes = 4 * components * target.covariances[0].nbytes + 8 * max_steps
-    return bounded_under_vmap(train, run_bytes)(key, *lax.stop_gradient((target, state, em)))
+    return bounded_under_vmap(train, run_bytes)(key, target, state, em)
 
 
 def checked_rows(data: ArrayLike, target: Mixture, name: str = "data") -> Array:
@@ -150,11 +146,12 @@ def _require_state(state: Any, target: Mixture) -> DecoyState:
     if state.steps.ndim:
         raise ValueError("`state` is a batch of states; use jax.vmap to map over it.")
     require_mixture(target, "target", state.frame.means.shape[-1])
+    if state.frame.is_diagonal != target.is_diagonal:
+        raise ValueError("`state` and `target` must both have diagonal covariances, or both full.")
     return state
 
 
-def decoy_components(target: Mixture, components: int | None) -> int:
-    """Twice the target's, unless given."""
+def _components(target: Mixture, components: int | None) -> int:
     default = 2 * require_mixture(target, "target").components
     return default if components is None else require_count(components, "components")
 
@@ -167,8 +164,8 @@ def init_decoy(
     optimizer: Optimizer | None = None,
 ) -> DecoyState:
     """The state from which `fit_decoy` starts, for your own loop over `step_decoy`."""
-    count = decoy_components(target, components)
-    return _init(require_key(key), target, count, optimizer or DEFAULT_OPTIMIZER)
+    count = _components(target, components)
+    return _init(require_key(key), target, count, optimizer)
 
 
 def step_decoy(
@@ -182,7 +179,7 @@ def step_decoy(
 ) -> tuple[DecoyState, Array]:
     """One of `fit_decoy`'s steps: the next state, and the objective before the step."""
     state, em = _require_state(state, target), _em_term(data, em_weight, target)
-    return _step(state, target, em, objective, optimizer or DEFAULT_OPTIMIZER)
+    return _step(state, target, em, objective, optimizer)
 
 
 def fit_decoy(
@@ -200,31 +197,30 @@ def fit_decoy(
 ) -> DecoyRun:
     """Train a mixture until it is certified to lie within total variation `tau` of `target`.
 
-    `converged` rests on that certificate alone, which is wrong with probability under 10⁻⁶. The
-    default objective is `kl_symmetric`, and from step 40 `kl_coupled`; one that you give, a
-    function of target and decoy, is never switched. `data` adds `em_weight` (1 unless given)
+    `converged` rests on that certificate alone, which is wrong with probability under 10⁻⁶, and
+    `stop` says why the run ended. By default it follows the natural gradient of the coupled bound,
+    or with fewer `components` than the target's, merges them and keeps only what improves on that.
+    An `objective` is any function of target and decoy. `data` adds `em_weight` (1 unless given)
     times its mean negative log-likelihood. With `state`, this takes up to `max_steps` more steps.
-    `jax.vmap` over keys trains many decoys, and each pays only for its own steps. The result is
-    a constant to `jax.grad`.
+    `jax.vmap` over keys trains many decoys, and each pays only for its own steps. A gradient
+    through it is an error.
 
     >>> target = sj.random_mixture(jax.random.key(0), dim=3, components=4)
     >>> run = sj.fit_decoy(jax.random.key(1), target)
     >>> bool(run.converged), run.mixture.components
     (True, 8)
     """
-    count = decoy_components(target, components)
+    count = _components(target, components)
     if state is not None:
-        held = len(_require_state(state, target).frame.means)
-        if components not in (None, held):
-            raise ValueError(f"`state` has {held} components, not {components}.")
+        count = len(_require_state(state, target).frame.means)
+        if components not in (None, count):
+            raise ValueError(f"`state` has {count} components, not {components}.")
     return _fit(
         require_key(key),
-        target,
-        state,
+        *without_gradient((target, state, _em_term(data, em_weight, target))),
         components=count,
         tau=require_tau(tau),
         max_steps=require_count(max_steps, "max_steps", 0),
-        em=_em_term(data, em_weight, target),
         objective=objective,
-        optimizer=optimizer or DEFAULT_OPTIMIZER,
+        optimizer=optimizer,
     )

@@ -1,12 +1,13 @@
 """The modified EM of §6.3, whose parameters are matrices of samples."""
 
+import dataclasses
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 from jax.tree_util import Partial
 from jaxtyping import Float
 
@@ -15,11 +16,11 @@ from splinterjax.core.checks import raise_if, require_choice, require_count
 from splinterjax.core.integers import ceil_div
 from splinterjax.core.pytrees import pytree
 from splinterjax.decoys.certificate import require_tau
-from splinterjax.decoys.loop import DecoyRun, train_until_certified
-from splinterjax.decoys.optimisers import descend, fresh_state
+from splinterjax.decoys.loop import DecoyRun, Stop, train_until_certified, without_gradient
+from splinterjax.decoys.optimisers import Optimizer, descend, fresh_state, own_state
 from splinterjax.decoys.parameters import Frame
 from splinterjax.decoys.start import starting_frame
-from splinterjax.decoys.training import Optimizer, checked_rows
+from splinterjax.decoys.training import checked_rows, pair_bytes
 from splinterjax.keys import require_key
 from splinterjax.published.labels import (
     Classes,
@@ -64,9 +65,10 @@ class SampleState:
     frame: Frame
     weights: Float[Array, " k"]
     parameters: Samples
-    optimizer_state: tuple[Array, ...]
+    optimizer_state: optax.OptState
     label_dependence: Array
     steps: Array
+    setbacks: Array
 
     @property
     def mixture(self) -> Mixture:
@@ -97,17 +99,17 @@ def _init(
     components: int,
     optimizer: Optimizer,
 ) -> SampleState:
-    target, data = lax.stop_gradient((target, data))
     for_frame, for_jitter, for_labels = jax.random.split(jax.random.fold_in(key, 0), 3)
-    frame = starting_frame(for_frame, target, components)
+    frame = starting_frame(for_frame, target.as_full(), components)
     columns, dependence = _whitened(for_jitter, data), jnp.zeros((), data.dtype)
     if classes is not None:
         # The objective sees only each Z_b's mean and covariance, and the penalty is lowered with
         # those held fixed. So it needs no weight, and is minimised once for all components.
         columns, dependence = hide_labels(for_labels, columns, classes)
     parameters = Samples(jnp.zeros_like(frame.means), jnp.stack([columns] * components))
-    moments, steps = fresh_state(optimizer, parameters), jnp.zeros((), jnp.int32)
-    return SampleState(frame, jax.nn.softmax(frame.logits), parameters, moments, dependence, steps)
+    weights, zero = jax.nn.softmax(frame.logits), jnp.zeros((), jnp.int32)
+    optimizer_state = fresh_state(optimizer, parameters)
+    return SampleState(frame, weights, parameters, optimizer_state, dependence, zero, zero)
 
 
 @partial(jax.jit, static_argnames=("kind", "optimizer"))
@@ -131,21 +133,23 @@ def _step(
     value, slope = optax.tree.add_scale(jax.value_and_grad(surrogate)(decoy), em_weight, em)
     # EM's new weights n_b/N, read off the slope so that the rows are passed over once.
     weights = jnp.maximum(-state.weights * em[1].weights, _LEAST_WEIGHT)
-    both = value, *pull_back(slope)
-    parameters, moments = descend(optimizer, loss, state.parameters, state.optimizer_state, both)
-    after = weights / weights.sum(), parameters, moments, state.label_dependence, state.steps + 1
-    return SampleState(state.frame, *after), value
+    own = own_state(optimizer, state.parameters, state.optimizer_state)
+    state = dataclasses.replace(state, optimizer_state=own, weights=weights / weights.sum())
+    changes = descend(optimizer, state, (value, *pull_back(slope)), loss)
+    return dataclasses.replace(state, **changes), value
 
 
 @partial(jax.jit, static_argnames=("kind", "optimizer", "tau", "max_steps"))
 def _train(
     key: Array, target: Mixture, state: SampleState, tau: float, max_steps: int, **recipe: Any
 ) -> DecoyRun:
-    target = lax.stop_gradient(target)
     static = {name: recipe.pop(name) for name in ("kind", "optimizer")}
     step = Partial(partial(_step, **static), target=target, **recipe)
-    run = train_until_certified(key, target, state, step, tau, max_steps)
-    return run._replace(converged=run.converged & (state.label_dependence <= 1))
+    step_bytes = pair_bytes(target, len(state.weights))
+    run = train_until_certified(key, target, state, step, tau, max_steps, step_bytes)
+    shows_labels = run.converged & ~(state.label_dependence <= 1)
+    stop = jnp.where(shows_labels, Stop.LABELS_SHOW.value, run.stop)
+    return run._replace(converged=run.converged & ~shows_labels, stop=stop)
 
 
 def _recipe(
@@ -181,6 +185,7 @@ def init_modified_em(
         raise ValueError(f"`data` needs {target.dim + 2} rows for a covariance, not {len(rows)}.")
     count = require_count(target.components if components is None else components, "components")
     classes = None if labels is None else as_classes(labels, len(rows))
+    target, rows = without_gradient((target, rows))
     return _init(require_key(key), target, rows, classes, count, optimizer or SAMPLE_OPTIMIZER)
 
 
@@ -232,4 +237,4 @@ def modified_em(
     recipe = _recipe(target, rows, name, kind, em_weight, optimizer)
     limits = require_tau(tau), require_count(max_steps, "max_steps", 0)
     state = init_modified_em(key, target, data, components, labels=labels, optimizer=optimizer)
-    return _train(require_key(key), target, state, *limits, **recipe)
+    return _train(require_key(key), target, state, *limits, **without_gradient(recipe))

@@ -1,13 +1,18 @@
+import dataclasses
 from pathlib import Path
+from typing import NamedTuple
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
 
 import splinterjax as sj
 from splinterjax.core import files
+from splinterjax.decoys.optimisers import fresh_state, own_state
 from tests.mixtures import mixture
 
 VERSION_1 = Path(__file__).with_name("version_1")
@@ -30,7 +35,66 @@ def test_files_of_version_1_open_and_train_on():
     np.testing.assert_array_equal(target.means, [[0, 1], [2, 3]])
     np.testing.assert_array_equal(target.covariances[1], [[2, 1], [1, 2]])
     chex.assert_trees_all_close(state.mixture, sj.load(VERSION_1 / "decoy.safetensors"), atol=1e-5)
-    assert sj.step_decoy(state, target)[0].steps == 4
+    run = sj.fit_decoy(jax.random.key(0), target, state=state)
+    assert run.converged
+    assert run.state.optimizer_state[0].count == run.steps > 3
+
+
+def test_a_state_with_its_optimisers_layout_opens():
+    state = sj.load(VERSION_1 / "state_with_layout.safetensors")
+    assert optax.tree.get(state.optimizer_state, "learning_rate") == 0.25
+    assert (state.mixture.covariances.shape, state.setbacks) == ((1, 2), 0)
+    assert state.seed is not None
+
+
+def test_a_factored_mixture_keeps_its_factors(tmp_path):
+    thin = sj.Mixture.from_factors([0], [[0, 0]], [[[1, 0], [1, 3e-4]]])
+    sj.save(tmp_path / "f", thin)
+    chex.assert_trees_all_equal(sj.load(tmp_path / "f"), thin)
+
+
+def state_of(optimizer):
+    state = sj.load(VERSION_1 / "state.safetensors")
+    return dataclasses.replace(state, optimizer_state=fresh_state(optimizer, state.parameters))
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.adamw(optax.constant_schedule(0.1)),
+        optax.lbfgs(),
+        optax.inject_hyperparams(optax.sgd)(0.1),
+        optax.apply_if_finite(optax.contrib.dog(), 3),
+    ],
+)
+def test_an_optimisers_state_comes_back_as_its_own(optimizer, tmp_path):
+    sj.save(tmp_path / "state", state := state_of(optimizer))
+    loaded = sj.load(tmp_path / "state")
+    assert jax.tree.structure(loaded) == jax.tree.structure(state)
+    chex.assert_trees_all_equal(loaded, state)
+
+
+@pytest.mark.parametrize("make", [jnp.int32, jax.random.key])
+def test_a_state_of_unknown_classes_is_rebuilt_by_its_optimiser(make, tmp_path):
+    class Own(NamedTuple):
+        value: jax.Array
+
+    optimizer = optax.GradientTransformation(lambda _: Own(make(5)), None)
+    sj.save(tmp_path / "state", state_of(optimizer))
+    loaded = sj.load(tmp_path / "state")
+    rebuilt = own_state(optimizer, loaded.parameters, loaded.optimizer_state)
+    assert (type(rebuilt), rebuilt.value) == (Own, make(5))
+
+
+def test_what_servers_hold_is_saved_for_its_owner_alone(tmp_path):
+    path = tmp_path / "held"
+    for held in (sj.Database.from_records([[1, 2], [3, 4]]), sj.ItemTable.from_items(["a", "b"])):
+        path.touch(0o644)
+        sj.save(path, held)
+        assert path.stat().st_mode & 0o777 == 0o600
+        chex.assert_trees_all_equal(sj.load(path).to_tensors(), held.to_tensors())
+    with pytest.raises(TypeError, match="not list"):
+        sj.save(path, [1])
 
 
 def test_a_failed_write_keeps_the_old_file(saved, rng, monkeypatch):

@@ -1,3 +1,5 @@
+import dataclasses
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -7,8 +9,8 @@ import pytest
 from sklearn import datasets
 
 import splinterjax as sj
-from benchmarks import reference
-from tests.mixtures import mixture
+from benchmarks import reference, runnalls
+from tests.mixtures import mixture, moments
 
 KEY = jax.random.key(0)
 
@@ -19,17 +21,14 @@ def target():
 
 
 def true_distance(target, decoy):
-    pair = reference.to_numpy(target), reference.to_numpy(decoy)
+    pair = (reference.to_numpy(each.as_full()) for each in (target, decoy))
     return reference.total_variation(*pair, np.random.default_rng(0), 20_000)
-
-
-def member(batch, index):
-    return jax.tree.map(lambda leaf: leaf[index], batch)
 
 
 def test_a_certified_decoy_is_close_but_no_copy(target):
     run = sj.fit_decoy(KEY, target)
     assert run.converged
+    assert run.stop == sj.Stop.CERTIFIED
     assert 0.001 < true_distance(target, run.mixture) < run.tv_bound <= 0.05
     assert true_distance(target, sj.init_decoy(KEY, target).mixture) > 0.15
     steps = np.arange(500)
@@ -46,20 +45,62 @@ def test_training_does_not_depend_on_units(target):
     assert run.tv_bound == pytest.approx(float(sj.fit_decoy(KEY, target).tv_bound), abs=1e-3)
 
 
-def test_a_target_of_nan_is_not_certified(target):
-    run = sj.fit_decoy(KEY, jax.tree.map(lambda leaf: leaf * np.nan, target))
-    assert not run.converged
+@pytest.mark.parametrize("factors", [(3, 1, 1), (np.nan, 1, 1), (1, np.nan, 1), (1, 1, -1)])
+def test_a_malformed_target_is_not_certified(target, factors):
+    run = sj.fit_decoy(KEY, sj.Mixture(*map(jnp.multiply, jax.tree.leaves(target), factors)))
+    assert (run.converged, run.stop) == (False, sj.Stop.MALFORMED)
     assert np.isnan(run.tv_bound)
 
 
-def test_vmap_certifies_overlapping_targets_each_in_its_own_time():
-    keys = jax.random.split(KEY, 40)
-    targets = jax.vmap(lambda key: sj.random_mixture(key, 10, 8))(keys)
-    runs = jax.vmap(sj.fit_decoy)(keys, targets)
+@pytest.mark.parametrize("weight", [1e-2, 1e-4, 1e-9])
+def test_a_rare_component_stays_rare(weight):
+    _, means, covariances = moments(np.random.default_rng(2), 3, 4)
+    means[0], covariances[0] = 1000, 1e-2 * np.eye(4)
+    target = sj.Mixture.from_moments([weight, 0.7 - weight, 0.3], means, covariances)
+    for key in jax.random.split(KEY, 5):
+        for decoy in (sj.init_decoy(key, target).mixture, sj.fit_decoy(key, target).mixture):
+            weights, is_near = np.asarray(decoy.weights), np.asarray(decoy.means)[:, 0] > 500
+            assert weight / 2 < weights[is_near].sum() < 2 * weight
+
+
+def test_the_default_objective_bounds_kl_and_falls(target):
+    f, state = reference.to_numpy(target), sj.init_decoy(KEY, target)
+    rows = reference.sample(f, np.random.default_rng(0), 50_000)
+    kl = reference.log_prob(f, rows) - reference.log_prob(reference.to_numpy(state.mixture), rows)
+    objectives = np.asarray(sj.fit_decoy(KEY, target).history.objective)[:10]
+    assert kl.mean() < objectives[0] < 4 * kl.mean()
+    assert (objectives[1:] < objectives[:-1]).all()
+
+
+def test_vmap_certifies_overlapping_targets_to_a_small_tau():
+    keys = jax.random.split(KEY, 20)
+    targets = jax.vmap(lambda key: sj.random_mixture(key, 1, 8))(keys)
+    runs = jax.vmap(lambda *pair: sj.fit_decoy(*pair, tau=0.003))(keys, targets)
     assert runs.converged.all()
-    assert runs.steps.min() < 40 < runs.steps.max()
-    for index in range(0, 40, 8):
-        assert true_distance(member(targets, index), member(runs.mixture, index)) < 0.05
+    assert runs.steps.min() < runs.steps.max()
+    assert all(true_distance(targets[i], runs.mixture[i]) < 0.003 for i in range(0, 20, 4))
+
+
+def test_a_diagonal_decoy_holds_no_matrix(rng, tmp_path):
+    means = rng.standard_normal((4, 768)) * np.array([[0.02], [0.02], [1], [1]])
+    deviations = np.exp(means / 2)
+    target = sj.Mixture.from_factors(np.arange(4.0), means, deviations)
+    compiled = jax.jit(sj.fit_decoy).lower(KEY, target).compile()
+    assert "768,768]" not in compiled.as_text()
+    run = compiled(KEY, target)
+    assert run.converged
+    sj.save(tmp_path / "state", run.state)
+    decoy = sj.load(tmp_path / "state").mixture
+    assert decoy.covariances.shape == (8, 768)
+
+    def log_prob(f, rows):
+        parts = zip(*(np.float64(x) for x in (f.weights, f.means, f.covariances)), strict=True)
+        terms = [np.log(w) - ((rows - m) ** 2 / v + np.log(v)).sum(1) / 2 for w, m, v in parts]
+        return np.logaddexp.reduce(terms)
+
+    chosen = rng.choice(4, 2000, p=np.exp(range(4)) / np.exp(range(4)).sum())
+    rows = rng.normal(means[chosen], deviations[chosen])
+    assert np.maximum(-np.expm1(log_prob(decoy, rows) - log_prob(target, rows)), 0).mean() < 0.05
 
 
 def test_a_real_table_with_discrete_and_constant_columns():
@@ -72,25 +113,62 @@ def test_a_real_table_with_discrete_and_constant_columns():
 
 def test_chunks_a_saved_state_and_single_steps_take_one_path(target, tmp_path):
     state = stepped = sj.init_decoy(KEY, target)
-    for _ in range(3):
-        run = sj.fit_decoy(KEY, target, tau=1e-5, max_steps=20, state=state)
+    for _ in range(2):
+        run = sj.fit_decoy(KEY, target, tau=1e-3, max_steps=6, state=state)
         sj.save(tmp_path / "state", run.state)
         state = sj.load(tmp_path / "state")
     objectives = []
-    for _ in range(60):
+    for _ in range(12):
         stepped, objective = sj.step_decoy(stepped, target)
         objectives.append(objective)
-    assert (run.steps, run.converged) == (60, False)
-    np.testing.assert_allclose(run.history.objective, objectives[40:], atol=1e-3)
-    chex.assert_trees_all_close(state.mixture, stepped.mixture, atol=0.02)
+    assert (run.steps, run.converged, run.stop) == (12, False, sj.Stop.OUT_OF_STEPS)
+    np.testing.assert_allclose(run.history.objective, objectives[6:], atol=1e-5)
+    chex.assert_trees_all_close(state.mixture, stepped.mixture, atol=1e-4)
+
+
+@pytest.mark.parametrize("other", [optax.sgd(0.1), optax.adabelief(lambda step: 0.1)])
+def test_another_optimiser_is_refused(target, other):
     with pytest.raises(ValueError, match="another optimiser"):
-        sj.step_decoy(state, target, optimizer=optax.sgd(0.1))
+        sj.step_decoy(sj.init_decoy(KEY, target), target, optimizer=other)
 
 
-def test_too_few_components_are_not_certified(target):
-    run = sj.fit_decoy(KEY, target, components=1, objective=sj.kl_symmetric, max_steps=30)
-    assert not run.converged
-    assert run.tv_bound > true_distance(target, run.mixture) > 0.05
+def test_a_diverging_decoy_recovers_or_says_so(target):
+    optimizer = optax.inject_hyperparams(optax.sgd)(learning_rate=0.1)
+    start = sj.init_decoy(KEY, target, optimizer=optimizer)
+
+    def train(rate):
+        own = optax.tree.set(start.optimizer_state, learning_rate=jnp.float32(rate))
+        state = dataclasses.replace(start, optimizer_state=own)
+        return sj.fit_decoy(KEY, target, optimizer=optimizer, state=state)
+
+    recovered, lost = train(30), train(1e12)
+    assert recovered.state.setbacks > 0
+    assert true_distance(target, recovered.mixture) < recovered.tv_bound <= 0.05
+    assert (lost.converged, lost.stop) == (False, sj.Stop.DIVERGED)
+    assert "diverged" in sj.Stop(int(lost.stop)).cause
+    chex.assert_trees_all_close(lost.mixture, start.mixture)
+    assert true_distance(target, lost.mixture) < lost.tv_bound
+
+
+def test_a_smaller_decoy_never_loses_to_greedy_merging(rng):
+    for spread, stop in ((0.5, None), (1, None), (10, sj.Stop.TOO_FEW_COMPONENTS)):
+        target = mixture(rng, 12, 2, spread)
+        merged = sj.Mixture(*runnalls.merge_down(reference.to_numpy(target), 4))
+        start = sj.init_decoy(KEY, target, 4).mixture
+        np.testing.assert_allclose(start.covariances, merged.covariances, rtol=1e-3, atol=1e-4)
+        run = sj.fit_decoy(KEY, target, 4)
+        assert true_distance(target, run.mixture) < min(true_distance(target, merged), run.tv_bound)
+        assert stop in (None, run.stop)
+
+
+def test_a_gradient_is_an_error(target):
+    def mean(target):
+        return sj.fit_decoy(KEY, target).mixture.means.mean()
+
+    with pytest.raises(TypeError, match="no gradient"):
+        jax.grad(mean)(target)
+    slope = jax.grad(lambda f: mean(jax.lax.stop_gradient(f)) * f.weights[0])(target)
+    assert slope.weights[0] == mean(target)
 
 
 def test_plain_d_avg_shrinks_the_covariance_and_is_refused():
@@ -121,6 +199,7 @@ def test_the_em_loss_rescues_the_surrogate_under_vmap_of_a_closure(target):
     ("options", "message"),
     [
         ({"tau": 0}, "`tau`"),
+        ({"tau": 1e-9}, "the limit is 0.0002"),
         ({"components": 0}, "`components`"),
         ({"max_steps": -1}, "`max_steps`"),
         ({"em_weight": 1}, "pass `data`"),

@@ -80,6 +80,11 @@ def test_the_steps_make_up_the_run(run, target, data, labels):
     np.testing.assert_allclose(state.mixture.covariances, run.mixture.covariances, atol=1e-3)
 
 
+def test_a_gradient_is_an_error(target, data):
+    with pytest.raises(TypeError, match="no gradient"):
+        jax.grad(lambda f: modified_em(KEY, f, data).tv_bound)(target)
+
+
 def test_the_surrogate_alone_is_not_certified(target, data):
     run = modified_em(KEY, target, data, em_weight=0.0)
     assert not run.converged
