@@ -23,8 +23,9 @@ _COMMANDS = {
     "token": "Create, list, top up and revoke a server's tokens.",
     "records": "Add records to a served table, or remove them.",
     "audit": "Measure what each party can learn.",
+    "compare": "Time the paper's CPU method against this library's.",
 }
-_EXTRAS = {"serve": "serve", "audit": "audit", "train": "audit"}
+_EXTRAS = {"serve": "serve", "audit": "audit", "train": "audit", "compare": "audit"}
 _WITHOUT_JAX = (
     "token",
     "records",
