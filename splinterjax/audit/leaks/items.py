@@ -22,10 +22,10 @@ def _every_row(key: Array, server: Server) -> list[bytes]:
     No splinters can get more, since every reply to them is computed from these rows.
     """
     info = server.info
-    splinters, secret = splint_rows(key, info.grid, np.arange(info.grid.rows, dtype=np.uint32))
-    words, _ = read_rows(info.grid, splinters.seed, secret, ask(key, server, info.rows(splinters)))
-    whole = ask(key, server, info.rows(None)).data
-    return [row.tobytes() for row in (*np.asarray(whole), *np.asarray(words, "<i2"))]
+    splinters, secrets = splint_rows(key, info.grid, np.arange(info.grid.rows))
+    reply, whole = (ask(key, server, info.rows(each)) for each in (splinters, None))
+    selected = read_rows(info.grid, splinters.seed, secrets, reply)
+    return [row.tobytes() for row in np.asarray(whole.data)] + selected
 
 
 def items_read(key: Array, table: Server, items: Sequence[bytes]) -> tuple[int, int]:

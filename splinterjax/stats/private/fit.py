@@ -179,7 +179,7 @@ def fit_private_classes(
     `range(classes)` is dropped silently. Every class gets a mixture, even if it has no rows.
 
     >>> labels = np.arange(3000) % 2
-    >>> fit = fit_private_classes(sj.secret_key(), 4.0 * labels, labels, 2, bounds=(-9, 9))
+    >>> fit = sj.fit_private_classes(sj.secret_key(), 4.0 * labels, labels, 2, bounds=(-9, 9))
     >>> np.allclose(fit.joint.means, [[0], [4]], atol=0.5)
     True
     """
@@ -229,7 +229,7 @@ def fit_private_mixture(
     come from `secret_key()` and stay secret. `covariance` is as in `fit_mixture`.
 
     >>> data = np.random.default_rng(0).normal(170, 8, 5000)
-    >>> target = fit_private_mixture(sj.secret_key(), data, 1, epsilon=1.0, bounds=(0, 250))
+    >>> target = sj.fit_private_mixture(sj.secret_key(), data, 1, epsilon=1.0, bounds=(0, 250))
     >>> bool(abs(target.means[0, 0] - 170) < 2)
     True
     """

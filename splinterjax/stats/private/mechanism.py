@@ -1,7 +1,7 @@
 """The Gaussian mechanism: how much noise a guarantee needs, and adding it in floating point.
 
 A release's *signal* is its squared sensitivity over its noise's variance. Releases compose
-exactly, into one whose signal is their sum (Dong, Roth and Su 2022).
+exactly, into one whose signal is their sum.
 """
 
 import math
@@ -39,7 +39,7 @@ def signal_for(epsilon: Any, delta: Any) -> float:
 
 
 def _delta(epsilon: float, mu: float) -> float:
-    """Φ(μ/2 − ε/μ) − e^ε·Φ(−μ/2 − ε/μ) (Balle and Wang 2018)."""
+    """Φ(μ/2 − ε/μ) − e^ε·Φ(−μ/2 − ε/μ)."""
     first, second = (math.erfc((epsilon / mu + x) / 2**0.5) / 2 for x in (-mu / 2, mu / 2))
     return first - (math.exp(epsilon + math.log(second)) if second else 0)
 
