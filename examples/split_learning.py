@@ -1,68 +1,90 @@
-"""Train a Flax model on the client, around a frozen layer that only the server holds.
+"""Train a model on the client, around two frozen layers that only the server holds.
 
 The server sees neither activations nor gradients. A client that trains for long enough does learn
-the layer, which is why its owner has to allow gradients.
+the layers, which is why their owner has to allow gradients. Halfway, the model and its secret key
+are checkpointed and restored. It is written with Equinox; in Flax NNX, wrap a layer in `nnx.data`.
 """
 
-import flax.linen as nn
+import tempfile
+from pathlib import Path
+
+import equinox as eqx
 import jax
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 from sklearn.datasets import load_digits
 
 import splinterjax as sj
 
-STEPS, BATCH, WIDTH = 100, 64, 32
+STEPS, BATCH, WIDTH = 80, 64, 32
 rng = np.random.default_rng(0)
 images, labels = load_digits(return_X_y=True)
 images = images.astype(np.float32) / 16
 
-# The server: one record for each output of its layer.
-weights = rng.standard_normal((2 * WIDTH, WIDTH), np.float32) / np.sqrt(WIDTH)
-layer = sj.Database.from_records(weights, gradients=True)
+
+def private_layer():
+    """The server's side: one record for each output."""
+    weights = rng.standard_normal((WIDTH, WIDTH), np.float32) * np.sqrt(2 / WIDTH)
+    return sj.Database.from_records(weights, bias=rng.normal(0, 0.1, WIDTH), gradients=True)
 
 
-class Classifier(nn.Module):
-    @nn.compact
-    def __call__(self, images, middle):
-        hidden = nn.gelu(nn.Dense(WIDTH, name="before")(images))
-        return nn.Dense(10, name="after")(nn.gelu(middle(hidden)))
+class Classifier(eqx.Module):
+    before: eqx.nn.Linear
+    middle: tuple[sj.Database, sj.Database]
+    after: eqx.nn.Linear
+
+    def __call__(self, key, image):
+        hidden = self.before(image)
+        for layer in self.middle:
+            hidden = sj.inner_products(key, jax.nn.gelu(hidden), layer)
+        return self.after(jax.nn.gelu(hidden))
 
 
-def in_the_clear(hidden):
-    return hidden @ weights.T
+def loss(model, key, images, labels):
+    # The whole batch travels as one message for each layer and direction.
+    logits = jax.vmap(model, (None, 0))(key, images)
+    mean = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+    return mean, (logits.argmax(axis=1) == labels).mean()
 
 
-model, optimizer = Classifier(), optax.adam(1e-2)
+optimizer = optax.adamw(1e-2)
 
 
-def loss(params, middle, images, labels):
-    logits = model.apply(params, images, middle)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+# The key and the layers are arguments: a closure would compile them into the program.
+@eqx.filter_jit
+def step(state, images, labels):
+    key, next_key = jax.random.split(state["key"])
+    gradients, accuracy = eqx.filter_grad(loss, has_aux=True)(state["model"], key, images, labels)
+    updates, moments = optimizer.update(gradients, state["optimizer"], state["model"])
+    model = eqx.apply_updates(state["model"], updates)
+    return {"model": model, "optimizer": moments, "key": next_key}, accuracy
 
 
-@jax.jit
-def step(params, state, key, images, labels):
-    def in_private(hidden):
-        return sj.inner_products(key, hidden, layer)
-
-    gradients = jax.grad(loss)(params, in_private, images, labels)
-    updates, state = optimizer.update(gradients, state)
-    return optax.apply_updates(params, updates), state
+def train(state):
+    for _ in range(STEPS):
+        batch = rng.choice(1500, BATCH)
+        state, _ = step(state, images[batch], labels[batch])
+    return state
 
 
-start = params = jax.jit(model.init, static_argnums=2)(jax.random.key(0), images, in_the_clear)
-state = optimizer.init(params)
-for _ in range(STEPS):
-    batch = rng.choice(1500, BATCH)
-    params, state = step(params, state, sj.secret_key(), images[batch], labels[batch])
+first, last = jax.random.split(jax.random.key(0))
+layers = private_layer(), private_layer()
+model = Classifier(eqx.nn.Linear(64, WIDTH, key=first), layers, eqx.nn.Linear(WIDTH, 10, key=last))
+moments = optimizer.init(eqx.filter(model, eqx.is_inexact_array))
+start = {"model": model, "optimizer": moments, "key": sj.secret_key()}
 
-# The layer in the clear is used only to judge the result.
-logits = jax.jit(model.apply, static_argnums=2)(params, images[1500:], in_the_clear)
-accuracy = np.mean(np.argmax(logits, axis=1) == labels[1500:])
-moved = sum(layer.info.traffic(BATCH, backward).total for backward in (False, True))
+# Orbax knows only JAX's own kinds of key, so it gets the key's words. Keep that folder private.
+halfway = train(start)
+halfway["key"] = jax.random.key_data(halfway["key"])
+with tempfile.TemporaryDirectory() as folder, ocp.StandardCheckpointer() as checkpointer:
+    checkpointer.save(Path(folder) / "halfway", halfway)
+    restored = checkpointer.restore(Path(folder) / "halfway", halfway)
+state = train(restored | {"key": sj.secret_key(restored["key"].tobytes())})
+
+held_out = np.split(np.arange(1500, 1500 + 4 * BATCH), 4)
+accuracy = np.mean([step(state, images[batch], labels[batch])[1] for batch in held_out])
+moved = sum(each.info.traffic(BATCH, back).total for each in layers for back in (False, True))
 print(f"Accuracy {accuracy:.3f} on held-out digits, at {moved / 1e3:.0f} kB a step.")
-assert accuracy > 0.85
-assert (
-    np.abs(params["params"]["before"]["kernel"] - start["params"]["before"]["kernel"]).max() > 0.1
-)
+assert accuracy > 0.8
+assert eqx.tree_equal(state["model"].middle, layers)

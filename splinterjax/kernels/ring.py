@@ -129,15 +129,14 @@ def by_frequency(spectra: Complex[Array, "rows terms half"], aliases: int = 1) -
 
 
 def sum_of_products(
-    left: Float[Array, "frequencies _ terms"], right: Float[Array, "frequencies terms _"]
-) -> tuple[Array, Array]:
-    """The real and imaginary parts of a `by_frequency` matrix times the transpose of another."""
+    left: Float[Array, "half _ terms"], right: Float[Array, "half terms _"]
+) -> Complex[Array, "left right half"]:
+    """One `by_frequency` matrix times the transpose of another, as spectra."""
     parts = matmul(left, right).reshape(len(left), left.shape[1] // 2, 2, -1, 2)
-    return parts[:, :, 0, :, 0] - parts[:, :, 1, :, 1], parts[:, :, 0, :, 1] + parts[:, :, 1, :, 0]
-
-
-def as_spectra(re: Array, im: Array) -> Complex[Array, "left right half"]:
-    """`sum_of_products`' result with the frequencies last."""
+    re, im = (
+        parts[:, :, 0, :, 0] - parts[:, :, 1, :, 1],
+        parts[:, :, 0, :, 1] + parts[:, :, 1, :, 0],
+    )
     return lax.complex(re, im).transpose(1, 2, 0)
 
 
@@ -171,7 +170,7 @@ def map_products(
 
     def by_matrices(others: Array) -> Array:
         sums = sum_of_products(by_frequency(others[:, None], aliases), matrices)
-        return from_spectrum(as_spectra(*sums), every // aliases)
+        return from_spectrum(sums, every // aliases)
 
     row_bytes = 8 * degree * (1 + 2 * rows // aliases)
     return map_rows(

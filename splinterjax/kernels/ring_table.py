@@ -1,4 +1,4 @@
-"""Ciphertexts times a table of polynomials, as one matrix product for each frequency.
+"""Ciphertexts times a table of polynomials, frequency by frequency.
 
 The table has a polynomial in X^stride for each block of records and each chunk of `width` columns.
 The reference sums the exact products over the chunks, and keeps the top 32 of each 48 bits.
@@ -15,7 +15,6 @@ from jaxtyping import Int, Integer, UInt32
 
 from splinterjax.kernels.ring import (
     MODULUS_BITS,
-    as_spectra,
     by_frequency,
     drop_bits,
     from_spectrum,
@@ -25,21 +24,22 @@ from splinterjax.kernels.ring import (
     to_spectrum,
 )
 from splinterjax.kernels.shards import on_shards
-from splinterjax.kernels.tiles import CORE_CACHE, SHARED_CACHE, in_tiles, take_tile, tile_length
+from splinterjax.kernels.sums import sums
+from splinterjax.kernels.tiles import SHARED_CACHE, in_tiles, take_tile, tile_length
 
-# A float64 array as its upper and its lower words. Joining them costs less than reading them.
-Halves = tuple[UInt32[Array, "..."], UInt32[Array, "..."]]
+# A complex128 array as the upper and lower words of its real and imaginary parts.
+Planes = tuple[Array, ...]
 # Each block's whole first product, and the other products' coefficients that hold scores.
 Products = tuple[UInt32[Array, "blocks n"], UInt32[Array, "blocks rows block"]]
 
 
-def _split(floats: Array) -> Halves:
-    bits = lax.bitcast_convert_type(floats, jnp.uint64)
-    return (bits >> 32).astype(jnp.uint32), bits.astype(jnp.uint32)
+def _split(spectra: Array) -> Planes:
+    parts = [lax.bitcast_convert_type(part, jnp.uint64) for part in (spectra.real, spectra.imag)]
+    return tuple(word.astype(jnp.uint32) for bits in parts for word in (bits >> 32, bits))
 
 
-def _join(halves: Halves) -> Array:
-    return lax.bitcast_convert_type(halves[0].astype(jnp.uint64) << 32 | halves[1], jnp.float64)
+def _join(upper: Array, lower: Array) -> Array:
+    return lax.bitcast_convert_type(upper.astype(jnp.uint64) << 32 | lower, jnp.float64)
 
 
 def _top_words(residues: Array) -> Array:
@@ -53,20 +53,19 @@ def _each_shard(function: Callable[..., Any], shards: int, items: Any, shared: A
 
 def transform_table(
     blocks: Int[Array, "blocks block dim"], polynomials: Callable[[Array], Array], shards: int
-) -> Halves:
-    """The spectra of `polynomials(blocks)`, of shape (shards, frequencies, 2 × blocks, chunks)."""
+) -> Planes:
+    """The spectra of `polynomials(blocks)`, of shape (shards, frequencies, blocks, chunks)."""
 
-    def of_shard(blocks: Array) -> Halves:
-        def tile(start: Array, length: int) -> Halves:
-            matrices = by_frequency(to_spectrum(polynomials(take_tile(blocks, start, length))))
-            return _split(matrices.reshape(len(matrices), length, 2, -1))
+    def of_shard(blocks: Array) -> Planes:
+        def tile(start: Array, length: int) -> Planes:
+            spectra = to_spectrum(polynomials(take_tile(blocks, start, length)))
+            return _split(spectra.transpose(2, 0, 1))
 
         longest = tile_length(len(blocks), 8 * blocks[0].size, multiple=1, fit=SHARED_CACHE)
-        halves = in_tiles(tile, len(blocks), longest, axis=1)
-        return jax.tree.map(lambda half: half.reshape(len(half), 2 * len(blocks), -1), halves)
+        return in_tiles(tile, len(blocks), longest, axis=1)
 
-    def of_device(parts: Array, _: Any) -> Halves:
-        return jax.tree.map(lambda *halves: jnp.stack(halves), *map(of_shard, parts))
+    def of_device(parts: Array, _: Any) -> Planes:
+        return jax.tree.map(lambda *planes: jnp.stack(planes), *map(of_shard, parts))
 
     return _each_shard(of_device, shards, blocks.reshape(shards, -1, *blocks.shape[1:]))
 
@@ -77,7 +76,7 @@ def transform_ciphertexts(
     width: int,
     stride: int,
     is_stored: bool,
-) -> tuple[Halves, ...]:
+) -> tuple[Array, ...]:
     """The operands for `multiply`: the masks in `words[0]`, and each group's bodies after them.
 
     `is_stored` says whether `transform_table` was given this width and stride.
@@ -93,26 +92,20 @@ def transform_ciphertexts(
     spectra = spectra.reshape(count, chunks, stride, -1).swapaxes(1, 2)
     spectra = spectra.reshape(count * stride, chunks, -1)
     if is_stored:
-        return (_split(by_frequency(spectra).swapaxes(1, 2)),)
+        return (spectra.swapaxes(1, 2),)
     aliases = min(width, spectra.shape[2])
-    masks, bodies = (
-        by_frequency(spectra[:stride]),
-        by_frequency(spectra[stride:] / aliases, aliases),
-    )
-    return _split(masks.swapaxes(1, 2)), _split(bodies.swapaxes(1, 2))
+    bodies = by_frequency(spectra[stride:] * (1 / aliases), aliases)
+    return by_frequency(spectra[:stride]).swapaxes(1, 2), bodies.swapaxes(1, 2)
 
 
-def _multiply_stored(table: Halves, operand: Halves, width: int) -> Products:
-    """A few queries: the time goes to reading the table, so each frequency is read once."""
-    shards, half, height, chunks = table[0].shape
-    table = jax.tree.map(lambda part: part.reshape(shards * half, height, chunks), table)
-    operand = jax.tree.map(lambda part: jnp.tile(part, (shards, 1, 1)), operand)
-
-    def product(table: Halves, operand: Halves) -> tuple[Array, Array]:
-        return sum_of_products(_join(table), _join(operand))
-
-    sums = map_rows(product, table, operand, row_bytes=8 * height * chunks, fit=CORE_CACHE // 2)
-    spectra = as_spectra(*sums).reshape(height // 2, -1, shards, half).transpose(2, 0, 1, 3)
+def _multiply_stored(table: Planes, ciphertexts: Array, width: int) -> Products:
+    """A few queries: the time goes to reading the table, which one loop does once."""
+    re, im, terms = _join(*table[:2]), _join(*table[2:]), []
+    for row in ciphertexts[:, None, :, None]:
+        terms += [re * row.real - im * row.imag, re * row.imag + im * row.real]
+    parts = sums(terms, (3,))
+    spectra = lax.complex(jnp.stack(parts[::2]), jnp.stack(parts[1::2])).transpose(1, 3, 0, 2)
+    half = spectra.shape[3]
 
     def coefficients(spectra: Array) -> Products:
         masks, scores = from_spectrum(spectra[:, 0]), from_spectrum(spectra[:, 1:], width)
@@ -122,18 +115,18 @@ def _multiply_stored(table: Halves, operand: Halves, width: int) -> Products:
 
 
 def _multiply_afresh(
-    blocks: Array, polynomials: Callable[[Array], Array], operands: tuple[Halves, ...], width: int
+    blocks: Array, polynomials: Callable[[Array], Array], operands: tuple[Array, ...], width: int
 ) -> Products:
     """A batch: the table is transformed a tile at a time, in the batch's own packing."""
-    masks, bodies = map(_join, operands)
+    masks, bodies = operands
     half, chunks, _ = masks.shape
     aliases = half // len(bodies)
 
     def tile(blocks: Array) -> Products:
         spectra = to_spectrum(polynomials(blocks))
-        parts = from_spectrum(as_spectra(*sum_of_products(by_frequency(spectra), masks)))
-        sums = sum_of_products(by_frequency(spectra, aliases), bodies)
-        scores = from_spectrum(as_spectra(*sums), width // aliases)
+        parts = from_spectrum(sum_of_products(by_frequency(spectra), masks))
+        summed = sum_of_products(by_frequency(spectra, aliases), bodies)
+        scores = from_spectrum(summed, width // aliases)
         return _top_words(parts).swapaxes(1, 2).reshape(len(blocks), -1), _top_words(scores)
 
     block_bytes = 16 * max(half * chunks, len(bodies) * bodies.shape[2], half * masks.shape[2])
@@ -143,8 +136,8 @@ def _multiply_afresh(
 def multiply(
     blocks: Int[Array, "blocks block dim"],
     polynomials: Callable[[Array], Array],
-    stored: Halves,
-    operands: tuple[Halves, ...],
+    stored: Planes,
+    operands: tuple[Array, ...],
     width: int,
 ) -> Products:
     """Each block's sums of products with the ciphertexts. Only the results leave a device."""
@@ -152,7 +145,7 @@ def multiply(
     if len(operands) == 1:
         return _each_shard(partial(_multiply_stored, width=width), shards, stored, operands[0])
 
-    def of_device(parts: Array, operands: tuple[Halves, ...]) -> Products:
+    def of_device(parts: Array, operands: tuple[Array, ...]) -> Products:
         return _multiply_afresh(parts.reshape(-1, *parts.shape[2:]), polynomials, operands, width)
 
     return _each_shard(of_device, shards, blocks.reshape(shards, -1, *blocks.shape[1:]), operands)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental import compute_on
 from jaxtyping import UInt32
 
 from splinterjax.core.checks import is_concrete
@@ -19,39 +20,39 @@ from splinterjax.kernels.devices import Device, device, tracing_for
 from splinterjax.kernels.dispatch import per_device
 from splinterjax.kernels.meshes import jit_on_any_mesh
 
-
-def _is_key(leaf: Any) -> bool:
-    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def _without_keys(arguments: Any) -> tuple[list[Array], Callable[[Any], Any]]:
-    """The arguments as plain arrays, and the function that puts them back together."""
-    leaves, structure = jax.tree.flatten(arguments)
-    kinds = [jax.random.key_impl(leaf) if _is_key(leaf) else None for leaf in leaves]
-
-    def rebuild(arrays: Any) -> Any:
-        pairs = zip(arrays, kinds, strict=True)
-        wrapped = [jax.random.wrap_key_data(x, impl=kind) if kind else x for x, kind in pairs]
-        return jax.tree.unflatten(structure, wrapped)
-
-    return [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in leaves], rebuild
-
-
-def _run_on_host(function: Callable[..., Any], arguments: Any, static: dict[str, Any]) -> Any:
-    """A TPU has no float64 or complex128, so its host's CPU does this work."""
-    arrays, rebuild = _without_keys(arguments)
-    with jax.default_device(jax.local_devices(backend="cpu")[0]), tracing_for(None):
-        return wide_program(function)(*rebuild(map(np.asarray, arrays)), **static)
+# jax 0.10 has this form under another name.
+_compute_on: Any = getattr(compute_on, "compute_on2", compute_on.compute_on)
 
 
 @per_device
 def _on_its_device(function: Callable[..., Any], arguments: Any, static: dict[str, Any]) -> Any:
     if device() is not Device.TPU:
         return function(*arguments, **static)
-    arrays, rebuild = _without_keys(arguments)
+    # A TPU has no float64 or complex128, so its host's CPU does this part of the program.
+    on_host = _compute_on(
+        functools.partial(function, **static),
+        compute_type="device_host",
+        out_memory_spaces=jax.memory.Space.Device,
+    )
     with tracing_for(Device.CPU):
-        like = jax.eval_shape(functools.partial(function, **static), *arguments)
-    return jax.pure_callback(lambda xs: _run_on_host(function, rebuild(xs), static), like, arrays)
+        return on_host(*arguments)
+
+
+def _run_on_host(function: Callable[..., Any], arguments: Any, static: dict[str, Any]) -> Any:
+    """Results stay on the CPU, uncommitted, so that a table never moves and scores may."""
+    cpu = jax.local_devices(backend="cpu")[0]
+
+    def moved(leaf: Any) -> Any:
+        if not isinstance(leaf, Array) or leaf.devices() == {cpu}:
+            return leaf
+        if not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return np.asarray(leaf)
+        return jax.random.wrap_key_data(
+            moved(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf)
+        )
+
+    with jax.default_device(cpu), tracing_for(None):
+        return function(*jax.tree.map(moved, arguments), **static)
 
 
 def wide(function: Callable[..., Any], *arguments: Any, **static: Any) -> Any:
@@ -66,23 +67,41 @@ def wide(function: Callable[..., Any], *arguments: Any, **static: Any) -> Any:
     return scoped(*arguments)
 
 
-@functools.cache
-def wide_program(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` as one compiled call of `wide`. Its keyword arguments are static."""
-
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     def program(*arguments: Any, static: tuple[tuple[str, Any], ...]) -> Any:
         return wide(function, *arguments, **dict(static))
 
     program.__name__ = function.__name__
     compiled = jit_on_any_mesh(program, static_argnames="static")
+    return lambda *arguments, **static: compiled(*arguments, static=tuple(static.items()))
 
+
+def _eager_or_traced(
+    function: Callable[..., Any], eager: Callable[..., Any], traced: Callable[..., Any]
+) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*arguments: Any, **static: Any) -> Any:
-        if device() is Device.TPU and is_concrete(arguments):
-            return _run_on_host(function, arguments, static)
-        return compiled(*arguments, static=tuple(static.items()))
+        if not is_concrete(arguments):
+            return traced(*arguments, **static)
+        if device() is Device.TPU:
+            return _run_on_host(eager, arguments, static)
+        return eager(*arguments, **static)
 
     return call
+
+
+def wide_program(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` as one compiled call of `wide`. Its keyword arguments are static."""
+    compiled = _compiled(function)
+    return _eager_or_traced(function, compiled, compiled)
+
+
+def wide_steps(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, which calls several wide programs and may pass float64 between them.
+
+    They are compiled apart, so that shapes which recur share programs. A trace makes them one.
+    """
+    return _eager_or_traced(function, function, _compiled(function))
 
 
 def to_bits(floats: Any) -> Any:

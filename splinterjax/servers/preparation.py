@@ -12,8 +12,6 @@ from jax.sharding import Mesh
 from splinterjax.core.checks import is_concrete, raise_if
 from splinterjax.kernels.meshes import spread_rows
 from splinterjax.kernels.padding import as_result, on_host, padded_size, resize_rows
-from splinterjax.kernels.ring import map_rows
-from splinterjax.kernels.shards import on_shards
 from splinterjax.kernels.wide import (
     float64_bits,
     from_bits,
@@ -50,17 +48,10 @@ class Encoded(NamedTuple):
 
 @wide_program
 def _encode(encoding: Encoding, given: tuple[Array, Array | None], used: Array) -> Any:
-    def of_tile(encoding: Encoding, given: Any, is_used: Array) -> Any:
-        rows, *published = encoding.records(*jax.tree.map(widen, given))
-        return jax.tree.map(
-            lambda x: jnp.where(is_used.reshape(-1, *[1] * (x.ndim - 1)), x, 0), rows
-        ), *published
-
-    def of_device(items: Any, encoding: Encoding) -> Any:
-        row_bytes = 8 * encoding.columns(given[0].shape[1])
-        return map_rows(lambda *tile: of_tile(encoding, *tile), *items, row_bytes=row_bytes)
-
-    return on_shards(of_device, (given, jnp.arange(len(given[0])) < used), encoding)
+    rows, exponents, offsets = encoding.records(*jax.tree.map(widen, given))
+    is_used = jnp.arange(len(exponents)) < used
+    rows = jax.tree.map(lambda x: jnp.where(jnp.expand_dims(is_used, range(1, x.ndim)), x, 0), rows)
+    return rows, exponents, offsets
 
 
 def _encode_in_parts(

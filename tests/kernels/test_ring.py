@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from splinterjax.kernels import ring, ring_table
-from splinterjax.kernels.checksum import checksum
 from splinterjax.kernels.padding import resize
+from splinterjax.kernels.sums import checksum
 from splinterjax.kernels.wide import wide
 
 

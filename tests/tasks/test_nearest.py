@@ -6,6 +6,7 @@ from sklearn.datasets import load_digits
 
 import splinterjax as sj
 from splinterjax.tasks import nearest as module
+from tests.watching import Watched
 
 DIGITS = load_digits().data
 RECORDS, QUERIES = DIGITS[:1500], DIGITS[1500:1532]
@@ -78,3 +79,16 @@ def test_a_large_batch_goes_in_slices(key, monkeypatch):
 def test_a_bad_k(k, message, key):
     with pytest.raises((TypeError, ValueError), match=message):
         sj.nearest(key, QUERIES, sj.Database.from_records(RECORDS), k)
+
+
+@pytest.mark.parametrize("scheme", [sj.Lattice(), sj.Statistical()])
+def test_new_batch_sizes_compile_nothing_and_cost_only_their_queries(scheme, key, caplog):
+    server = Watched(sj.Database.from_records(RECORDS, public=True))
+    sj.nearest(key, QUERIES[:31], server, scheme=scheme)
+    with jax.log_compiles():
+        for count in range(17, 31):
+            found = sj.nearest(key, QUERIES[:count], server, scheme=scheme)
+            assert_best(found, QUERIES[:count] @ RECORDS.T, atol=0.5)
+    assert not caplog.records
+    if scheme == sj.Lattice():
+        assert [each.slots for each in server.seen[1:]] == list(range(17, 31))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import splinterjax as sj
+from tests.watching import Watched
 
 RECORDS = np.random.default_rng(0).standard_normal((40, 6), np.float32)
 QUERIES = np.random.default_rng(1).standard_normal((3, 6), np.float32)
@@ -13,17 +14,6 @@ PLAIN = {
     "cosine": lambda x: RECORDS @ x / (jnp.linalg.norm(x) * np.linalg.norm(RECORDS, axis=1)),
     "l2": lambda x: -jnp.sum((RECORDS - x[None]) ** 2, axis=1),
 }
-
-
-class Remote:
-    """A server that is no pytree, like one over a network, and keeps what it is sent."""
-
-    def __init__(self, database):
-        self.database, self.info, self.seen = database, database.info, []
-
-    def respond(self, key, splinters):
-        self.seen.append(splinters)
-        return sj.respond(key, self.database, splinters)
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +58,7 @@ def test_jit_vmap_scan_checkpoint_and_grad_together(key, layer):
 
 
 def test_the_backward_pass_is_private_too(key, layer):
-    server = Remote(layer)
+    server = Watched(layer)
     for query in QUERIES[:2]:
         gradient = jax.grad(lambda x: sj.inner_products(key, x, server) @ WEIGHTS)(query)
         np.testing.assert_allclose(gradient, WEIGHTS @ RECORDS, atol=1e-3)

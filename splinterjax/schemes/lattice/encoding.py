@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int, UInt32
 
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.kernels.checksum import checksum
+from splinterjax.kernels.sums import checksum, norms
 from splinterjax.kernels.wide import from_bits, to_bits
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.table import RECORD_BITS, Rows
@@ -49,18 +49,10 @@ def _exponent_of(values: Array) -> Array:
     return (lax.bitcast_convert_type(values, jnp.int64) >> 52) - 1022
 
 
-def _norms(rows: Array) -> Array:
-    """Dividing by the largest entry first keeps the squares in range."""
-    largest = jnp.clip(
-        jnp.max(jnp.abs(rows), axis=1), 2.0**-_LARGEST_EXPONENT, 2.0**_LARGEST_EXPONENT
-    )
-    return largest * jnp.linalg.norm(rows * (1 / largest)[:, None], axis=1)
-
-
-def _divided(rows: Array, norms: Array) -> Array:
+def _divided(rows: Array, sizes: Array) -> Array:
     """Unit rows. One that is zero or not finite becomes zeros."""
-    is_usable = (norms > 2.0**-_LARGEST_EXPONENT) & jnp.isfinite(norms)
-    return jnp.where(is_usable[:, None], rows * (1 / norms)[:, None], 0)
+    is_usable = (sizes > 2.0**-_LARGEST_EXPONENT) & jnp.isfinite(sizes)
+    return jnp.where(is_usable[:, None], rows * (1 / sizes)[:, None], 0)
 
 
 def _dither(columns: int) -> np.ndarray:
@@ -107,8 +99,8 @@ class Encoding(Message):
             return rows - from_bits(self.centre_bits)[None]
         if self.metric != "cosine":
             return rows
-        norms = _norms(rows)
-        return jnp.where(jnp.isfinite(norms)[:, None], _divided(rows, norms), jnp.nan)
+        sizes = norms(rows)
+        return jnp.where(jnp.isfinite(sizes)[:, None], _divided(rows, sizes), jnp.nan)
 
     def records(
         self, records: Float[Array, "n dim"], bias: Float[Array, "n 1"] | None
@@ -122,8 +114,8 @@ class Encoding(Message):
         if self.radius_bits is not None:
             radius = from_bits(self.radius_bits)
             if bias is None:
-                squares = jnp.sum((rows * (1 / radius)) ** 2, axis=1)
-                step = _FAR * _power_of_two(_exponent_of(jnp.sqrt(squares)) - 1)
+                radii = norms(rows) / radius
+                squares, step = radii**2, _FAR * _power_of_two(_exponent_of(radii) - 1)
                 leading = jnp.where(squares > _FAR**2, jnp.floor(squares / step) * step, 0)
                 leading = lax.reduce_precision(leading, exponent_bits=8, mantissa_bits=23)
                 offsets = to_bits(leading.astype(jnp.float32))
@@ -131,7 +123,7 @@ class Encoding(Message):
             else:
                 last = bias / radius
             rows = jnp.hstack([rows, last])
-        bounds = _norms(rows) + NOISE_HEADROOM * self.noise
+        bounds = norms(rows) + NOISE_HEADROOM * self.noise
         # The slack gives rows of norm 1 the same exponent however their last bits fall.
         exponents = jnp.maximum(_exponent_of(bounds * 0.999), -_LARGEST_EXPONENT)
         is_finite = bounds < 2.0**_LARGEST_EXPONENT
@@ -171,18 +163,18 @@ class Encoding(Message):
         A query that is zero or not finite is sent as zeros, and its norm restores the 0 or NaN.
         """
         rows = self._oriented(queries)
-        squares = jnp.sum(rows**2, axis=1) if self.metric == "l2" else jnp.zeros(len(rows))
+        squares = norms(rows) ** 2 if self.metric == "l2" else jnp.zeros(len(rows))
         if self.radius_bits is not None:
             rows = jnp.column_stack([rows, jnp.full(len(rows), from_bits(self.radius_bits))])
-        norms = _norms(rows)
-        scaled = _divided(rows, norms) * QUERY_NORM
+        sizes = norms(rows)
+        scaled = _divided(rows, sizes) * QUERY_NORM
         finer = [
             jnp.round(scaled * 2.0 ** (PASS_BITS * k)).astype(jnp.int64) for k in range(self.passes)
         ]
         zeros = [jnp.zeros_like(finer[0])] * self.passes
         passes = [jnp.hstack(finer[k::-1] + zeros[k + 1 :]) for k in range(self.passes)]
         integers = jnp.stack(passes, axis=1).reshape(len(rows) * self.passes, -1)
-        return integers, jnp.column_stack([jnp.where(jnp.isfinite(norms), norms, jnp.nan), squares])
+        return integers, jnp.column_stack([jnp.where(jnp.isfinite(sizes), sizes, jnp.nan), squares])
 
     def unwrap(self, words: Int[Array, "n passes count"]) -> Float[Array, "n count"]:
         """The passes' words as one number each, in units of the last pass's last bit."""

@@ -14,8 +14,8 @@ from jaxtyping import UInt32
 from splinterjax.core.checks import is_concrete
 from splinterjax.kernels.padding import as_result, resize
 from splinterjax.kernels.ring import from_spectrum, map_products, to_spectrum
-from splinterjax.kernels.ring_table import Halves, Products, multiply, transform_ciphertexts
-from splinterjax.kernels.wide import from_bits, wide_program
+from splinterjax.kernels.ring_table import Products, multiply, transform_ciphertexts
+from splinterjax.kernels.wide import from_bits, wide_program, wide_steps
 from splinterjax.keys import bind_key, require_secret_key
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters, receipt_for
@@ -26,11 +26,11 @@ from splinterjax.schemes.lattice.table import Segment, Table, record_polynomials
 class _Request(NamedTuple):
     """Splinters as every segment needs them. `sizes` are the numbers of records and queries."""
 
-    operands: tuple[Halves, ...]
+    operands: tuple[Array, ...]
     zeros: UInt32[Array, "polynomials packed"]
     sizes: Array
     seed: UInt32[Array, " 8"]
-    noise_key: Array | None
+    noise_seed: UInt32[Array, " 8"] | None
 
 
 @wide_program
@@ -107,9 +107,9 @@ def _answer_segment(
     # Added as integers: inside the FFT, its rounding would let the records show through.
     masks, scores = jax.tree.map(jnp.add, products, _fresh_zeros(packing, request, numbers))
     bodies = packing.by_query(scores)
-    if request.noise_key is not None and rows.deviations is not None:
+    if request.noise_seed is not None and rows.deviations is not None:
         deviations = from_bits(rows.deviations, np.float32)
-        bodies += _gaussian_noise(request.noise_key, first, packing.queries, deviations)
+        bodies += _gaussian_noise(request.noise_seed, first, packing.queries, deviations)
 
     # Only what was asked for is answered. The word 0 is kept for that, and for removed records.
     labels = jnp.where(first + jnp.arange(packing.count, dtype=jnp.int32) < count, rows.labels, 0)
@@ -119,20 +119,16 @@ def _answer_segment(
     return masks, bodies, receipt + receipt_for(masks, bodies, labels, first, packing.block)
 
 
-def answer(key: Array, table: Table, splinters: LatticeSplinters) -> LatticeReply:
-    """The reply to `splinters`, whose randomness is bound to `key`, the request and the table.
-
-    Splinters that were made for fewer rows than the table has now are answered for those rows.
-    """
-    key, known = require_secret_key(key), min(max(splinters.count, 1), table.layout.count)
-    layout = dataclasses.replace(table.layout, count=known)
-    like, asked = layout.check(splinters), splinters.queries
-    queries = padded_queries(known, layout.dim, asked) if is_concrete(splinters) else max(asked, 1)
+@wide_steps
+def _answer(
+    key: Array, table: Table, seed: Array, bodies: Array, *, count: int, asked: int, queries: int
+) -> LatticeReply:
+    layout = dataclasses.replace(table.layout, count=count)
     # Without the count, a program serves the table as it grows.
     packing = dataclasses.replace(layout.packing(asked), count=0, queries=queries)
     is_stored = asked < SMALLEST_BATCH and packing.width == table.layout.packing(1).width
-    bodies = resize([splinters.bodies], (packing.groups, *splinters.bodies.shape[1:]))
-    sent = splinters.seed, bodies, np.array([known if asked else 0, asked], np.int32)
+    sizes = np.array([count if asked else 0, asked], np.int32)
+    sent = seed, resize([bodies], (packing.groups, *bodies.shape[1:])), sizes
     origin = None if table.segments[0].rows.deviations is None else table.origin
     request, receipt = _receive(
         key,
@@ -145,13 +141,29 @@ def answer(key: Array, table: Table, splinters: LatticeSplinters) -> LatticeRepl
     )
     parts, first = [], 0
     for segment in table.segments:
-        if first < known:
+        if first < count:
             own = dataclasses.replace(packing, count=len(segment.rows.labels))
             *part, receipt = _answer_segment(
                 segment, request, np.int32(first), receipt, packing=own, fraction=table.fraction
             )
             parts.append(part)
             first += own.count
-    masks, bodies = zip(*parts, strict=True)
-    masks, bodies = resize(masks, like.masks.shape), resize(bodies, like.bodies.shape, axis=1)
-    return LatticeReply(as_result(masks), as_result(bodies), receipt)
+    like, (masks, scores) = layout.reply_like(asked), zip(*parts, strict=True)
+    masks, scores = resize(masks, like.masks.shape), resize(scores, like.bodies.shape, axis=1)
+    return LatticeReply(as_result(masks), as_result(scores), receipt)
+
+
+def answer(key: Array, table: Table, splinters: LatticeSplinters) -> LatticeReply:
+    """The reply to `splinters`, whose randomness is bound to `key`, the request and the table.
+
+    Splinters that were made for fewer rows than the table has now are answered for those rows.
+    """
+    key, count = require_secret_key(key), min(max(splinters.count, 1), table.layout.count)
+    dataclasses.replace(table.layout, count=count).check(splinters)
+    asked = splinters.queries
+    queries = (
+        padded_queries(count, table.layout.dim, asked) if is_concrete(splinters) else max(asked, 1)
+    )
+    return _answer(
+        key, table, splinters.seed, splinters.bodies, count=count, asked=asked, queries=queries
+    )

@@ -16,9 +16,9 @@ from jaxtyping import Int, UInt32
 
 from splinterjax.core.integers import round_up
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.kernels.checksum import checksum
-from splinterjax.kernels.padding import as_result, resize_rows
-from splinterjax.kernels.ring_table import Halves, transform_table
+from splinterjax.kernels.padding import as_result, on_host, resize_rows
+from splinterjax.kernels.ring_table import Planes, transform_table
+from splinterjax.kernels.sums import checksum
 from splinterjax.kernels.wide import wide_program
 from splinterjax.schemes.lattice.messages import Layout
 from splinterjax.schemes.lattice.packing import Packing, padded_count
@@ -47,7 +47,7 @@ class Segment:
     """Consecutive rows, padded with zeros, and their spectra in the packing of a single query."""
 
     rows: Rows
-    spectrum: Halves
+    spectrum: Planes
     digest: UInt32[Array, " 2"]
 
     def __repr__(self) -> str:
@@ -101,7 +101,7 @@ def record_polynomials(packing: Packing, fraction: int, blocks: Array) -> Array:
 @wide_program
 def _transform(
     rows: Rows, first: Array, *, packing: Packing, fraction: int, shards: int
-) -> tuple[Halves, Array]:
+) -> tuple[Planes, Array]:
     blocks = rows.values.reshape(-1, packing.block, packing.dim)
     spectrum = transform_table(blocks, partial(record_polynomials, packing, fraction), shards)
     of_labels = checksum(rows.labels[:, None], first, packing.dim)
@@ -116,9 +116,7 @@ def _segment(rows: Rows, first: int, layout: Layout, fraction: int, shards: int 
 
 
 def _table(segments: Sequence[Segment], layout: Layout, fraction: int, origin: Any = None) -> Table:
-    digest = segments[0].digest
-    for segment in segments[1:]:
-        digest = digest + segment.digest
+    digest = as_result(sum(on_host(segment.digest) for segment in segments))
     return Table(tuple(segments), digest, digest if origin is None else origin, layout, fraction)
 
 

@@ -10,19 +10,9 @@ from splinterjax.schemes.lattice.encoding import FRACTION_BITS, QUERY_NORM, UNIT
 from splinterjax.schemes.lattice.ring import DEGREE
 from splinterjax.schemes.lattice.table import read_values
 from tests.schemes.lattice.peeking import coefficients, opened, spectrum
+from tests.watching import Watched
 
 COUNT, DIM, BATCH = 2049, 383, 70
-
-
-class Curious:
-    """An honest server that keeps every message."""
-
-    def __init__(self, database):
-        self.database, self.info, self.seen = database, database.info, []
-
-    def respond(self, key, splinters):
-        self.seen.append((splinters, sj.respond(key, self.database, splinters)))
-        return self.seen[-1][1]
 
 
 @pytest.fixture(params=["exact scores", "the client's noise"])
@@ -61,7 +51,10 @@ def secret_from(words, reply, packing):
 def test_disclosed_results_do_not_give_away_the_rest_of_their_batch(operation, leaks, key, rng):
     records = rng.standard_normal((COUNT, DIM), np.float32)
     records[0] = records[:, 0] = 0
-    server = Curious(sj.Database.from_records(records, gradients=True))
+    replies = []
+    server = Watched(
+        sj.Database.from_records(records, gradients=True), lambda r: replies.append(r) or r
+    )
     # Small results keep every bit in float32.
     private = rng.normal(size=(BATCH, DIM if operation == "scores" else COUNT)) * 1e-5
     private[:, 0] = 1
@@ -72,7 +65,7 @@ def test_disclosed_results_do_not_give_away_the_rest_of_their_batch(operation, l
         pull_back = jax.vjp(lambda x: sj.inner_products(key, x, server), records[:BATCH])[1]
         (results,) = pull_back(private)
 
-    splinters, reply = server.seen[-1]
+    splinters, reply = server.seen[-1], replies[-1]
     packing = server.info.layout(operation).packing(BATCH)
     exponents = np.asarray(server.info.published(operation)[1], int)
     words = np.rint(
