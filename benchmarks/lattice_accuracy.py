@@ -1,11 +1,11 @@
-"""Print the error, traffic and recall of lattice splinters, against NumPy in float64."""
+"""Print the memory, error, traffic and recall of lattice splinters, against NumPy in float64."""
 
 import argparse
 from pathlib import Path
 
 import jax
 import numpy as np
-from scipy.spatial.distance import cdist
+import psutil
 
 import splinterjax as sj
 
@@ -39,29 +39,74 @@ def errors(count, batch, gradients):
     print(line, flush=True)
 
 
-def recall(name, records, queries, metric, exact):
-    indices, _ = sj.nearest(KEY, queries, sj.Database.from_records(records, metric))
-    tenth = np.partition(exact, -10, axis=1)[:, [-10]]
-    hits = np.take_along_axis(exact, np.asarray(indices), axis=1) >= tenth
-    print(f"{name}, {metric}: recall@10 {hits.mean():.4f}", flush=True)
+def share_right(indices, exact):
+    """The share of the indices that are among each query's truly best."""
+    last = np.sort(exact, axis=1)[:, [-indices.shape[1]]]
+    return np.mean(np.take_along_axis(exact, np.asarray(indices), axis=1) >= last)
+
+
+def brute_force(records, queries, metric):
+    """The scores, in the type of the arguments."""
+    if metric == "l2":
+        return np.stack([-((records - query) ** 2).sum(axis=1) for query in queries])
+    if metric == "cosine":
+        records, queries = (x / np.linalg.norm(x, axis=1)[:, None] for x in (records, queries))
+    return queries @ records.T
+
+
+def recall(name, records, queries, metric, k=10):
+    database = sj.Database.from_records(records, metric)
+    indices, _, ties = sj.nearest(KEY, queries, database, k, return_ties=True)
+    exact, plain = (brute_force(records.astype(t), queries.astype(t), metric) for t in ("f8", "f4"))
+    plain = np.argsort(-plain, axis=1)[:, :k]
+    print(
+        f"{name}, {metric}, passes {database.info.passes}: recall@1 and @{k} "
+        f"{share_right(indices[:, :1], exact):.4f} and {share_right(indices, exact):.4f}; float32 "
+        f"{share_right(plain[:, :1], exact):.4f} and {share_right(plain, exact):.4f}; "
+        f"marked as ties {ties.mean():.4f}",
+        flush=True,
+    )
+
+
+def clustered_data():
+    rng = np.random.default_rng(0)
+    cities = np.array([[40.7, -74.0], [51.5, -0.1], [35.7, 139.7]])
+    points = cities[rng.integers(3, size=400)] + rng.uniform(-0.1, 0.1, (400, 2))
+    recall("Points around three cities", points, points, "l2")
+    table = np.column_stack([rng.integers(20, size=5400) * 1e4, rng.normal(size=(5400, 5))])
+    recall("A table with one huge column", table[400:], table[:400], "l2")
 
 
 def real_data(folder):
     corpus, queries = (np.load(folder / f"banking77_{name}.npy") for name in ("corpus", "queries"))
-    recall("Banking77", corpus, queries, "dot", queries.astype(float) @ corpus.astype(float).T)
-    recall("Banking77", corpus, queries, "cosine", -cdist(queries, corpus, "cosine"))
     eeg = np.loadtxt(folder / "EEG_Eye_State.arff", delimiter=",", skiprows=19)[:, :14]
-    outliers = np.abs(eeg - 4300).max(axis=1) > 1000
-    for name, queries in (("EEG", eeg[::15]), ("EEG's outliers", eeg[outliers])):
-        recall(name, eeg, queries, "l2", -cdist(queries, eeg, "sqeuclidean"))
+    is_asked = np.arange(len(eeg)) % 30 == 0
+    for metric in ("dot", "cosine"):
+        recall("Banking77", corpus, queries, metric)
+    for metric in ("cosine", "l2"):
+        recall("EEG", eeg[~is_asked], eeg[is_asked], metric, k=5)
+
+
+def every_batch_size():
+    """Memory stays flat, since a few programs serve every size."""
+    rng = np.random.default_rng(0)
+    records, queries = rng.standard_normal((2, 1000, 16), np.float32)
+    database, exact = sj.Database.from_records(records), queries.astype(float) @ records.T
+    for count in range(1, 1001):
+        indices, _ = sj.nearest(KEY, queries[:count], database)
+        assert share_right(indices, exact[:count]) > 0.999
+        if count in (1, 10, 100, 300, 600, 800, 1000):
+            print(f"After batch size {count}: {psutil.Process().memory_info().rss / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a folder with the real data sets")
     options = parser.parse_args()
+    every_batch_size()
     errors(9000, 1, gradients=True)
     errors(9000, 64, gradients=True)
     errors(10**6, 1, gradients=True)
+    clustered_data()
     if options.data:
         real_data(options.data)

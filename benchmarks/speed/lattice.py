@@ -1,11 +1,14 @@
-"""Private queries beside TenSEAL, and the server's step beside the same product in the clear."""
+"""Private queries beside TenSEAL and faiss, and the server's step beside a product in the clear."""
+
+import tempfile
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import splinterjax as sj
-from benchmarks.harness import race, timed
+from benchmarks.harness import Row, race, timed
 
 DIM = 384
 
@@ -83,7 +86,7 @@ def one_query(key, rng):
             lambda call=call: call(key, query, database),
             {"TenSEAL BFV, packed by hand": lambda: peer.scores(query)},
             agree=agree,
-            target=6,
+            target=8,
             note=megabytes(database),
         )
 
@@ -102,9 +105,19 @@ def server_step(key, rng, count):
         agree=lambda reply, exact: np.testing.assert_allclose(
             sj.unsplint(secret, reply), exact, atol=3e-5 * DIM
         ),
-        target=1 / 2.5,
+        target=1 / 3,
         note=f"{megabytes(database)}; prepared in {preparation:.1f} s, at {size:.2f}× the size",
     )
+    return database
+
+
+def updates(database, rng):
+    records = rng.standard_normal((100, DIM), np.float32)
+    size = f"{database.info.count:,} × {DIM}"
+    yield race(f"Adding 100 records to {size}", lambda: database.add(records))
+    with tempfile.TemporaryDirectory() as folder:
+        sj.save(path := Path(folder) / "database", database)
+        yield Row(f"Loading {size} from its file", timed(lambda: sj.load(path))[1])
 
 
 def batch(key, rng):
@@ -115,6 +128,29 @@ def batch(key, rng):
         lambda: sj.nearest(key, queries, database),
         note=megabytes(database, 64),
     )
+    yield race(
+        "The same 64 under vmap",
+        lambda: jax.vmap(lambda query: sj.nearest(key, query, database))(queries),
+        {"As a batch": lambda: sj.nearest(key, queries, database)},
+        agree=lambda ours, theirs: np.testing.assert_allclose(ours[1], theirs[1], atol=0.01),
+        target=1 / 1.2,
+    )
+
+
+def large_batch(key, rng):
+    import faiss
+
+    records, queries = (rng.standard_normal((n, DIM), np.float32) for n in (200_000, 100))
+    database, index = sj.Database.from_records(records), faiss.IndexFlatIP(DIM)
+    index.add(records)
+    yield race(
+        f"The ten nearest of 200,000 × {DIM}, for a batch of 100",
+        lambda: sj.nearest(key, queries, database),
+        {"faiss, flat, in the clear": lambda: index.search(queries, 10)},
+        agree=lambda ours, theirs: np.testing.assert_allclose(ours[1], theirs[0], atol=0.01),
+        target=1 / 10,
+        note=megabytes(database, 100),
+    )
 
 
 def rows(options):
@@ -123,4 +159,6 @@ def rows(options):
     yield from server_step(key, rng, 131_072)
     yield from batch(key, rng)
     if not options.quick:
-        yield from server_step(key, rng, 1_000_000)
+        yield from large_batch(key, rng)
+        database = yield from server_step(key, rng, 1_000_000)
+        yield from updates(database, rng)

@@ -14,6 +14,7 @@ from splinterjax.core.integers import round_up
 
 # A CPU computes on a NumPy array in place if it starts at a multiple of this many bytes.
 _ALIGNMENT = 64
+_LARGE = 2**22
 
 
 def padded_size(count: int, spare: int, finest: int) -> int:
@@ -82,4 +83,10 @@ def resize_rows(parts: Sequence[Any], rows: int, start: int = 0) -> Any:
 def as_result(array: Any, shape: tuple[int, ...] | None = None) -> Array:
     """What `resize` gave, as a JAX array of `shape`."""
     array = array if shape in (None, array.shape) else array.reshape(shape)
-    return jax.device_put(array) if isinstance(array, np.ndarray) else array
+    if not isinstance(array, np.ndarray):
+        return array
+    if array.nbytes > _LARGE and (array.ctypes.data % _ALIGNMENT or not array.flags.c_contiguous):
+        # JAX would copy it too, but NumPy asks for huge pages, which are far quicker to fill.
+        array, source = _aligned_zeros(array.shape, array.dtype), array
+        array[...] = source
+    return jax.device_put(array)

@@ -129,7 +129,7 @@ def table_of(layout: Layout, parts: Sequence[Rows], fraction: int = 0, shards: i
     return _table(segments, layout, fraction)
 
 
-def make_table(operation: str, rows: Int[Any, "count dim"], exponents: Any = None) -> Table:
+def make_table(operation: str, rows: Int[Any, "count dim"]) -> Table:
     """A table of integer rows, whose norms are at most 2^RECORD_BITS."""
     labels: Any = np.ones(len(rows), np.uint32)
     return table_of(Layout(operation, *rows.shape), [Rows(rows, labels)])
