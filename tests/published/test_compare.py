@@ -40,7 +40,7 @@ def test_the_table_marks_runs_that_hit_their_limit():
         for name, each in times.items()
         for seed, seconds in enumerate(each)
     ]
-    options = {"tau": 0.05, "objective": "default", "components": 8, "dim": 10, "seeds": 3}
+    options = {"tau": 0.05, "objective": "symmetric", "components": 8, "dim": 10, "seeds": 3}
     text = str(Comparison(options, {}, {"cores": 2, "cpu": "a CPU"}, tuple(runs)))
     assert [" ".join(line.split()) for line in text.splitlines()[-3:]] == [
         "slow 0.050 7 ≥ 20,000 (10,000 to 30,000) 1 1 of 3",

@@ -140,7 +140,7 @@ def compare(
     *,
     dim: int | None = None,
     components: int = 8,
-    objective: str = "default",
+    objective: str = "symmetric",
     seeds: int = 3,
     tau: float = 0.05,
     seconds: float = 25.0,
@@ -150,7 +150,7 @@ def compare(
     """Time Powell and optax to total variation `tau`, from the same starts, once for each seed.
 
     Targets are fitted to the first `dim` columns of `data`, or else are random. `objective` is
-    "default" for `kl_symmetric`, or "paper" for the modified EM. Powell stops after `seconds`.
+    "symmetric" for `kl_symmetric`, or "paper" for the modified EM. Powell stops after `seconds`.
     """
     require_choice(objective, "objective", RECIPES)
     rows = None if data is None else as_real(data, "data")

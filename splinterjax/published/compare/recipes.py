@@ -29,7 +29,7 @@ class Recipe(NamedTuple):
 
 
 RECIPES = {
-    "default": Recipe(
+    "symmetric": Recipe(
         draw=lambda target: None,
         init=lambda key, target, _: init_decoy(key, target),
         step=lambda state, target, _: step_decoy(state, target, objective=kl_symmetric)[0],
