@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,12 +40,10 @@ def as_byte_strings(items: Iterable[bytes | str]) -> list[bytes]:
 def _seal_all(items: list[bytes], first: int, scalar: np.ndarray | None) -> list[bytes]:
     if scalar is None:
         return list(map(seal, items))
-    key = np.asarray(scalar).tobytes()
-
-    def seal_at(index: int, item: bytes) -> bytes:
-        return seal(item, oprf.evaluate(key, name_of(index)))
-
-    return oprf.in_parallel(seal_at, range(first, first + len(items)), items)
+    names = list(map(name_of, range(first, first + len(items))))
+    keys = oprf.in_parallel(partial(oprf.evaluate, np.asarray(scalar).tobytes()), names)
+    # In threads, calls this short would spend most of their time waiting for the GIL.
+    return list(map(seal, items, keys))
 
 
 @pytree

@@ -15,6 +15,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
@@ -28,6 +29,7 @@ _ERROR_FOR = {401: PermissionError, 403: PermissionError, 408: TimeoutError, 409
 _MOST_REFUSAL_BYTES = 4096
 # How long a server that has answered before may be away, as it is during a restart.
 _OUTAGE_SECONDS = 30.0
+_idle_workers: SimpleQueue[SimpleQueue[Any]] = SimpleQueue()
 
 
 class _Refusal(msgspec.Struct):
@@ -64,17 +66,29 @@ def _trusting(ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext:
         raise OSError(f"Cannot read a PEM certificate from {ca_file}: {error}") from None
 
 
-def _before(deadline: float, call: Callable[[], Any]) -> Any:
-    """`call()`, or `TimeoutError`. httpx bounds only each read, which a trickle would outlast."""
-    result: Future[Any] = Future()
-
-    def run() -> None:
+def _work(inbox: SimpleQueue[Any]) -> None:
+    def run(call: Callable[[], Any], result: Future[Any]) -> None:
         try:
             result.set_result(call())
         except Exception as error:
             result.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    while True:
+        run(*inbox.get())
+        _idle_workers.put(inbox)
+
+
+def _before(deadline: float, call: Callable[[], Any]) -> Any:
+    """`call()`, or `TimeoutError`. httpx bounds only each read, which a trickle would outlast.
+
+    An executor's threads would hold up the exit of a program that was interrupted.
+    """
+    try:
+        inbox = _idle_workers.get_nowait()
+    except Empty:
+        threading.Thread(target=_work, args=[inbox := SimpleQueue()], daemon=True).start()
+    result: Future[Any] = Future()
+    inbox.put((call, result))
     return result.result(deadline - time.monotonic())
 
 
