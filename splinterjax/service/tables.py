@@ -146,7 +146,7 @@ class LiveTable:
         lineage = journal.new_lineage()
         row = journal.TableRow(0, name, lineage, source.digest, form, count, room, 0, 0)
         self.version = Version(0, database, items)
-        write_tensors(self._path(row), "served table", self.version.tensors())
+        write_tensors(self._path(row), "served table", self.version.tensors(), private=True)
         self.row = journal.replace_table(self._state, row, ids)
 
     def _tidy(self) -> None:
@@ -182,6 +182,6 @@ class LiveTable:
         with self._state.lock("tables"):
             row = journal.find_table(self._state, self.row.name)
             if row and row.id == self.row.id and row.saved < version.number:
-                write_tensors(self._path(row), "served table", version.tensors())
+                write_tensors(self._path(row), "served table", version.tensors(), private=True)
                 journal.forget_changes(self._state, row, version.number)
         self.row = self.row._replace(saved=version.number)
