@@ -114,12 +114,16 @@ def _result_types(*types: Any, forms: _Forms) -> tuple[Any, Any]:
     return traced.out_avals, traced.effects
 
 
-def _lower(platform: str, context: Any, *values: Any, forms: _Forms) -> Any:
+def _lowered_for(platform: str, context: Any) -> Device:
     backend = context.module_context.backend
     meshes = [jax.sharding.get_abstract_mesh(), *(t.sharding.mesh for t in context.avals_in)]
     # XLA cannot split a Mosaic kernel among devices, so only `shard_map` may hold one on a mesh.
     is_split = any(mesh.auto_axes or mesh.explicit_axes for mesh in meshes)
-    kind = kind_of(platform, [] if backend is None or is_split else backend.devices())
+    return kind_of(platform, [] if backend is None or is_split else backend.devices())
+
+
+def _lower(platform: str, context: Any, *values: Any, forms: _Forms) -> Any:
+    kind = _lowered_for(platform, context)
     with jax.enable_x64(forms.x64):
         lower = mlir.lower_fun(lambda *xs: jax.tree.leaves(forms.call(forms.tuned, kind, *xs)))
         return lower(context, *values)

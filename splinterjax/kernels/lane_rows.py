@@ -25,7 +25,7 @@ from splinterjax.kernels.lanes import Lanes, pad_lanes
 # Two rows to a thread share each load of the mixture.
 _WIDTH = 2 * mosaic.THREADS
 # Enough blocks to fill a GPU, and few enough that their partial sums are small.
-_SUMMING_BLOCKS = 512
+_SUMMING_BLOCKS, _MIN_SUMMED_TILES = 512, 16
 _LOWEST = float(jnp.finfo(jnp.float32).min)
 
 
@@ -136,7 +136,7 @@ def weighted_sums(means: Array, columns: Array, terms: Array, scales: Array) -> 
     """
     count, (_, dim, n), k = batch_length(means, columns, terms), columns.shape, means.shape[1]
     tiles = ceil_div(n, mosaic.THREADS)
-    runs = min(ceil_div(_SUMMING_BLOCKS, count * k), ceil_div(tiles, 16))
+    runs = min(ceil_div(_SUMMING_BLOCKS, count * k), ceil_div(tiles, _MIN_SUMMED_TILES))
     run, entries = ceil_div(tiles, runs), triangle(dim) + dim + 1
 
     def body(place: list[Array], *references: Any) -> None:
