@@ -1,8 +1,9 @@
 """The kinds of device that get their own tuned forms, and which one is being traced for."""
 
+import contextlib
 import enum
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,8 +20,21 @@ class Device(enum.Enum):
     HOPPER = enum.auto()
 
 
-# `with tracing_for(kind):` is part of the key of `jax.jit`'s caches, unlike a plain variable.
-tracing_for = jax.make_user_context(None)
+# Unlike a plain variable, this is part of the key of `jax.jit`'s caches.
+_traced_for = jax.make_user_context(None)
+
+
+@contextlib.contextmanager
+def tracing_for(kind: Device) -> Iterator[None]:
+    """Make `device()` return `kind`."""
+    # Lowering always names a mesh, if only the empty one. So must this, to share its traces.
+    with _traced_for(kind), jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh()):
+        yield
+
+
+def is_device_known() -> bool:
+    """Whether this is inside `tracing_for`."""
+    return _traced_for.value is not None
 
 
 def kind_of(platform: str, devices: Sequence[Any]) -> Device:
@@ -38,8 +52,8 @@ def kind_of(platform: str, devices: Sequence[Any]) -> Device:
 
 def device() -> Device:
     """The device that is being traced for. Outside `dispatch`'s functions it is only a guess."""
-    if tracing_for.value is not None:
-        return tracing_for.value
+    if is_device_known():
+        return _traced_for.value
     chosen = jax.default_device.value or jax.default_backend()
     platform = getattr(chosen, "platform", chosen)
     return kind_of(platform, jax.devices(platform))

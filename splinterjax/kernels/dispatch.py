@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.interpreters import ad, batching, mlir
 
 from splinterjax.core.pytrees import merge, pick
-from splinterjax.kernels.devices import Device, device, kind_of, tracing_for
+from splinterjax.kernels.devices import Device, device, is_device_known, kind_of, tracing_for
 from splinterjax.kernels.shards import on_shards
 
 P = ParamSpec("P")
@@ -134,7 +134,7 @@ def either(on_cpu: Callable[..., R], elsewhere: Callable[..., R], *args: Any) ->
 
     It suits short functions, and derivatives, which JAX must see in order to transpose them.
     """
-    if tracing_for.value is None:
+    if not is_device_known():
         return lax.platform_dependent(*args, cpu=on_cpu, default=elsewhere)
     return (on_cpu if device() is Device.CPU else elsewhere)(*args)
 
@@ -213,7 +213,7 @@ def per_device(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if tracing_for.value is not None:
+        if is_device_known():
             return function(*args, **kwargs)
         return _dispatch(function, function, False, (args, kwargs))
 
