@@ -51,7 +51,7 @@ def test_an_unknown_device_gets_no_mosaic_kernel(traced, platform):
     assert "lapack" not in text
 
 
-def test_a_recent_gpu_gets_mosaic_kernels_and_no_library_call_for_a_batch(hopper):
+def test_a_recent_gpu_gets_mosaic_kernels(hopper):
     text = for_cuda(jax.jit(lambda *given: everything(*given)).trace(*arguments("float32")))
     assert text.count("@mosaic_gpu") >= 20
 
