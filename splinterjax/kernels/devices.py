@@ -25,8 +25,8 @@ _traced_for = jax.make_user_context(None)
 
 
 @contextlib.contextmanager
-def tracing_for(kind: Device) -> Iterator[None]:
-    """Make `device()` return `kind`."""
+def tracing_for(kind: Device | None) -> Iterator[None]:
+    """Make `device()` return `kind`, or with None guess again."""
     # Lowering always names a mesh, if only the empty one. So must this, to share its traces.
     with _traced_for(kind), jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh()):
         yield
