@@ -1,10 +1,12 @@
 """The weighted moments of rows under a mixture, which are EM's expectation step."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.arrays import einsum
@@ -15,13 +17,24 @@ from splinterjax.kernels.densities import (
     Whitened,
     component_log_probs,
     packed,
+    plain_log_density,
     row_bytes,
     row_tile_length,
     suits_lanes,
+    tile_log_density,
 )
 from splinterjax.kernels.dispatch import batch_length, each_item, kernel, per_device
 from splinterjax.kernels.shards import on_shards
-from splinterjax.kernels.tiles import is_new, materialise, scan_tiles, take_tile
+from splinterjax.kernels.tiles import (
+    SHARED_CACHE,
+    is_new,
+    materialise,
+    scan_tiles,
+    take_tile,
+    tile_length,
+)
+
+Rows = tuple[Array, Array | None]  # with their weights, if they have any
 
 
 @pytree
@@ -37,9 +50,6 @@ class Moments:
     scatter: Float[Array, "k _ dim"]
     log_likelihood: Float[Array, ""]
     weight: Float[Array, ""]
-
-    def __add__(self, other: "Moments") -> "Moments":
-        return jax.tree.map(jnp.add, self, other)
 
     @property
     def mean_log_likelihood(self) -> Array:
@@ -61,8 +71,10 @@ def weighted_sums(
 
 def _shares(mixture: Whitened, log_probs: Array, weights: Array) -> tuple[Array, Array]:
     """Each row's weight, shared out by its responsibilities, and the summed log-likelihood."""
-    terms = log_probs + jnp.log(mixture.weights)[:, None]
-    peak = terms.max(axis=0, keepdims=True)
+    is_used = mixture.weights[:, None] > 0
+    logs = jnp.log(jnp.where(is_used, mixture.weights[:, None], 1))
+    terms = log_probs + jnp.where(is_used, logs, -jnp.inf)
+    peak = lax.stop_gradient(terms.max(axis=0, keepdims=True))
     scaled = jnp.exp(terms - peak)
     density = scaled.sum(axis=0, keepdims=True)
     return scaled * (weights[None] / density), jnp.sum(weights[None] * (peak + jnp.log(density)))
@@ -105,34 +117,87 @@ def _tile_moments(mixture: Whitened, columns: Array, weights: Array) -> Moments:
     return batch_in_tiles(form, args, rows * row_bytes(mixture, in_lanes))
 
 
-@per_device
-def _local_moments(items: tuple[Array, Array | None], mixture: Whitened) -> Moments:
-    (count, dim), k, dtype = items[0].shape, len(mixture.means), items[0].dtype
-    # A tile must be long beside the dim × dim sums that it adds to.
-    length = min(row_tile_length(mixture, count, 128 if dim < 64 else 512), count)
-    expansion = diagonal.expand(*mixture[:3]) if mixture.suits_products else None
+def _as_columns(rows: Array, weights: Array) -> tuple[Array, Array]:
+    """Stored flat, or XLA would fuse a strided slice into the arithmetic."""
+    flat, weights = materialise((rows.T.ravel(), weights))
+    return flat.reshape(rows.shape[::-1]), weights
 
-    def of_tile(rows: Array, weights: Array) -> Moments:
-        if expansion:
-            return _by_products(mixture, expansion, rows, weights)
-        # Stored flat, or XLA would fuse a strided slice into the arithmetic.
-        flat, weights = materialise((rows.T.ravel(), weights))
-        return _tile_moments(mixture, flat.reshape(dim, length), weights)
 
-    def add_tile(sums: tuple[Moments, Moments], first: Array, _: None) -> tuple[tuple, None]:
-        (total, lost), (rows, weights) = sums, take_tile(items, first, length)
-        counted = is_new(first, length, count).astype(dtype)
+def _add_tiles(of_tile: Callable[[Array, Array], Any], items: Rows, length: int) -> Any:
+    """The sum of `of_tile(rows, weights)` over tiles, with a leading axis of length 1."""
+    count, length = len(items[0]), min(length, len(items[0]))
+
+    def tile(first: Array) -> Any:
+        rows, weights = take_tile(items, first, length)
+        counted = is_new(first, length, count).astype(rows.dtype)
+        return of_tile(rows, counted if weights is None else counted * weights)
+
+    def add(sums: tuple[Any, Any], first: Array, _: None) -> tuple[tuple, None]:
         # Kahan's summation: thousands of tiles would otherwise cost float32 several digits.
-        new = of_tile(rows, counted * (1 if weights is None else weights)) + lost
-        return (total + new, jax.tree.map(lambda a, b: b - ((a + b) - a), total, new)), None
+        total, new = sums[0], jax.tree.map(jnp.add, tile(first), sums[1])
+        lost = jax.tree.map(lambda a, b: b - ((a + b) - a), total, new)
+        return (jax.tree.map(jnp.add, total, new), lost), None
 
-    shapes = k, (k, 2 if mixture.is_diagonal else dim + 1, dim), (), ()
-    empty = Moments(*(jnp.zeros(shape, dtype) for shape in shapes))
-    (total, _), _ = scan_tiles(add_tile, (empty, empty), count, length)
+    tile = jax.jit(tile)
+    zeros = jax.tree.map(jnp.zeros_like, tile.eval_shape(jnp.int32(0)))
+    (total, _), _ = scan_tiles(add, (zeros, zeros), count, length)
     return jax.tree.map(lambda leaf: leaf[None], total)
+
+
+@per_device
+def _local_moments(items: Rows, mixture: Whitened) -> Moments:
+    count, dim = items[0].shape
+    # A tile must be long beside the dim × dim sums that it adds to.
+    length = row_tile_length(mixture, count, 128 if dim < 64 else 512)
+    if mixture.suits_products:
+        by_products = partial(_by_products, mixture, diagonal.expand(*mixture[:3]))
+        return _add_tiles(by_products, items, length)
+    return _add_tiles(lambda *tile: _tile_moments(mixture, *_as_columns(*tile)), items, length)
+
+
+def _likelihood(density: Callable[..., Array], mixture: Whitened, *tile: Array) -> Array:
+    columns, weights = tile
+    return jnp.stack([jnp.sum(weights * density(mixture, columns)), weights.sum()])
+
+
+@per_device
+def _local_likelihood(items: Rows, mixture: Whitened) -> Array:
+    def of_tile(rows: Array, weights: Array) -> Array:
+        tile = (rows.T, weights) if mixture.suits_products else _as_columns(rows, weights)
+        return _likelihood(tile_log_density, mixture, *tile)
+
+    return _add_tiles(of_tile, items, row_tile_length(mixture, len(items[0])))
+
+
+def _plain_sums(plain: Callable[..., Any], items: Rows, mixture: Whitened) -> Any:
+    """The same sums by a loop that can be transposed, and whose gradient recomputes each tile."""
+    rows, weights = items
+    count, length = len(rows), tile_length(len(rows), mixture.means.nbytes, fit=SHARED_CACHE)
+    spare = -count % length
+    weights = jnp.pad(jnp.ones(count, rows.dtype) if weights is None else weights, (0, spare))
+    rows = jnp.concatenate([rows, rows[:spare]]).reshape(-1, length, rows.shape[1])
+    of_tile = jax.checkpoint(lambda rows, weights: plain(mixture, rows.T, weights))
+
+    def add(total: Any, _: Array, tile: tuple[Array, Array]) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, total, of_tile(*tile)), None
+
+    tiles = rows, weights.reshape(-1, length)
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_tile, rows[0], tiles[1][0]))
+    return jax.tree.map(lambda x: x[None], scan_tiles(add, zeros, count, length, tiles)[0])
+
+
+def _over_rows(tuned: Callable[..., Any], plain: Callable[..., Any], *arguments: Any) -> Any:
+    local = jax.custom_jvp(lambda items, mixture: tuned(items, mixture))
+    local.defjvp(partial(jax.jvp, partial(_plain_sums, plain)))
+    return jax.tree.map(lambda leaf: leaf.sum(axis=0), on_shards(local, *arguments))
 
 
 def row_moments(mixture: Whitened, rows: Float[Array, "n dim"], weights: Array | None) -> Moments:
     """`plain_moments` of the rows, in bounded memory. Sharded rows stay on their devices."""
-    parts = on_shards(_local_moments, (rows, weights), mixture)
-    return jax.tree.map(lambda leaf: leaf.sum(axis=0), parts)
+    return _over_rows(_local_moments, plain_moments, (rows, weights), mixture)
+
+
+def row_likelihood(mixture: Whitened, rows: Array, weights: Array | None) -> Float[Array, " 2"]:
+    """The `log_likelihood` and `weight` of `row_moments`, alone."""
+    plain = partial(_likelihood, plain_log_density)
+    return _over_rows(_local_likelihood, plain, (rows, weights), mixture)

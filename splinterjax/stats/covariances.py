@@ -54,3 +54,10 @@ def inverse_and_logdet(covariances: Covariances) -> tuple[Covariances, Float[Arr
 def times(factors: Covariances, vectors: Float[Array, "k n p"]) -> Float[Array, "k n p"]:
     """Each component's factor times each of its own vectors."""
     return vectors * factors[:, None] if factors.ndim == 2 else matmul(vectors, factors.mT)
+
+
+def transformed(factors: Covariances, covariances: Covariances) -> Covariances:
+    """Each L·Σ·Lᵀ."""
+    if factors.ndim == 2:
+        return factors * covariances * factors
+    return matmul(matmul(factors, covariances), factors.mT)

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from splinterjax.core.arrays import ArrayLike, as_floats, as_real
+from splinterjax.core.arrays import ArrayLike, as_floats, as_real, float_type
+from splinterjax.core.centring import centred, median_row
 from splinterjax.core.checks import bad_rows, raise_if
-from splinterjax.core.integers import ceil_div
 from splinterjax.kernels.distances import Finish, distance_statistic
 from splinterjax.kernels.shards import replicated
+
+_CENTRE_ROWS = 9
 
 
 def _root(value: Array) -> Array:
@@ -30,7 +32,7 @@ def correlation_from(squared: Array) -> Array:
 
 def _normalised(rows: Array) -> tuple[Array, Array]:
     """Rows near the origin and within ±2, by an exact scale. Also that scale."""
-    rows = rows - lax.stop_gradient(jnp.median(rows[:: ceil_div(len(rows), 9)], axis=0))[None]
+    rows = rows - median_row(rows, _CENTRE_ROWS)[None]
     exponent = jnp.frexp(lax.stop_gradient(jnp.max(jnp.abs(rows))))[1]
     scale = jnp.ldexp(jnp.ones((), rows.dtype), exponent - 1)
     return rows / scale, scale
@@ -54,7 +56,7 @@ def _sample(values: ArrayLike, name: str) -> Array:
         raise ValueError(f"`{name}` must have shape (rows,) or (rows, dim), not {rows.shape}.")
     if isinstance(rows, np.ndarray) and (rows.itemsize > 4 or rows.dtype.kind in "iu"):
         # An offset would eat the digits of wide host data when it is narrowed.
-        rows = rows - np.nan_to_num(np.median(rows[:: ceil_div(len(rows), 9)], axis=0))
+        return centred(rows, median_row(rows, _CENTRE_ROWS), float_type(rows))
     return as_floats(rows, name)
 
 

@@ -114,7 +114,7 @@ def kl_average(f: Mixture, g: Mixture) -> Array:
 
 
 def kl_symmetric(f: Mixture, g: Mixture) -> Array:
-    """D_avg(f‖g) + D_avg(g‖f), which is stationary at g = f. Decoys train on it by default.
+    """D_avg(f‖g) + D_avg(g‖f), which is stationary at g = f.
 
     >>> f = sj.random_mixture(jax.random.key(0), dim=3, components=4)
     >>> bool(abs(sj.kl_symmetric(f, f)) < 1e-5)

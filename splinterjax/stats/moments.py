@@ -5,7 +5,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from splinterjax.kernels.moments import Moments, row_moments
+from splinterjax.core.arrays import einsum
+from splinterjax.kernels.moments import Moments, row_likelihood, row_moments
+from splinterjax.stats.columns import Columns
 from splinterjax.stats.covariances import (
     from_variances,
     inner,
@@ -16,7 +18,10 @@ from splinterjax.stats.covariances import (
 )
 from splinterjax.stats.mixture import Mixture, whitened
 
-_RELATIVE_FLOOR = 1e-4
+COVARIANCE_TYPES = "full", "diag", "tied", "spherical"
+DIAGONAL_TYPES = "diag", "spherical"
+LEAST_DEVIATION = 4  # in units of a mean's rounding error
+_GAP_FLOOR = 1e-3  # the least deviation, in gaps between a column's values
 
 
 @jax.jit
@@ -25,27 +30,42 @@ def moments(mixture: Mixture, rows: Float[Array, "n dim"], weights: Array | None
     return row_moments(whitened(mixture), rows, weights)
 
 
-def _about_own_means(totals: Array, scatter: Array, like: Array) -> tuple[Array, Array]:
+@jax.jit
+def likelihood(mixture: Mixture, rows: Float[Array, "n dim"], weights: Array | None) -> Array:
+    """The rows' summed log-likelihood and their summed weight, without the E-step's moments."""
+    return row_likelihood(whitened(mixture), rows, weights)
+
+
+def _about_own_means(totals: Array, scatter: Array, is_diagonal: bool) -> tuple[Array, Array]:
     """The step to each component's new mean, and its covariance about that."""
     scaled = scatter / jnp.where(totals > 0, totals, 1)[:, None, None]
-    steps, second = scaled[:, -1], scaled[:, 0] if like.ndim == 2 else scaled[:, :-1]
-    return steps, symmetric(second) - outer(steps, like)
+    steps, second = scaled[:, -1], scaled[:, 0] if is_diagonal else scaled[:, :-1]
+    return steps, symmetric(second) - outer(steps, second)
 
 
-@jax.jit
-def maximise(means: Array, totals: Array, scatter: Array, gaps: Float[Array, " dim"]) -> Mixture:
-    """The M-step, from `weighted_sums` about `means`.
+def _floors(variances: Array, means: Array, steps: Array, columns: Columns) -> Array:
+    """What to add to the variances. Every term follows its column's units."""
+    eps, dim = jnp.finfo(means.dtype).eps, means.shape[1]
+    rounding = eps * jnp.abs(means + columns.offsets[None])
+    least = jnp.maximum(_GAP_FLOOR * columns.gaps[None], LEAST_DEVIATION * rounding) ** 2
+    # These cover the rounding of the matrix, of the mean and of its step, and no more.
+    margin = max(128, 2 * dim) * eps * jnp.abs(variances) + rounding**2 + 16 * dim * eps * steps**2
+    return jnp.maximum(least - variances, 0) + margin
 
-    Each variance gets a floor from itself, from the column's `gaps` between values, and from
-    the rounding of the mean and of its step. So the fit follows the data's units.
-    """
-    steps, covariances = _about_own_means(totals, scatter, scatter[:, :-1])
-    means, eps = means + steps, jnp.finfo(means.dtype).eps
-    floor = jnp.maximum(_RELATIVE_FLOOR * gaps[None] ** 2, (16 * eps * means) ** 2)
-    floor = (
-        floor + _RELATIVE_FLOOR * jnp.abs(variances(covariances)) + 16 * len(gaps) * eps * steps**2
-    )
-    return Mixture(totals / totals.sum(), means, covariances + from_variances(floor, covariances))
+
+@jax.jit(static_argnums=4)
+def maximise(
+    means: Array, totals: Array, scatter: Array, columns: Columns, covariance: str
+) -> Mixture:
+    """The M-step, from `weighted_sums` about `means`."""
+    steps, spreads = _about_own_means(totals, scatter, covariance in DIAGONAL_TYPES)
+    weights, means = totals / totals.sum(), means + steps
+    spreads += from_variances(_floors(variances(spreads), means, steps, columns), spreads)
+    if covariance == "tied":
+        spreads = jnp.broadcast_to(einsum("k,kij->ij", weights, spreads), spreads.shape)
+    elif covariance == "spherical":
+        spreads = jnp.broadcast_to(spreads.mean(axis=1, keepdims=True), spreads.shape)
+    return Mixture(weights, means, spreads)
 
 
 def em_loss(mixture: Mixture, rows: Float[Array, "n dim"]) -> Array:
@@ -57,7 +77,7 @@ def em_loss(mixture: Mixture, rows: Float[Array, "n dim"]) -> Array:
     sums = moments(fixed, lax.stop_gradient(rows), None)
     totals, (steps, spreads) = (
         sums.totals,
-        _about_own_means(sums.totals, sums.scatter, fixed.covariances),
+        _about_own_means(sums.totals, sums.scatter, fixed.is_diagonal),
     )
     offsets = (fixed.means - mixture.means) + steps
     precisions, logdets = inverse_and_logdet(mixture.covariances)

@@ -1,0 +1,51 @@
+"""A network that answers with a mixture, for a question that has two answers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import splinterjax as sj
+
+COMPONENTS, HIDDEN = 3, 32
+
+# Given x, the target is near +√x a quarter of the time, and otherwise near −√x.
+rng = np.random.default_rng(0)
+xs = rng.uniform(1, 4, 1024)
+ys = rng.choice([1, -1], 1024, p=[0.25, 0.75]) * np.sqrt(xs) + 0.05 * rng.standard_normal(1024)
+
+
+def predict(layers, x):
+    hidden = jnp.tanh(layers["first"] * (x - 2.5) + layers["shift"])
+    logits, means, log_deviations = (layers["second"] @ hidden).reshape(3, COMPONENTS, 1)
+    return sj.Mixture.from_factors(logits[:, 0], means, jnp.exp(log_deviations))
+
+
+def loss(layers):
+    return -jax.vmap(lambda x, y: predict(layers, x).log_prob(y[None]))(xs, ys).mean()
+
+
+optimiser = optax.adam(optax.cosine_decay_schedule(0.02, 1000))
+
+
+@jax.jit
+def step(layers, state):
+    updates, state = optimiser.update(jax.grad(loss)(layers), state)
+    return optax.apply_updates(layers, updates), state
+
+
+layers = {
+    "first": rng.normal(size=HIDDEN),
+    "shift": rng.normal(size=HIDDEN),
+    "second": rng.normal(scale=0.1, size=(3 * COMPONENTS, HIDDEN)),
+}
+layers = jax.device_put(layers)
+state = optimiser.init(layers)
+for _ in range(1000):
+    layers, state = step(layers, state)
+
+draws = np.asarray(jax.jit(predict)(layers, 2.25).sample(jax.random.key(0), 2000))
+size, positive = np.median(np.abs(draws)), np.mean(draws > 0)
+print(f"At x = 2.25 the answer is ±{size:.2f}, and it is positive {positive:.0%} of the time.")
+assert abs(size - 1.5) < 0.05
+assert abs(positive - 0.25) < 0.08
