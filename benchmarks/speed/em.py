@@ -10,32 +10,40 @@ from sklearn.mixture import GaussianMixture
 import splinterjax as sj
 from benchmarks.harness import race
 
-# Dimension, rows, components, and the target ratio.
-SIZES = [(4, 200_000, 8, 6), (14, 100_000, 8, 6), (64, 20_000, 8, 2)]
+# Dimension, rows, components, covariance type, and the target ratio.
+SIZES = [
+    (4, 200_000, 8, "full", 10),
+    (14, 100_000, 8, "full", 10),
+    (64, 20_000, 8, "full", 4),
+    (384, 10_000, 8, "full", 2),
+    (384, 20_000, 64, "diag", 3),
+]
 STEPS = 10
 
 
-def compare(dim, count, components, target):
+def compare(dim, count, components, covariance, target):
     key = jax.random.key(0)
     data = sj.random_mixture(key, dim, components).sample(key, count)
-    start = sj.fit_mixture(key, data, components, max_steps=1).mixture
+    start = sj.fit_mixture(key, data, components, max_steps=1, covariance=covariance).mixture
     model = gmmx.GaussianMixtureModelJax.from_squeezed(
-        means=start.means, covariances=start.covariances, weights=start.weights
+        means=start.means, covariances=start.covariances, weights=start.weights, covariance_type=covariance
     )
     fitter = gmmx.EMFitter(max_iter=STEPS, tol=0)
     weights = np.asarray(start.weights, np.float64)
     scikit = GaussianMixture(
         components,
+        covariance_type=covariance,
         max_iter=STEPS,
         tol=0,
         init_params="random_from_data",
         weights_init=weights / weights.sum(),
         means_init=np.asarray(start.means),
-        precisions_init=np.linalg.inv(np.asarray(start.covariances, np.float64)),
+        precisions_init=start.to_sklearn().precisions_,
     )
 
     def ours():
-        return sj.fit_mixture(key, data, components, init=start, max_steps=STEPS, tol=0)[1]
+        options = {"init": start, "max_steps": STEPS, "tol": 0, "covariance": covariance}
+        return sj.fit_mixture(key, data, components, **options).log_likelihood
 
     peers = {
         "gmmx": lambda: fitter.fit(data, model).log_likelihood,
@@ -43,7 +51,7 @@ def compare(dim, count, components, target):
     }
     with warnings.catch_warnings(action="ignore"):
         return race(
-            f"{STEPS} EM steps, {count:,} rows, {components} components, p = {dim}",
+            f"{STEPS} EM steps, {count:,} rows, {components} {covariance} components, p = {dim}",
             ours,
             peers,
             agree=lambda a, b: np.testing.assert_allclose(a, b, atol=0.02),
