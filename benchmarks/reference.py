@@ -1,83 +1,20 @@
-"""The mixture formulas in NumPy float64: the CPU baseline, and the tests' reference."""
-
-from typing import NamedTuple
+"""The mixture formulas in NumPy float64, which are the tests' reference."""
 
 import numpy as np
-from scipy.linalg import solve_triangular
-from scipy.special import logsumexp, softmax
+from scipy.special import logsumexp
 
-
-class Moments(NamedTuple):
-    weights: np.ndarray
-    means: np.ndarray
-    covariances: np.ndarray
-
-
-def to_numpy(mixture):
-    """The mixture in float64, with full covariances."""
-    f = Moments(*(np.array(getattr(mixture, name), np.float64) for name in Moments._fields))
-    if f.covariances.ndim > f.means.ndim:
-        return f
-    return f._replace(covariances=f.covariances[..., None] * np.eye(f.means.shape[-1]))
-
-
-def _log_sum(terms, weights):
-    with np.errstate(divide="ignore"):
-        terms = terms + np.log(weights)
-    peak = terms.max(axis=-1, keepdims=True)
-    return np.log(np.exp(terms - peak).sum(axis=-1)) + peak[..., 0]
-
-
-def _log_terms(f, x):
-    terms = []
-    for mean, factor in zip(f.means, np.linalg.cholesky(f.covariances), strict=True):
-        whitened = solve_triangular(factor, (x - mean).T, lower=True)
-        log_scale = np.log(np.diag(factor)).sum() + len(mean) * np.log(2 * np.pi) / 2
-        terms.append(-(whitened**2).sum(axis=0) / 2 - log_scale)
-    return np.stack(terms, axis=-1)
-
-
-def log_prob(f, x):
-    return _log_sum(_log_terms(f, x), f.weights)
-
-
-def responsibilities(f, x):
-    return softmax(_log_terms(f, x) + np.log(f.weights), axis=1)
-
-
-def sample(f, rng, n):
-    counts = rng.multinomial(n, f.weights / f.weights.sum())
-    parts = zip(counts, f.means, np.linalg.cholesky(f.covariances), strict=True)
-    return np.vstack([m + rng.standard_normal((c, len(m))) @ factor.T for c, m, factor in parts])
-
-
-def total_variation(f, g, rng, draws=50_000):
-    x = sample(f, rng, draws)
-    return float(np.mean(1 - np.exp(np.minimum(log_prob(g, x) - log_prob(f, x), 0))))
-
-
-def kl_table(f, g):
-    precisions, offsets = np.linalg.inv(g.covariances), f.means[:, None] - g.means
-    logdets = np.linalg.slogdet(g.covariances)[1] - np.linalg.slogdet(f.covariances)[1][:, None]
-    traces = np.einsum("aij,bij->ab", f.covariances, precisions)
-    squares = np.einsum("abi,bij,abj->ab", offsets, precisions, offsets)
-    return (logdets + traces + squares - f.means.shape[1]) / 2
-
-
-def overlap_table(f, g):
-    sums, offsets = f.covariances[:, None] + g.covariances, f.means[:, None] - g.means
-    squares = (np.linalg.solve(sums, offsets[..., None])[..., 0] * offsets).sum(axis=-1)
-    return -(np.linalg.slogdet(2 * np.pi * sums)[1] + squares) / 2
-
-
-def trace_table(f, g, kind):
-    traces = np.einsum("aij,bij->ab", f.covariances, g.covariances)
-    norms = [np.linalg.norm(m.covariances, axis=(1, 2)) for m in (f, g)]
-    return traces if kind == "dcov" else traces / np.outer(*norms)
-
-
-def gap(f, g, within, across):
-    return f.weights @ (_log_sum(within, f.weights) - _log_sum(across, g.weights))
+from splinterjax.published.compare.formulas import (  # noqa: F401
+    Moments,
+    gap,
+    kl_table,
+    log_prob,
+    overlap_table,
+    responsibilities,
+    sample,
+    to_numpy,
+    total_variation,
+    trace_table,
+)
 
 
 def _entropy(f):

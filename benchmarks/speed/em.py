@@ -26,7 +26,10 @@ def compare(dim, count, components, covariance, target):
     data = sj.random_mixture(key, dim, components).sample(key, count)
     start = sj.fit_mixture(key, data, components, max_steps=1, covariance=covariance).mixture
     model = gmmx.GaussianMixtureModelJax.from_squeezed(
-        means=start.means, covariances=start.covariances, weights=start.weights, covariance_type=covariance
+        means=start.means,
+        covariances=start.covariances,
+        weights=start.weights,
+        covariance_type=covariance,
     )
     fitter = gmmx.EMFitter(max_iter=STEPS, tol=0)
     weights = np.asarray(start.weights, np.float64)

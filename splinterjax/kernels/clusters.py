@@ -1,6 +1,5 @@
 """What k-means needs: distances to a few centres, and each cluster's sums."""
 
-
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
