@@ -13,6 +13,7 @@ from splinterjax.stats.mixture import Mixture
 
 # Weights may have to fall by orders of magnitude while the rest moves by a fraction of a deviation.
 LOGIT_GAIN = 3.0
+_NARROW_DIM = 32
 
 
 class Frame(NamedTuple):
@@ -33,7 +34,9 @@ class Frame(NamedTuple):
     @property
     def mixture(self) -> Mixture:
         """The mixture at the origin, over any leading axes."""
-        covariances = self.factors**2 if self.is_diagonal else gram(self.factors)
+        # A wide factor's last columns are its smallest. Added first, they are not rounded away.
+        roots = self.factors[..., ::-1] if self.factors.shape[-1] > _NARROW_DIM else self.factors
+        covariances = self.factors**2 if self.is_diagonal else gram(roots)
         return Mixture(jax.nn.softmax(self.logits), self.means, covariances)
 
 
