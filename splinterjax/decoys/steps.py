@@ -20,6 +20,7 @@ Objective = Callable[[Mixture, Mixture], Array]
 EmTerm = tuple[Array, Array | float] | None
 
 STEP_DRAWS, _COMPARISON_DRAWS = 2**12, 2**14
+_CORNER = 0.1
 
 
 @pytree
@@ -57,8 +58,8 @@ def gradient_step(
     objective: Objective | None,
     optimizer: Optimizer,
 ) -> tuple[DecoyState, Array]:
-    """A step on `objective`, or with None on the Hellinger distance over fresh draws."""
-    function = objective or partial(_hellinger, _step_key(state, 0))
+    """A step on `objective`, or with None on the total variation over fresh draws."""
+    function = objective or partial(_smooth_variation, _step_key(state, 0))
 
     def loss(parameters: Parameters) -> Array:
         decoy = as_mixture(state.frame, parameters)
@@ -74,15 +75,21 @@ def _step_key(state: DecoyState, use: int) -> Array:
     return jax.random.fold_in(key, 2 * state.steps + use)
 
 
-def _hellinger(key: Array, target: Mixture, decoy: Mixture) -> Array:
-    """An estimate of the squared distance. Its gradient's noise falls as the decoy comes closer."""
+def _shortfalls(rows: Array, log_f: Array, decoy: Mixture) -> Array:
+    """(1 − g/f)₊ at draws of f, whose mean is the total variation."""
+    return -jnp.expm1(jnp.minimum(decoy.log_prob(rows) - log_f, 0))
+
+
+def _smooth_variation(key: Array, target: Mixture, decoy: Mixture) -> Array:
+    """Total variation with its corner rounded, so that the gradient's noise falls near the end."""
     rows = target.sample(key, STEP_DRAWS)
-    return jnp.mean(jnp.expm1((decoy.log_prob(rows) - target.log_prob(rows)) / 2) ** 2) / 2
+    shortfalls = _shortfalls(rows, target.log_prob(rows), decoy)
+    return jnp.mean(shortfalls**2 / (shortfalls + _CORNER))
 
 
 def is_closer(target: Mixture, after: DecoyState, before: DecoyState) -> Array:
     """Whether total variation fell by two standard errors, judged on the same draws for both."""
     rows = target.sample(_step_key(after, 1), _COMPARISON_DRAWS)
-    log_f = target.log_prob(rows)
-    new, old = (jnp.exp(s.mixture.log_prob(rows) - log_f).clip(max=1) for s in (after, before))
-    return (new - old).mean() > 2 * (new - old).std() / _COMPARISON_DRAWS**0.5
+    of_decoy = partial(_shortfalls, rows, target.log_prob(rows))
+    gains = of_decoy(before.mixture) - of_decoy(after.mixture)
+    return gains.mean() > 2 * gains.std() / _COMPARISON_DRAWS**0.5

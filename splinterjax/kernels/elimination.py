@@ -87,7 +87,9 @@ def _block_sweep(matrices: Matrices) -> _Parts:
         table, (row, pivot, others) = carry
         pivot = _sweep(pivot)
         scaled = matmul(pivot.whitener, put(row, -identity, start))
-        table = table * jnp.outer(others, others)[None] - matmul(_transposed(scaled), scaled)
+        # A block's last rows are its smallest. Added first, they are not rounded away.
+        flipped = scaled[:, ::-1]
+        table = table * jnp.outer(others, others)[None] - matmul(_transposed(flipped), flipped)
         rows = put(scaled, pivot.factor.mT, start), -scaled, pivot.pivots
         return (table, pick(table, start + width)), rows
 
