@@ -5,27 +5,49 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from sklearn import datasets
 
 import splinterjax as sj
-from benchmarks import reference
-from splinterjax.cli.tables import read_table
+from benchmarks import reference, runnalls
+from benchmarks.decoy_tables import BUNDLED, TABLES, target_of
 
-FILES = {"EEG": "EEG_Eye_State.arff", "Avila": "avila-tr.txt", "Skin": "Skin_NonSkin.txt"}
 SETS = 100_000
+RANDOM = {f"random_{dim}": dim for dim in (1, 10, 64)}
 
 
-def report_decoys(name, make_target, seeds):
-    results = []
-    for seed in range(seeds):
-        target = make_target(jax.random.key(seed))
-        run = sj.fit_decoy(jax.random.key(1000 + seed), target)
-        pair = reference.to_numpy(target), reference.to_numpy(run.mixture)
-        distance = reference.total_variation(*pair, np.random.default_rng(seed), 20_000)
-        results.append((run.converged, distance, run.steps))
-    certified, distances, steps = np.array(results).T
-    cells = f"{certified.sum():.0f} of {seeds} | {distances.max():.3f} | {np.median(steps):.0f}"
-    print(f"| {name} | {target.dim} | {cells} | {steps.max():.0f} |", flush=True)
+def most_overdrawn(f, g, rng, draws):
+    """The most by which g draws one of f's components more often than f does."""
+    drawn = np.zeros_like(f.weights)
+    for weight, *moments in zip(*g, strict=True):
+        one = reference.Moments(np.ones(1), *(moment[None] for moment in moments))
+        drawn += weight * reference.responsibilities(f, reference.sample(one, rng, draws)).mean(0)
+    return np.max(drawn / f.weights)
+
+
+def report_decoys(name, target, seeds):
+    f, rng = reference.to_numpy(target), np.random.default_rng(0)
+    runs = (sj.fit_decoy(jax.random.key(1000 + seed), target) for seed in range(seeds))
+    certified, most_steps, bound, worst = 0, 0, -1, None
+    for run in runs:
+        certified, most_steps = certified + int(run.converged), max(most_steps, int(run.steps))
+        if not run.tv_bound <= bound:
+            bound, worst = run.tv_bound, reference.to_numpy(run.mixture)
+    draws = 20_000 if target.dim < 100 else 2000
+    distance = reference.total_variation(f, worst, rng, draws)
+    cells = f"{certified} of {seeds} | {most_steps} | {bound:.3f} | {distance:.3f}"
+    overdrawn = most_overdrawn(f, worst, rng, draws // 20)
+    print(f"| {name} | {target.dim} | {cells} | {overdrawn:.2f} |", flush=True)
+
+
+def report_smaller(name, target, components, seeds):
+    f = reference.to_numpy(target)
+
+    def distance(g):
+        return reference.total_variation(f, g, np.random.default_rng(0), 100_000)
+
+    runs = [sj.fit_decoy(jax.random.key(seed), target, components) for seed in range(seeds)]
+    worst = max(distance(reference.to_numpy(run.mixture)) for run in runs)
+    merged = distance(runnalls.merge_down(f, components))
+    print(f"{name}, 64 → {components}: at worst {worst:.4f}, and Runnalls {merged:.4f}", flush=True)
 
 
 def report_splinters(name, target, queries, records):
@@ -40,29 +62,40 @@ def report_splinters(name, target, queries, records):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, help="a folder with the three UCI files")
+    subjects = [*TABLES, *RANDOM, "smaller", "splinters"]
+    parser.add_argument("subjects", nargs="*", help=f"any of {', '.join(subjects)}; default all")
+    parser.add_argument("--data", type=Path, help="a folder with the real data sets")
+    parser.add_argument("--covariance", choices=["full", "diag"], default="full")
     parser.add_argument("--seeds", type=int, default=20)
-    options = parser.parse_args()
-    files = FILES if options.data else {}
-    tables = {name: read_table(options.data / file, "-1").values for name, file in files.items()}
-    for name in ("digits", "breast_cancer", "diabetes"):
-        tables[name] = getattr(datasets, f"load_{name}")().data
+    options, key = parser.parse_args(), jax.random.key(0)
+    tables = TABLES if options.data else BUNDLED
+    offered = [name for name in subjects if name in tables or name not in TABLES]
+    if unknown := set(options.subjects) - set(offered):
+        parser.error(f"unknown, or in need of --data: {', '.join(sorted(unknown))}")
+    chosen = options.subjects or offered
 
-    print("| Target | p | Certified | Worst true TV | Median steps | Most steps |")
-    print("| --- " * 6 + "|")
-    for name, rows in tables.items():
-        report_decoys(name, lambda k, rows=rows: sj.fit_mixture(k, rows, 8).mixture, options.seeds)
-    for dim in (1, 3, 14, 64):
-        report_decoys("random", lambda k, dim=dim: sj.random_mixture(k, dim, 8), options.seeds)
+    print("| Target | p | Certified | Most steps | Worst bound | Its true TV | Most overdrawn |")
+    print("| --- " * 7 + "|")
+    for name in chosen:
+        if name in tables:
+            target = target_of(tables[name](options.data), covariance=options.covariance)
+            report_decoys(name, target, options.seeds)
+        elif name in RANDOM:
+            report_decoys(name, sj.random_mixture(key, RANDOM[name], 8), options.seeds)
 
-    rng, key = np.random.default_rng(0), jax.random.key(0)
-    queries, records = rng.standard_normal((SETS, 14)), rng.standard_normal((16, 14))
-    report_splinters("random target", sj.random_mixture(key, 14, 8), queries, records)
-    if "EEG" in tables:
-        rows = tables["EEG"]
-        ordinary = rows[(np.abs(rows - 4400) < 600).all(axis=1)]
-        target = sj.fit_mixture(key, rows, 8).mixture
-        report_splinters("raw EEG", target, rng.choice(ordinary, SETS), rng.choice(rows, 16))
+    if "smaller" in chosen:
+        report_smaller("random_3", sj.random_mixture(key, 3, 64), 24, options.seeds)
+        if options.data:
+            report_smaller("Skin", target_of(tables["Skin"](options.data), 64), 16, options.seeds)
+    if "splinters" in chosen:
+        rng = np.random.default_rng(0)
+        queries, records = rng.standard_normal((SETS, 14)), rng.standard_normal((16, 14))
+        report_splinters("random target", sj.random_mixture(key, 14, 8), queries, records)
+        if options.data:
+            rows = tables["EEG"](options.data)
+            ordinary = rows[(np.abs(rows - 4400) < 600).all(axis=1)]
+            queries, records = rng.choice(ordinary, SETS), rng.choice(rows, 16)
+            report_splinters("raw EEG", target_of(rows), queries, records)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Certified decoys, against the paper's CPU method and in growing batches."""
+"""Certified decoys, against the paper's CPU method, in a batch and at the width of embeddings."""
 
 import dataclasses
 from functools import partial
@@ -6,9 +6,10 @@ from functools import partial
 import jax
 
 import splinterjax as sj
-from benchmarks import powell
+from benchmarks.decoy_tables import TABLES, target_of
 from benchmarks.harness import race
-from benchmarks.reference import to_numpy
+from splinterjax.published.compare.methods import run_powell
+from splinterjax.published.compare.recipes import RECIPES
 
 
 def certified(train, *inputs):
@@ -20,16 +21,16 @@ def rows(options):
     key, target = jax.random.key(0), sj.random_mixture(jax.random.key(1), dim, 8)
     work = f"One certified decoy, p = {dim}, 8 → 16 components"
     row = race(work, partial(certified, sj.fit_decoy, key, target), seconds=1)
-    exact, start = to_numpy(target), to_numpy(sj.init_decoy(key, target).mixture)
-    reached, seconds = powell.run(powell.default_objective(exact, start), exact, 0.05, 60)
-    ours = powell.distance(exact, to_numpy(sj.fit_decoy(key, target).mixture))
-    note = f"TV {ours:.3f} against {reached:.3f}"
-    yield dataclasses.replace(row, peer="SciPy Powell", peer_time=seconds, target=200, note=note)
+    powell = run_powell(RECIPES["symmetric"], 0, target, is_compiled=False, tau=0.05, seconds=20)
+    note = f"Powell stopped at TV {powell.distance:.3f}"
+    yield dataclasses.replace(row, peer="SciPy Powell", peer_time=powell.seconds, note=note)
+    if options.quick:
+        return
 
+    count = 1000 if jax.default_backend() == "cpu" else 2**16
     many = jax.jit(jax.vmap(partial(sj.fit_decoy, target=target)))
-    few, all_keys = (jax.random.split(key, count) for count in (200, 2000))
-    if not options.quick:
-        peers = {"200 of them": partial(certified, many, few)}
-        yield race("2,000 certified decoys", partial(certified, many, all_keys), peers, target=0.1)
-    if jax.default_backend() != "cpu":
-        yield race("1,024 certified decoys", partial(certified, many, all_keys[:1024]))
+    yield race(f"{count:,} of those", partial(certified, many, jax.random.split(key, count)))
+    for covariance in ("full", "diag") if options.data else ():
+        wide = target_of(TABLES["Banking77"](options.data), covariance=covariance)
+        work = f"One certified decoy for Banking77, p = 384, {covariance}"
+        yield race(work, partial(certified, sj.fit_decoy, key, wide), seconds=1)
