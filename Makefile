@@ -1,8 +1,9 @@
 PYTHON ?= python3
+CUDA ?= cuda
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 demo: $(VENV)/.has-core
 	$(BIN)/splinterjax demo
@@ -18,6 +19,11 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# With a driver older than 580, give CUDA=cuda12.
+gpu: $(VENV)/.has-$(CUDA)
+	$(BIN)/python -m pip install -q gmmx threadpoolctl
+	$(BIN)/python -m benchmarks.gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -4,14 +4,13 @@ import dataclasses
 import importlib
 import multiprocessing
 import os
-import platform
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
-from importlib import metadata
-from pathlib import Path
 
 import jax
+
+from splinterjax.published.compare import report
 
 # A peer's threads can spin for this long after a large job, and would slow whatever is timed next.
 _SETTLE = 0.15
@@ -69,18 +68,8 @@ def race(work, ours, peers=None, *, agree=None, target=None, note="", seconds=2.
 
 def environment():
     """The hardware and package versions, to keep beside any figure."""
-    wanted = {"splinterjax", "jax", "jaxlib", "optax", "numpy", "scipy", "scikit-learn"}
-    wanted |= {"gmmx", "dcor", "tenseal", "openmined.psi", "xgboost", "xgboost-cpu"}
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return {
-        "cpu": models[0] if models else platform.processor(),
-        "cores": os.cpu_count(),
-        "devices": [device.device_kind for device in jax.devices()],
-        "python": platform.python_version(),
-        "versions": {d.name: d.version for d in metadata.distributions() if d.name in wanted},
-    }
+    peers = "scikit-learn", "gmmx", "dcor", "tenseal", "openmined.psi", "xgboost", "xgboost-cpu"
+    return report.environment(*peers)
 
 
 def duration(seconds):

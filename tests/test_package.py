@@ -1,6 +1,8 @@
 """Promises about the package as a whole."""
 
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,8 +15,8 @@ from jaxtyping import TypeCheckError
 import splinterjax as sj
 from splinterjax.kernels.linalg import traces
 
-LAYERS = ["core", "kernels", "keys", "stats", "decoys", "schemes", "servers", "tasks"]
-LAYERS += ["published", "audit", "service", "cli"]
+LAYERS = ["core", "kernels", "keys", "stats", "decoys", "schemes", "servers", "storage"]
+LAYERS += ["tasks", "published", "audit", "service", "cli"]
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -27,6 +29,26 @@ def test_imports_point_one_way(layer):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 for root, *rest in ((prefix + alias.name).split(".") for alias in node.names):
                     assert root != "splinterjax" or (rest and rest[0] in allowed), file
+
+
+def test_tuning_stays_in_the_kernels():
+    """Other packages call operations, and know nothing of devices, tiles or lanes."""
+    modules = r"kernels(\.| import )(devices|dispatch|elimination|lanes?|lane_\w+|mosaic|tiles)\b"
+    tricks = "custom_vmap|sequential_vmap|shard_map|platform_dependent|optimization_barrier|pallas"
+    package = Path(sj.__file__).parent
+    for file in package.rglob("*.py"):
+        found = re.search(f"{modules}|{tricks}", file.read_text(encoding="utf-8"))
+        assert file.parent == package / "kernels" or not found, file
+
+
+def test_no_two_files_import_each_other():
+    package = Path(sj.__file__).parent
+    imports = {}
+    for file in package.rglob("*.py"):
+        name = ".".join(file.relative_to(package.parent).with_suffix("").parts)
+        found = re.findall(r"from (splinterjax\S*) import", file.read_text(encoding="utf-8"))
+        imports[name] = found
+    graphlib.TopologicalSorter(imports).prepare()  # raises on a circle
 
 
 def test_importing_loads_no_extras_and_touches_no_device():

@@ -27,7 +27,7 @@ def _table(entry, f, g):
     return jax.vmap(columns, (0, 0, None, None))(f.means, f.covariances, g.means, g.covariances)
 
 
-def _minus_kl(mean_a, covariance_a, mean_b, covariance_b):
+def minus_kl(mean_a, covariance_a, mean_b, covariance_b):
     factor_a, factor_b = jnp.linalg.cholesky(covariance_a), jnp.linalg.cholesky(covariance_b)
     solved = solve_triangular(factor_b, jnp.column_stack([factor_a, mean_a - mean_b]), lower=True)
     return half_logdet(factor_a) - half_logdet(factor_b) - (jnp.sum(solved**2) - len(mean_a)) / 2
@@ -74,7 +74,7 @@ def rows(options):
     for dim, count, target in SIZES[:2] if options.quick else SIZES:
         f, g = pairs(dim, count)
         for name, ours, closeness in [
-            ("D_avg", sj.kl_average, _minus_kl),
+            ("D_avg", sj.kl_average, minus_kl),
             ("DCov surrogate", partial(sj.kl_surrogate, kind="dcov"), _trace),
         ]:
             calls = [
