@@ -21,6 +21,8 @@ import splinterjax as sj
 from benchmarks import kernels
 from benchmarks.harness import HEADER, Row, cells, environment, print_cells, race, timed
 from benchmarks.speed import divergences, inverse, lattice
+from splinterjax.kernels import lane_tables
+from splinterjax.kernels.devices import Device, device
 from splinterjax.kernels.dispatch import each_item
 
 SIDE_BY_SIDE = 4  # more would not fit a small card's memory
@@ -125,7 +127,7 @@ JOBS = [
     (one_query, 8192, 384),
     (server_step, 2**19, 384),
     (client_inverse, 8192, None),
-    (distance_correlation, 2**18, 14),
+    (distance_correlation, 10**6, 14),
 ]
 
 
@@ -154,6 +156,8 @@ def main():
     rows = list(first_calls())
     sizes = [(3, 5, 9)] if is_small else [(3, 20_003, 70_001), (14, 2003, 70_001)]
     cases = [case for size in sizes for case in kernels.cases(*size).values()]
+    if device() is not Device.HOPPER:  # which alone uses the kernels over pairs
+        cases = [case for case in cases if case.kernel.__module__ != lane_tables.__name__]
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         print(f"{len(list(threads.map(check, cases)))} kernels agree with their references.\n")
     for line in (HEADER, ["---"] * len(HEADER), *map(cells, rows)):
