@@ -21,11 +21,6 @@ def over_batch(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
     return function
 
 
-def signs_of(values: Array) -> Array:
-    """−1 or 1 for each value, and never 0."""
-    return jnp.where(values < 0, -1, 1).astype(values.dtype)
-
-
 def refine(
     times_matrix: Linear, times_inverse: Linear, rhs: Float[Array, "n m"]
 ) -> tuple[Float[Array, "n m"], Float[Array, " m"]]:

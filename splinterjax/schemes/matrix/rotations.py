@@ -16,7 +16,6 @@ from jaxtyping import Float, UInt32
 from splinterjax.core.arrays import matmul
 from splinterjax.core.pytrees import pytree
 from splinterjax.kernels.dense import multiply_sides, qr
-from splinterjax.schemes.matrix.numerics import signs_of
 
 MOST_ADVANTAGE = 1e-3
 _GROUP = 16
@@ -87,13 +86,18 @@ def normals_needed(n: int) -> int:
     return size**2 + 2 * (rounds + 1) * n
 
 
+def _signs(values: Array) -> Array:
+    """−1 or 1 for each value, and never 0."""
+    return jnp.where(values < 0, -1, 1).astype(values.dtype)
+
+
 def rotation_from(normals: Float[Array, " draws"], n: int) -> Rotation:
     """The rotation that `normals_needed(n)` independent draws determine."""
     rounds, size = _layout(n)
     for_block, for_shuffles = jnp.split(normals, [size**2])
     # A QR factor is uniformly random once the other factor's diagonal is positive.
     orthogonal, triangle = qr(for_block.reshape(size, size))
-    blocks = (orthogonal * signs_of(jnp.diag(triangle))[None])[None]
+    blocks = (orthogonal * _signs(jnp.diag(triangle))[None])[None]
     if rounds > 1:
         # With Hadamard's blocks alone, the rotation's entries would lie on a grid.
         flat = jnp.tile(jnp.asarray(_HADAMARD, normals.dtype), (rounds, 1, 1))
@@ -102,4 +106,4 @@ def rotation_from(normals: Float[Array, " draws"], n: int) -> Rotation:
     # One draw for each coordinate would tie too often. The bits of their sizes sort fastest.
     draws = for_shuffles.reshape(2, rounds + 1, n)
     ranks = lax.bitcast_convert_type(jnp.abs(draws), f"int{8 * draws.itemsize}")
-    return Rotation(jnp.lexsort(ranks).astype(jnp.uint32), signs_of(draws[0]), blocks)
+    return Rotation(jnp.lexsort(ranks).astype(jnp.uint32), _signs(draws[0]), blocks)

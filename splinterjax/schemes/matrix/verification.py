@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from splinterjax.kernels.dense import thin_product, transposed_product
-from splinterjax.schemes.matrix.numerics import Linear, signs_of
+from splinterjax.schemes.matrix.numerics import Linear
 
 PROBES = 32
 _MAX_ERROR = 0.1
@@ -45,7 +45,8 @@ def probes_from(normals: Float[Array, "n probes"]) -> Float[Array, "n _"]:
     n = len(normals)
     if n <= PROBES:
         return jnp.eye(n, dtype=normals.dtype)
-    return signs_of(normals) * PROBES**-0.5
+    # Probes of one size would round alike against many equal entries, and those errors add up.
+    return normals * PROBES**-0.5
 
 
 def verify(

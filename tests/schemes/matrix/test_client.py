@@ -11,6 +11,7 @@ import splinterjax as sj
 from benchmarks.inverse_accuracy import allowance, matrices, relative_error, with_spectrum
 from splinterjax.schemes.matrix import MatrixReply, MatrixSplinters, woodbury
 from splinterjax.schemes.matrix.messages import padded_size
+from splinterjax.schemes.matrix.verification import PROBES, Operator, probes_from, verify
 
 N = 257
 REFUSAL = "singular to float32 precision, or the server's reply is wrong"
@@ -55,6 +56,16 @@ def test_a_reply_that_is_off_by_twice_the_allowance_is_caught(key, rng, conditio
     for error in errors:
         size = 2 * allowance(matrix) * np.linalg.norm(honest) / np.linalg.norm(error)
         assert_refused(secret, reply, honest + size * error)
+
+
+def test_many_equal_entries_do_not_make_the_check_fail(rng):
+    @jax.jit
+    def passes(matrix, inverse, normals):
+        return verify(Operator.of(matrix), Operator.of(inverse), probes_from(normals))[0]
+
+    matrix = np.eye(1100, dtype="f4") + 1e-3
+    inverse = np.linalg.inv(matrix)
+    assert all(passes(matrix, inverse, each) for each in rng.standard_normal((10, 1100, PROBES)))
 
 
 def test_lazy_replies_are_caught(key, rng):
