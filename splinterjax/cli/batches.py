@@ -18,7 +18,7 @@ from splinterjax.stats.mixture import Mixture
 
 def size_of(target: Mixture) -> Size:
     """The shape that sets a target's costs."""
-    return Size(target.components, target.dim, target.covariances.ndim == 2)
+    return Size(target.components, target.dim, target.is_diagonal)
 
 
 def _results(run: DecoyRun) -> dict[str, Any]:

@@ -71,6 +71,11 @@ def working_limit() -> tuple[int, str]:
     return (held, f"the {device.device_kind}") if held else memory_left()
 
 
+def fits(size: Size) -> bool:
+    """Whether a decoy could be trained for such a target."""
+    return size.working_bytes <= working_limit()[0]
+
+
 def require_working_memory(size: Size) -> None:
     """Refuse a target for which no decoy could be trained."""
     job = f"Training for {counted(size.components, 'component')} in {counted(size.dim, 'column')}"

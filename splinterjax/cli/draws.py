@@ -6,7 +6,6 @@ import jax
 import numpy as np
 
 from splinterjax.cli.run_folder import mixture_of, moments_of
-from splinterjax.cli.targets import responsibilities
 from splinterjax.decoys.runs import Run, Schema
 from splinterjax.stats.mixture import Mixture
 
@@ -39,7 +38,7 @@ def draw_rows(
         labels = None
         if schema.classes:
             # The target's odds at each draw keep rows and labels together within τ of its own.
-            odds = np.cumsum(responsibilities(run.target, draws), axis=1, dtype=float)
+            odds = np.cumsum(run.target.responsibilities(draws), axis=1, dtype=float)
             components = (odds < rng.random((length, 1)) * odds[:, -1:]).sum(axis=1)
             labels = np.array(schema.classes)[components[: count - start]]
         rows = np.array(draws)[: count - start]

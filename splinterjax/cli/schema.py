@@ -12,6 +12,11 @@ def column_names(table: Table) -> list[str]:
     return table.names if table.has_names else [f"column_{name}" for name in table.names]
 
 
+def label_name(table: Table) -> str | None:
+    """The name under which draws get their labels."""
+    return table.label_name if table.has_names else "label"
+
+
 def observed_columns(table: Table) -> list[Column]:
     """Which columns hold whole numbers, and any least or greatest value that many rows share."""
     values = table.values

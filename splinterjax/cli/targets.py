@@ -3,13 +3,15 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from splinterjax.cli.costs import Size
+from splinterjax.cli.costs import Size, fits
 from splinterjax.cli.progress import progress
 from splinterjax.cli.run_folder import RunFolder, mixture_of, moments_of
+from splinterjax.core.integers import ceil_div
 from splinterjax.stats.em import fit_mixture
 from splinterjax.stats.mixture import Mixture
 
@@ -19,6 +21,8 @@ _FRESH_ROUNDS = 4  # fits from a new start, after which small components are dro
 _OUTLIER_ROUNDS = 10
 _MOST_LEFT_OUT = 0.01  # as a share of the rows, for being in small components
 _BLOCK_CELLS = 2**21
+_AUTO_ROWS, _AUTO_CELLS, _AUTO_MOST = 50_000, 2**24, 32
+_AUTO_BESIDE = {2: (3,), 4: (3, 5, 6), 8: (5, 6, 7)}
 
 
 def blocks(rows: int, width: int) -> Iterator[slice]:
@@ -27,28 +31,27 @@ def blocks(rows: int, width: int) -> Iterator[slice]:
     return (slice(start, start + length) for start in range(0, rows, length))
 
 
-@jax.jit
-def responsibilities(mixture: Mixture, rows: np.ndarray) -> jax.Array:
-    """Each component's share in each row."""
-    apart = jax.tree.map(lambda leaf: leaf[:, None], mixture)
-    return jax.nn.softmax(jax.vmap(lambda one: one.log_prob(rows))(apart).T)
-
-
 def _owners(mixture: Mixture, rows: np.ndarray, covariance: str) -> tuple[np.ndarray, np.ndarray]:
     """Each row's likeliest component, and its largest squared distance from that in one column."""
     means, variances = np.asarray(mixture.means), np.asarray(mixture.covariances)
-    variances = variances if variances.ndim == 2 else np.diagonal(variances, axis1=1, axis2=2)
+    variances = variances if mixture.is_diagonal else np.diagonal(variances, axis1=1, axis2=2)
     owners, squares = np.empty(len(rows), int), np.empty(len(rows))
     for block in blocks(len(rows), mixture.dim + mixture.components):
-        owner = owners[block] = np.asarray(responsibilities(mixture, rows[block])).argmax(axis=1)
+        owner = owners[block] = np.asarray(mixture.responsibilities(rows[block])).argmax(axis=1)
         scaled = (rows[block] - means[owner]) ** 2 / variances[owner]
         squares[block] = scaled.mean(axis=1) if covariance == "spherical" else scaled.max(axis=1)
     return owners, squares
 
 
-def _only(mixture: Mixture, wanted: np.ndarray) -> Mixture:
-    moments = {name: np.asarray(values)[wanted] for name, values in moments_of(mixture).items()}
+def _normalised(moments: dict[str, np.ndarray]) -> Mixture:
     return mixture_of(moments | {"weights": moments["weights"] / moments["weights"].sum()})
+
+
+class Fit(NamedTuple):
+    """A mixture, and which rows it rests on."""
+
+    mixture: Mixture
+    used: np.ndarray
 
 
 @dataclasses.dataclass
@@ -73,7 +76,9 @@ class Fitter:
             while done < _EM_STEPS:
                 start = mixture_of(kept) if kept else init
                 steps, weights = min(leg, _EM_STEPS - done), used.astype(np.float32)
-                fit = fit_mixture(self.key, rows, count, weights, init=start, max_steps=steps)
+                fit = fit_mixture(
+                    self.key, rows, count, weights, start, steps, covariance=self.covariance
+                )
                 done = _EM_STEPS if fit.converged else done + steps
                 kept = jax.device_get(moments_of(fit.mixture)) | {"steps": np.array(done)}
                 self.folder.keep("fit", call, kept)
@@ -81,8 +86,57 @@ class Fitter:
         assert kept
         return mixture_of(kept)
 
-    def fit(self, rows: np.ndarray, used: np.ndarray, count: int) -> tuple[Mixture, np.ndarray]:
-        """At most `count` components for the `used` rows, and which of those it rests on.
+    def fit(self, rows: np.ndarray, used: np.ndarray, count: int | None) -> Fit:
+        """A mixture for the `used` rows. Without a `count` of components, BIC chooses one."""
+        if count is not None:
+            return self._guarded(rows, used, count)
+        stride = max(ceil_div(len(rows), _AUTO_ROWS), ceil_div(rows.size, _AUTO_CELLS))
+        best = self._best(rows[::stride], used[::stride])
+        return best if stride == 1 else self._guarded(rows, used, best.mixture.components)
+
+    def _best(self, rows: np.ndarray, used: np.ndarray) -> Fit:
+        """Double the count while that helps, and then try the counts beside a small one."""
+        best, chosen = self._guarded(rows, used, 1), 1
+
+        def improves(count: int) -> bool:
+            nonlocal best, chosen
+            fit = self._guarded(rows, best.used, count)
+            scores = [float(each.mixture.bic(rows[fit.used])) for each in (fit, best)]
+            if scores[0] < scores[1]:
+                best, chosen = fit, count
+            return scores[0] < scores[1]
+
+        while chosen < _AUTO_MOST and fits(self.size(2 * chosen, rows.shape[1])):
+            if not improves(2 * chosen):
+                break
+        for count in _AUTO_BESIDE.get(chosen, ()):
+            if fits(self.size(count, rows.shape[1])):
+                improves(count)
+        return best
+
+    def fit_classes(
+        self, rows: np.ndarray, used: np.ndarray, count: int | None, labels: np.ndarray
+    ) -> tuple[Fit, list[int]]:
+        """One mixture for each class that has enough rows, joined, and each component's class."""
+        parts, owners, fitted = [], [], np.zeros(len(rows), bool)
+        for label in np.unique(labels[used & (labels >= 0)]).tolist():
+            members = np.flatnonzero(used & (labels == label))
+            if len(members) < 2 * LEAST_ROWS:
+                continue
+            # Classes of about one size then share a compiled program.
+            padded = np.resize(members, 1 << (len(members) - 1).bit_length())
+            fit = self.fit(rows[padded], np.arange(len(padded)) < len(members), count)
+            fitted[padded[fit.used]] = True
+            moments = moments_of(fit.mixture)
+            parts.append(moments | {"weights": moments["weights"] * int(fit.used.sum())})
+            owners += [label] * fit.mixture.components
+        if not parts:
+            raise ValueError(f"No class in --classes has {2 * LEAST_ROWS} rows in the table.")
+        joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        return Fit(_normalised(joined), fitted), owners
+
+    def _guarded(self, rows: np.ndarray, used: np.ndarray, count: int) -> Fit:
+        """At most `count` components for the `used` rows.
 
         A row is left out if it nearly has a component to itself, or if it alone makes half of a
         component's variance in some column. Either would let draws show that row.
@@ -107,6 +161,7 @@ class Fitter:
             if turn < _FRESH_ROUNDS and max(fewest, LEAST_ROWS) <= rest.sum() < used.sum():
                 used, init = rest, None
             else:
-                used, init = used & (lonely | ~dominant), _only(mixture, ~is_small)
+                init = _normalised({name: x[~is_small] for name, x in moments_of(mixture).items()})
+                used = used & (lonely | ~dominant)
                 count = init.components
-        return mixture, used
+        return Fit(mixture, used)

@@ -12,12 +12,14 @@ import typer
 
 from splinterjax.cli import realism
 from splinterjax.cli.batches import size_of, train_decoys
+from splinterjax.cli.classes import class_numbers, read_classes
 from splinterjax.cli.costs import require_room
 from splinterjax.cli.draws import draw_rows
 from splinterjax.cli.plots import require_plot_path
+from splinterjax.cli.private import Privacy, fit_private_target, privacy_options
 from splinterjax.cli.run_folder import RunFolder, file_digest
 from splinterjax.cli.runtime import use_every_core
-from splinterjax.cli.schema import observed_columns
+from splinterjax.cli.schema import label_name, observed_columns
 from splinterjax.cli.tables import (
     DecimalOption,
     HeaderOption,
@@ -33,6 +35,7 @@ from splinterjax.decoys import load
 from splinterjax.decoys.certificate import require_tau
 from splinterjax.decoys.runs import Certificates, Schema, load_run
 from splinterjax.stats import divergences
+from splinterjax.stats.mixture import Mixture
 
 TauOption = Annotated[float, typer.Option(help="The total variation to certify.")]
 SeedOption = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seed of the training.")]
@@ -42,26 +45,44 @@ Objective = Literal["kl_symmetric", "kl_coupled", "kl_upper", "kl_average", "kl_
 LEAST_TAU = 2e-4
 
 
+def _private(text: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=text, metavar=metavar, rich_help_panel="Differential privacy")
+
+
 def require_certifiable(tau: float) -> None:
     """Refuse a τ that no amount of training could reach."""
     if require_tau(tau) < LEAST_TAU:
         raise ValueError(f"--tau {tau:g} cannot be certified: the limit is {LEAST_TAU:g}.")
 
 
-def _fit_target(table: Table, fitter: Fitter, components: int, seed: int) -> None:
-    rows, folder = table.values, fitter.folder
-    require_room(fitter.size(components, rows.shape[1]), folder.count, folder.path)
-    if components > len(rows):
+def _component_count(text: str) -> int | None:
+    if text.lower() == "auto":
+        return None
+    if not text.isdecimal() or not int(text):
+        raise ValueError(f"--components must be a count of 1 or more, or auto, not {text!r}.")
+    return int(text)
+
+
+def _fit_plain_target(
+    table: Table, fitter: Fitter, components: int | None, classes: list[str] | None, seed: int
+) -> tuple[Mixture, Schema]:
+    rows, schema = table.values, Schema(observed_columns(table))
+    if components and components > len(rows):
         raise ValueError(f"The table has {len(rows):,} rows; give --components at most that.")
     offered = np.ones(len(rows), bool)
     offered[realism.held_out(len(rows), seed)] = False
-    target, used = fitter.fit(rows, offered, components)
-    folder.save_target(target, Schema(observed_columns(table)))
+    if classes is None or table.labels is None:
+        fit, others = fitter.fit(rows, offered, components), ""
+    else:
+        labels, others = class_numbers(table.labels, classes), " or of a rare or unlisted class"
+        fit, owners = fitter.fit_classes(rows, offered, components, labels)
+        schema.label, schema.classes = label_name(table), [classes[owner] for owner in owners]
     held = f", and held out {np.sum(~offered):,} to test the draws" if not offered.all() else ""
     print(
-        f"Fitted {counted(used.sum(), 'row')}. Left out "
-        f"{counted(offered.sum() - used.sum(), 'row')} that draws could have shown{held}"
+        f"Fitted {counted(fit.used.sum(), 'row')}. Left out "
+        f"{counted(offered.sum() - fit.used.sum(), 'row')} that draws could show{others}{held}"
     )
+    return fit.mixture, schema
 
 
 def _compare(table: Table, folder: RunFolder, seed: int, report: bool, plot: Path | None) -> None:
@@ -91,7 +112,21 @@ def train(
         Path, typer.Option("--output", "-o", file_okay=False, help="The folder for the results.")
     ],
     decoys: Annotated[int, typer.Option(min=1, max=10**6, help="How many decoys to train.")] = 1,
-    components: Annotated[int, typer.Option(min=1, help="Components of the target.")] = 8,
+    components: Annotated[
+        str, typer.Option(metavar="COUNT|auto", help="Of the target, or of each of its classes.")
+    ] = "8",
+    covariance: Annotated[
+        Literal["full", "diag", "tied", "spherical"],
+        typer.Option(help="The form of the target's covariances. diag suits wide tables."),
+    ] = "full",
+    classes: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True,
+            dir_okay=False,
+            help="Fit each label listed here, so that draws get labels.",
+        ),
+    ] = None,
     tau: TauOption = 0.05,
     max_steps: Annotated[int, typer.Option(min=0, max=10**5, help="Steps for each decoy.")] = 500,
     objective: Annotated[
@@ -108,6 +143,13 @@ def train(
         Path | None,
         typer.Option(dir_okay=False, help="Draw rows beside draws, in this .png, .svg or .pdf."),
     ] = None,
+    epsilon: Annotated[float | None, _private("Fit the target with this ε.")] = None,
+    delta: Annotated[float | None, _private("The δ beside ε; 1e-6 unless given.")] = None,
+    bounds: Annotated[
+        tuple[str, str] | None,
+        _private("Clip to these public bounds: numbers, or lists such as 0,-5,0.", "LOW HIGH"),
+    ] = None,
+    norm: Annotated[float | None, _private("Or clip each row to this public length.")] = None,
     label: LabelOption = None,
     ignore: IgnoreOption = None,
     header: HeaderOption = None,
@@ -119,19 +161,38 @@ def train(
     require_plot_path(plot)
     if plot:
         importlib.import_module("matplotlib")  # fail now if it is missing
-    reading = {"label": label, "ignore": ignore or None, "header": header, "decimal": decimal}
-    options: dict[str, Any] = {"data_sha256": file_digest(file), **reading}
-    options |= {"components": components, "seed": seed}
-    options |= {"tau": tau, "max_steps": max_steps, "objective": objective}
-    options["x64"] = jax.config.values["jax_enable_x64"]
+    count = _component_count(components)
+    reading_rows = {"--components auto": count is None, "--report": report, "--plot": plot}
+    privacy = privacy_options(epsilon, delta, bounds, norm, reading_rows)
+    if classes and label is None:
+        raise ValueError("--classes lists the labels in a column. Name that column with --label.")
+    class_names = read_classes(classes) if classes else None
+    options = {
+        # A checksum of the table would tell it from its neighbours.
+        "data_sha256": None if privacy else file_digest(file),
+        **(privacy._asdict() if privacy else dict.fromkeys(Privacy._fields)),
+        **{"label": label, "ignore": ignore or None, "header": header, "decimal": decimal},
+        **{"components": count or "auto", "classes": class_names, "seed": seed},
+        "covariance": None if covariance == "full" else covariance,
+        **{"tau": tau, "max_steps": max_steps, "objective": objective},
+        "x64": jax.config.values["jax_enable_x64"],
+    }
     table = functools.cache(lambda: read_table(file, label, ignore, header, decimal))
 
     with RunFolder(output, decoys, options) as folder:
         target_key, decoy_key = jax.random.split(jax.random.key(seed))
         if folder.target.exists():
-            print(f"Going on from the target in {output}.", file=sys.stderr)
+            unread = f" {file} is not read, and no more ε is spent." if privacy else ""
+            print(f"Going on from the target in {output}.{unread}", file=sys.stderr)
         else:
-            _fit_target(table(), Fitter(target_key, folder, "full"), components, seed)
+            fitter, total = Fitter(target_key, folder, covariance), len(class_names or [None])
+            require_room(fitter.size((count or 1) * total, len(table().names)), decoys, output)
+            if privacy and count:
+                fitted = fit_private_target(table(), privacy, count, covariance, class_names)
+                print(f"Fitted with differential privacy: ε = {epsilon:g}, δ = {privacy.delta:g}")
+            else:
+                fitted = _fit_plain_target(table(), fitter, count, class_names, seed)
+            folder.save_target(*fitted)
         target, was_finished = load(folder.target), folder.finished_count() == decoys
         if not was_finished:
             require_room(size_of(target), decoys, output)
@@ -145,7 +206,7 @@ def train(
     print(f"Target: {counted(target.components, 'component')}, in {folder.target}")
     print(f"Decoys: {certified:,} of {decoys:,} within {tau:g}, in {folder.decoys}")
     print(f"Certified total variation: at most {worst:.4f}", flush=True)
-    report = not was_finished if report is None else report
+    report = not (was_finished or privacy) if report is None else report
     if certified and folder.schema and (report or plot):
         _compare(table(), folder, seed, report, plot)
     if certified < decoys:

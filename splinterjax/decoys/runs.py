@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import msgspec
 import numpy as np
 
@@ -89,5 +88,5 @@ def load_run(folder: str | os.PathLike) -> Run:
     if not any(converged):
         raise ValueError(f"No decoy in {folder} is certified.")
     if sum(converged) < len(decoys.weights):
-        decoys = jax.tree.map(lambda leaf: leaf[np.flatnonzero(converged)], decoys)
+        decoys = decoys[np.flatnonzero(converged)]
     return Run(target, decoys, schema)

@@ -17,7 +17,6 @@ from splinterjax.core.arrays import ArrayLike, as_floats
 from splinterjax.core.checks import bad_rows, raise_if, require_count
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.decoys.runs import load_run
-from splinterjax.kernels.linalg import factor_and_whitener
 from splinterjax.kernels.order import random_order
 from splinterjax.kernels.sampling import choose_components, colour, draw_noise, draw_normals
 from splinterjax.keys import bind_key
@@ -125,7 +124,7 @@ def _sample_each(key: Array, mixtures: Mixture, rows: Array, each: int) -> Array
     uniform, normals = draw_noise(key, queries * each * members, mixtures.means)
     chosen = jax.vmap(choose_components, (0, 1), 1)(mixtures.weights, uniform.reshape(-1, members))
     chosen = chosen + components * jnp.arange(members)[None]
-    factors, _ = factor_and_whitener(mixtures.covariances.reshape(-1, dim, dim))
+    factors = lax.collapse(mixtures.factorise()[0], 0, 2)
     draws = colour(mixtures.means.reshape(-1, dim), factors, chosen.reshape(-1), normals)
     return draws.reshape(queries, each * members, dim)
 
@@ -163,7 +162,7 @@ class DecoySplinters(_Published):
         run = load_run(folder)
         members = np.arange(require_count(masks, "masks")) % len(run.decoys.weights)
         copies = jax.tree.map(lambda leaf: leaf[None].repeat(masks, axis=0), run.target)
-        return cls(copies, jax.tree.map(lambda leaf: leaf[members], run.decoys), **options)
+        return cls(copies, run.decoys[members], **options)
 
     def _draw(self, key: Array, rows: Array) -> _Draws:
         masks = _require_batch(self.mixtures, "mixtures", rows.shape[1])

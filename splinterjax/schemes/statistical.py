@@ -19,7 +19,7 @@ from splinterjax.kernels.order import random_order
 from splinterjax.kernels.sampling import choose_components, colour, draw_noise
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.vectors import VectorSecret, VectorSplinters, rounding_error
-from splinterjax.stats.mixture import Mixture, random_mixture, require_mixture
+from splinterjax.stats.mixture import Mixture, alike, random_mixture, require_mixture
 
 _MAX_ERROR = 1e-3
 _DEFAULT_COMPONENTS = 4
@@ -73,7 +73,7 @@ class Statistical:
 def _pooled(decoy: Mixture) -> Mixture:
     """A batch of mixtures as one, so that each draw comes from a member chosen at random."""
     batch = decoy.weights.ndim
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[batch:]), decoy)
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[batch:]), *alike(decoy))
 
 
 def _about_centre(sources: list[Mixture], centre: Array) -> list[Mixture]:
@@ -81,7 +81,7 @@ def _about_centre(sources: list[Mixture], centre: Array) -> list[Mixture]:
 
     The choice rests on the target and the public centre alone, so it shows nothing of a query.
     """
-    mean = jnp.sum(sources[0].weights[:, None] * sources[0].means, axis=0)
+    mean = sources[0].mean()
     centre = centre.astype(mean.dtype)
     shift = jnp.where(jnp.linalg.norm(mean - centre) < jnp.linalg.norm(mean), centre, 0)
     return [dataclasses.replace(source, means=source.means - shift[None]) for source in sources]
@@ -140,7 +140,7 @@ def _splint(
         sources = _about_centre(sources, lax.stop_gradient(centre))
     decoys = real if scheme.decoys is None else require_count(scheme.decoys, "decoys", 0)
     counts = [real, decoys][: len(sources)]
-    factors = [factor_and_whitener(source.covariances)[0] for source in sources]
+    factors = [source.factorise()[0] for source in sources]
 
     def one_set(key: Array, sources: list[Mixture], factors: list[Array], rows: Array) -> tuple:
         draws, order = _draw(jax.random.fold_in(key, _SUBKEY), sources, factors, counts)

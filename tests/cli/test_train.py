@@ -4,13 +4,16 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
+from sklearn.mixture import GaussianMixture
 
 import splinterjax as sj
 from benchmarks import reference
+from splinterjax.cli import targets
 from splinterjax.cli.run_folder import RunFolder
 from splinterjax.cli.targets import LEAST_ROWS, Fitter
 from tests.cli.training import command, run_train, two_clusters, write_table
@@ -152,10 +155,31 @@ def test_a_small_cluster_past_the_allowance_is_merged_and_not_left_out(tmp_path)
     assert (target.components, used.all()) == (1, True)
 
 
+def test_auto_finds_the_count_of_clusters(tmp_path, monkeypatch):
+    def fit_without_compiling(key, rows, count, *_, **__):
+        fit = GaussianMixture(count, random_state=0).fit(rows)
+        moments = map(np.float32, (fit.weights_, fit.means_, fit.covariances_))
+        return SimpleNamespace(mixture=sj.Mixture(*moments), converged=True)
+
+    monkeypatch.setattr(targets, "fit_mixture", fit_without_compiling)
+    rows = two_clusters()
+    rows[1::4] -= 16
+    with RunFolder(tmp_path, 1, {}) as folder:
+        fit = Fitter(jax.random.key(0), folder, "full").fit(rows, np.ones(600, bool), None)
+    assert fit.mixture.components == 3
+
+
+def test_a_diagonal_target_stays_diagonal_through_to_its_draws(tmp_path, table):
+    assert run_train(table, tmp_path, "--covariance", "diag").exit_code == 0
+    assert sj.load(tmp_path / "decoys.safetensors").covariances.shape == (3, 4, 2)
+    command("sample", tmp_path, "-n", 5000, "-o", tmp_path / "rows.npy")
+    np.testing.assert_allclose(np.load(tmp_path / "rows.npy").std(axis=0), 17**0.5, rtol=0.05)
+
+
 def test_the_report_tells_a_good_stand_in_from_a_poor_one(tmp_path, table, rng):
     def accuracy(table, folder, *extra):
         output = run_train(table, tmp_path / folder, "--report", *extra).stdout
-        assert "Left out 0 rows that draws could have shown, and held out 60" in output
+        assert "Left out 0 rows that draws could show, and held out 60" in output
         return float(output.split("with accuracy ")[1].split()[0])
 
     angles = rng.uniform(0, 2 * np.pi, 600)

@@ -154,3 +154,11 @@ def test_distances_with_a_target_fitted_to_rows_far_from_the_origin(key, rng, sc
     for each in (sj.Statistical(raw, raw), scheme):  # a target at the origin must stay there
         scores = sj.inner_products(key, queries, database, each)
         np.testing.assert_allclose(-scores, distances, rtol=1e-3)
+
+
+def test_diagonal_and_factored_mixtures_give_splinters(key, rng, records, database):
+    means, deviations = rng.standard_normal((2, 3, DIM), np.float32)
+    target = sj.Mixture.from_moments(np.ones(3), means, 1 + deviations**2)
+    decoys = jax.vmap(sj.Mixture.from_factors)(np.zeros((2, 3)), *np.ones((2, 2, 3, DIM)))
+    scores = sj.inner_products(key, records, database, sj.Statistical(target, decoys))
+    assert worst_error(scores, records, records) < 1e-5
