@@ -12,7 +12,7 @@ from splinterjax.cli.costs import Size
 from splinterjax.cli.progress import progress
 from splinterjax.cli.run_folder import RunFolder, moments_of
 from splinterjax.core.integers import ceil_div
-from splinterjax.decoys import DecoyRun, fit_decoy, init_decoy, load, save
+from splinterjax.decoys import DecoyRun, Stop, fit_decoy, init_decoy, load, save
 from splinterjax.stats.mixture import Mixture
 
 
@@ -23,7 +23,7 @@ def size_of(target: Mixture) -> Size:
 
 def _results(run: DecoyRun) -> dict[str, Any]:
     certificate = {"converged": run.converged, "tv_bound": run.tv_bound, "steps": run.steps}
-    return certificate | moments_of(run.mixture)
+    return certificate | moments_of(run.mixture) | {"stop": run.stop}
 
 
 @partial(jax.jit, static_argnames=("tau", "max_steps", "objective"))
@@ -69,7 +69,7 @@ def _one_by_one(
         while True:
             steps = min(leg, max_steps - int(state.steps))
             run = fit_decoy(own, target, state=state, max_steps=steps, **options)
-            if run.converged or run.steps >= max_steps or np.isnan(run.tv_bound):
+            if run.stop != Stop.OUT_OF_STEPS or run.steps >= max_steps:
                 break
             save(kept, state := run.state)
             tick()
@@ -77,9 +77,9 @@ def _one_by_one(
         kept.unlink(missing_ok=True)
 
 
-def train_decoys(key: jax.Array, target: Mixture, folder: RunFolder, **options: Any) -> None:
-    """Decoy n depends only on `key`, n and the options."""
-    done = folder.trained()
+def train_decoys(key: jax.Array, target: Mixture, folder: RunFolder, **options: Any) -> set[Stop]:
+    """Returns the ways in which they stopped. Decoy n depends only on `key`, n and the options."""
+    done, stops = folder.trained(), set[Stop]()
     with progress("Training decoys", folder.count, int(done.sum())) as report:
 
         def tick() -> None:
@@ -90,6 +90,8 @@ def train_decoys(key: jax.Array, target: Mixture, folder: RunFolder, **options: 
         else:
             parts = _one_by_one(key, target, ~done, folder, tick, **options)
         for start, results in parts:
+            stops.update(map(Stop, results.pop("stop").tolist()))
             folder.keep("decoys", start, results)
             done[start : start + len(results["steps"])] = True
             tick()
+    return stops

@@ -19,9 +19,10 @@ from splinterjax.cli.tables import (
     LabelOption,
     read_table,
 )
-from splinterjax.cli.train import SeedOption, TauOption, require_certifiable
+from splinterjax.cli.train import SeedOption, TauOption
 from splinterjax.core.integers import ceil_div
-from splinterjax.decoys import fit_decoy
+from splinterjax.decoys import Stop, fit_decoy
+from splinterjax.decoys.certificate import require_tau
 from splinterjax.keys import secret_key
 from splinterjax.schemes.statistical import Statistical
 from splinterjax.servers.database import Database
@@ -63,7 +64,7 @@ def demo(
     seed: SeedOption = 0,
 ) -> None:
     """Train a decoy for a table, query its rows privately, and compare with the plain product."""
-    require_certifiable(tau)
+    require_tau(tau)
     table_key, target_key, decoy_key = jax.random.split(jax.random.key(seed), 3)
     if file is None:
         require_working_memory(Size(components, 10, False))
@@ -86,7 +87,7 @@ def demo(
             f"Decoy: certified total variation at most {run.tv_bound:.4f} after {run.steps} steps"
         )
     if not run.converged:
-        typer.echo(f"error: τ = {tau:g} was not reached. Raise --tau.", err=True)
+        typer.echo(f"error: τ = {tau:g} was not reached. {Stop(int(run.stop)).cause}", err=True)
         raise typer.Exit(1)
 
     queries, records = (

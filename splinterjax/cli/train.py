@@ -31,9 +31,9 @@ from splinterjax.cli.tables import (
 )
 from splinterjax.cli.tables.table import counted
 from splinterjax.cli.targets import Fitter
-from splinterjax.decoys import load
+from splinterjax.decoys import Stop, load
 from splinterjax.decoys.certificate import require_tau
-from splinterjax.decoys.runs import Certificates, Schema, load_run
+from splinterjax.decoys.runs import Schema, load_run
 from splinterjax.stats import divergences
 from splinterjax.stats.mixture import Mixture
 
@@ -41,18 +41,9 @@ TauOption = Annotated[float, typer.Option(help="The total variation to certify."
 SeedOption = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seed of the training.")]
 Objective = Literal["kl_symmetric", "kl_coupled", "kl_upper", "kl_average", "kl_surrogate"]
 
-# The certificate's margin at its most draws. Even a copy of the target gets no lower bound.
-LEAST_TAU = 2e-4
-
 
 def _private(text: str, metavar: str | None = None) -> Any:
     return typer.Option(help=text, metavar=metavar, rich_help_panel="Differential privacy")
-
-
-def require_certifiable(tau: float) -> None:
-    """Refuse a τ that no amount of training could reach."""
-    if require_tau(tau) < LEAST_TAU:
-        raise ValueError(f"--tau {tau:g} cannot be certified: the limit is {LEAST_TAU:g}.")
 
 
 def _component_count(text: str) -> int | None:
@@ -95,15 +86,6 @@ def _compare(table: Table, folder: RunFolder, seed: int, report: bool, plot: Pat
         print(realism.classifier_report(real, draws, seed))
     if plot:
         realism.plot_side_by_side(real, draws, table.names, plot)
-
-
-def _describe_miss(certificates: Certificates, folder: RunFolder, tau: float) -> str:
-    diverged = certificates.tv_bound.count(None)
-    cause = f"{counted(diverged, 'decoy')} ended in NaN; try another --objective. " * bool(diverged)
-    return (
-        f"error: τ = {tau:g} was not reached; {folder.certificates} says by which decoys. {cause}"
-        f"To try again with more --tau or --max-steps, delete {folder.decoys}."
-    )
 
 
 def train(
@@ -157,7 +139,7 @@ def train(
 ) -> None:
     """Fit a target to a table and train decoys. The same command resumes an interrupted run."""
     use_every_core()
-    require_certifiable(tau)
+    require_tau(tau)
     require_plot_path(plot)
     if plot:
         importlib.import_module("matplotlib")  # fail now if it is missing
@@ -194,10 +176,11 @@ def train(
                 fitted = _fit_plain_target(table(), fitter, count, class_names, seed)
             folder.save_target(*fitted)
         target, was_finished = load(folder.target), folder.finished_count() == decoys
+        stops: set[Stop] = set()
         if not was_finished:
             require_room(size_of(target), decoys, output)
             function = objective and getattr(divergences, objective)
-            train_decoys(
+            stops = train_decoys(
                 decoy_key, target, folder, tau=tau, max_steps=max_steps, objective=function
             )
         certificates = folder.finish()
@@ -210,5 +193,10 @@ def train(
     if certified and folder.schema and (report or plot):
         _compare(table(), folder, seed, report, plot)
     if certified < decoys:
-        typer.echo(_describe_miss(certificates, folder, tau), err=True)
+        causes = "".join(f"{stop.cause} " for stop in sorted(stops - {Stop.CERTIFIED}))
+        typer.echo(
+            f"error: τ = {tau:g} was not reached; {folder.certificates} says by which decoys. "
+            f"{causes}To try other options on this target, delete {folder.decoys}.",
+            err=True,
+        )
         raise typer.Exit(1)

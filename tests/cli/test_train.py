@@ -101,7 +101,7 @@ def test_training_survives_signals_and_a_full_disk_with_the_same_result(tmp_path
         ((20, 40_000), [], "in 40,000 columns needs about .* of memory, and .* leaves"),
         ((600, 2), ["--components", 10**6], "1,000,000 components .* fewer --components"),
         ((20, 300), ["--decoys", 10**6], "Saving 1,000,000 decoys needs"),
-        ((600, 2), ["--tau", 1e-9], "the limit is 0.0002"),
+        ((600, 2), ["--tau", 1e-9], "0.0002"),
         ((9, 2), [], "needs 10 rows"),
     ],
 )
@@ -121,7 +121,7 @@ def test_a_cap_on_memory_is_named(tmp_path):
 
 def test_a_missed_tau_has_status_1_and_the_target_can_be_used_again(tmp_path, table):
     result = run_train(table, tmp_path, "--max-steps", 0, "--objective", "kl_coupled")
-    assert (result.exit_code, "was not reached" in result.stderr) == (1, True)
+    assert (result.exit_code, "The steps ran out" in result.stderr) == (1, True)
     with pytest.raises(ValueError, match=r"No decoy in .* is certified"):
         command("sample", tmp_path, "-n", 1, "-o", tmp_path / "rows.csv")
     with pytest.raises(ValueError, match=r"other max_steps \(0\), objective \(kl_coupled\)"):
