@@ -26,10 +26,7 @@ _COMMANDS = {
     "compare": "Time the paper's CPU method against this library's.",
 }
 _EXTRAS = {"serve": "serve", "audit": "audit", "train": "audit", "compare": "audit"}
-_WITHOUT_JAX = (
-    "token",
-    "records",
-)
+_WITHOUT_JAX = ("token", "records")
 # Exit statuses. 1 is kept for a decoy that missed τ.
 _BAD_INPUT, _DISK_FAILURE, _BUG = 2, 3, 4
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)

@@ -1,7 +1,7 @@
 """The target of `train --epsilon`. Nothing but the private fit may look at the rows."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -62,7 +62,8 @@ def fit_private_target(
     table: Table, privacy: Privacy, components: int, covariance: str, classes: list[str] | None
 ) -> tuple[Mixture, Schema]:
     """The noise comes from a fresh secret key, which is never stored."""
-    names, options = column_names(table), privacy._asdict() | {"covariance": covariance}
+    options: dict[str, Any] = privacy._asdict() | {"covariance": covariance}
+    names = column_names(table)
     columns = [Column(name) for name in names]
     if privacy.bounds:
         if any(len(end) not in (1, len(names)) for end in privacy.bounds):

@@ -1,8 +1,11 @@
 """`splinterjax train`: fit a target to a table, and train certified decoys for it."""
 
+import contextlib
 import functools
 import importlib
+import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -52,6 +55,18 @@ def _component_count(text: str) -> int | None:
     if not text.isdecimal() or not int(text):
         raise ValueError(f"--components must be a count of 1 or more, or auto, not {text!r}.")
     return int(text)
+
+
+@contextlib.contextmanager
+def _naming_columns(table: Table) -> Iterator[None]:
+    """The library knows a column only by its position among those that were not set aside."""
+    try:
+        yield
+    except ValueError as error:
+        if not (found := re.match(r"Column (\d+) of `data`(.*)", str(error))):
+            raise
+        cause = found[2].replace("turn on jax_enable_x64", "set JAX_ENABLE_X64=1")
+        raise ValueError(f"Column {table.names[int(found[1])]!r}{cause} Or --ignore it.") from None
 
 
 def _fit_plain_target(
@@ -169,11 +184,12 @@ def train(
         else:
             fitter, total = Fitter(target_key, folder, covariance), len(class_names or [None])
             require_room(fitter.size((count or 1) * total, len(table().names)), decoys, output)
-            if privacy and count:
-                fitted = fit_private_target(table(), privacy, count, covariance, class_names)
-                print(f"Fitted with differential privacy: ε = {epsilon:g}, δ = {privacy.delta:g}")
-            else:
-                fitted = _fit_plain_target(table(), fitter, count, class_names, seed)
+            with _naming_columns(table()):
+                if privacy and count:
+                    fitted = fit_private_target(table(), privacy, count, covariance, class_names)
+                    print(f"Fitted privately, with ε = {epsilon:g} and δ = {privacy.delta:g}")
+                else:
+                    fitted = _fit_plain_target(table(), fitter, count, class_names, seed)
             folder.save_target(*fitted)
         target, was_finished = load(folder.target), folder.finished_count() == decoys
         stops: set[Stop] = set()

@@ -20,7 +20,7 @@ def test_the_folder_holds_nothing_of_the_table_but_the_noisy_target(tmp_path, ta
     neighbour = write_table(tmp_path / "neighbour.csv", np.rint(two_clusters()[1:]))
     for file, folder in ((table, "a"), (table, "b"), (neighbour, "c")):
         result = run_train(file, tmp_path / folder, *PRIVATE)
-        assert (result.exit_code, "ε = 8, δ = 1e-06" in result.stdout) == (0, True)
+        assert (result.exit_code, "ε = 8 and δ = 1e-06" in result.stdout) == (0, True)
     assert len({(tmp_path / folder / "run.json").read_bytes() for folder in "abc"}) == 1
     stored = {file.name for file in (tmp_path / "a").iterdir() if file.stat().st_size}
     assert stored == {"run.json", "certificates.json", "target.safetensors", "decoys.safetensors"}

@@ -176,6 +176,13 @@ def test_a_diagonal_target_stays_diagonal_through_to_its_draws(tmp_path, table):
     np.testing.assert_allclose(np.load(tmp_path / "rows.npy").std(axis=0), 17**0.5, rtol=0.05)
 
 
+def test_a_column_that_float32_cannot_hold_is_named(tmp_path):
+    rows = two_clusters() + np.array([0, 1.7e9])
+    np.savetxt(tmp_path / "table.csv", rows, delimiter=",", header="a,time")
+    with pytest.raises(ValueError, match=r"Column 'time' varies too little.*JAX_ENABLE_X64=1"):
+        run_train(tmp_path / "table.csv", tmp_path / "run")
+
+
 def test_the_report_tells_a_good_stand_in_from_a_poor_one(tmp_path, table, rng):
     def accuracy(table, folder, *extra):
         output = run_train(table, tmp_path / folder, "--report", *extra).stdout
