@@ -138,7 +138,7 @@ class Fitter:
     def _guarded(self, rows: np.ndarray, used: np.ndarray, count: int) -> Fit:
         """At most `count` components for the `used` rows.
 
-        A row is left out if it nearly has a component to itself, or if it alone makes half of a
+        A row is left out if it nearly has a component to itself, or if it makes much of a
         component's variance in some column. Either would let draws show that row.
         """
         fewest = used.sum() - max(3, _MOST_LEFT_OUT * used.sum())
@@ -154,7 +154,10 @@ class Fitter:
             is_small = (support < LEAST_ROWS) & (support < support.max())
             owners, squares = _owners(mixture, rows, self.covariance)
             lonely = used & is_small[owners]
-            dominant = used & (squares > support[owners] / 2 + 4) & (turn < _OUTLIER_ROUNDS)
+            # A row's share of a variance is its square over the support. The margins spare the
+            # rows that chance alone puts far out.
+            allowed = np.minimum(support / 2 + 4, support / LEAST_ROWS + 25)
+            dominant = used & (squares > allowed[owners]) & (turn < _OUTLIER_ROUNDS)
             if not is_small.any() and not dominant.any():
                 break
             rest = used & ~lonely & ~dominant
