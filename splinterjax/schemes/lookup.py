@@ -11,8 +11,9 @@ import jax
 import numpy as np
 from jaxtyping import UInt8, UInt32
 
-from splinterjax.core.checks import require_choice, require_count
+from splinterjax.core.checks import is_concrete, require_choice, require_count
 from splinterjax.core.pytrees import pytree, static
+from splinterjax.keys import bind_key
 from splinterjax.schemes.entries import Grid
 from splinterjax.schemes.lattice import LatticeSplinters, Traffic
 from splinterjax.schemes.messages import (
@@ -29,6 +30,24 @@ from splinterjax.schemes.oprf import ELEMENT_BYTES
 
 _RECEIPT_BYTES = 4
 _like: Any = jax.ShapeDtypeStruct
+
+
+def key_bytes(key: jax.Array, label: str) -> bytes:
+    """32 secret bytes that follow from a secret key and a label."""
+    bound = bind_key(key, label)
+    if not is_concrete(bound):
+        raise TypeError("Items and sets hold bytes, so use them outside jit and vmap.")
+    return np.asarray(jax.random.key_data(bound), "<u4").tobytes()
+
+
+def to_array(elements: list[bytes]) -> np.ndarray:
+    """Elements as the rows of a message's array."""
+    return np.frombuffer(b"".join(elements), np.uint8).reshape(-1, ELEMENT_BYTES)
+
+
+def from_array(elements: np.ndarray) -> list[bytes]:
+    """The inverse of `to_array`."""
+    return [row.tobytes() for row in np.asarray(elements)]
 
 
 @pytree

@@ -1,12 +1,15 @@
 """The oblivious PRF of RFC 9497, suite ristretto255-SHA512, on libsodium's group.
 
 The client learns the function at its own inputs and nowhere else; the server sees random points.
+This file also runs as a worker process, so it imports nothing of JAX or of this package.
 """
 
 import contextlib
 import functools
 import hashlib
 import os
+import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
@@ -14,16 +17,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-
-from splinterjax.core.checks import is_concrete
-from splinterjax.keys import bind_key
-
 ELEMENT_BYTES = 32
 
 _CONTEXT = b"OPRFV1-\x00-ristretto255-SHA512"
+_OUTPUT_BYTES = 64
 _TASK_LENGTH = 512
+# About a second of work, which repays the start of a process.
+_PROCESS_LENGTH = 2**14
 _importing = threading.Lock()
 
 
@@ -47,24 +47,6 @@ def _sodium() -> Any:
                     library.unlink()
                 os.rmdir(folder)
     return rbcl
-
-
-def key_bytes(key: jax.Array, label: str) -> bytes:
-    """32 secret bytes that follow from a secret key and a label."""
-    bound = bind_key(key, label)
-    if not is_concrete(bound):
-        raise TypeError("Items and sets hold bytes, so use them outside jit and vmap.")
-    return np.asarray(jax.random.key_data(bound), "<u4").tobytes()
-
-
-def to_array(elements: list[bytes]) -> np.ndarray:
-    """Elements as the rows of a message's array."""
-    return np.frombuffer(b"".join(elements), np.uint8).reshape(-1, ELEMENT_BYTES)
-
-
-def from_array(elements: np.ndarray) -> list[bytes]:
-    """The inverse of `to_array`."""
-    return [row.tobytes() for row in np.asarray(elements)]
 
 
 def _expand(message: bytes, domain: bytes) -> bytes:
@@ -129,3 +111,31 @@ def in_parallel(step: Callable[..., bytes], *columns: Sequence[Any]) -> list[byt
     # The Python between calls is about a sixth of the work, so more threads would only queue.
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
         return [result for results in pool.map(task, starts) for result in results]
+
+
+def split(data: bytes, length: int) -> list[bytes]:
+    """Consecutive parts of one length."""
+    return [data[start : start + length] for start in range(0, len(data), length)]
+
+
+def evaluate_all(key: bytes, messages: Sequence[bytes]) -> list[bytes]:
+    """`evaluate` at messages of one length. Threads wait for the GIL, so many go to processes."""
+    workers = min(os.cpu_count() or 1, len(messages) // _PROCESS_LENGTH)
+    if workers < 2:
+        return in_parallel(functools.partial(evaluate, key), messages)
+    # Not multiprocessing, whose workers would run the caller's script again, or fork JAX.
+    command = [sys.executable, "-P", __file__, str(len(messages[0]))]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+
+    def share(number: int) -> bytes:
+        own = messages[number * len(messages) // workers : (number + 1) * len(messages) // workers]
+        return subprocess.check_output(command, input=b"".join([key, *own]), env=environment)
+
+    with ThreadPoolExecutor(workers) as pool:
+        return split(b"".join(pool.map(share, range(workers))), _OUTPUT_BYTES)
+
+
+if __name__ == "__main__":
+    _key, _messages = sys.stdin.buffer.read(ELEMENT_BYTES), sys.stdin.buffer.read()
+    _outputs = [evaluate(_key, message) for message in split(_messages, int(sys.argv[1]))]
+    sys.stdout.buffer.write(b"".join(_outputs))

@@ -15,7 +15,14 @@ from splinterjax.schemes import oprf
 from splinterjax.schemes.entries import Grid, choose_grid, places_in, with_length
 from splinterjax.schemes.lattice.server import answer
 from splinterjax.schemes.lattice.table import Table, make_table, replace_rows
-from splinterjax.schemes.lookup import BytesReply, Elements, RowsRequest, receipt_for
+from splinterjax.schemes.lookup import (
+    BytesReply,
+    Elements,
+    RowsRequest,
+    from_array,
+    receipt_for,
+    to_array,
+)
 
 # A new grid costs a rebuild and a compilation, so a table that has outgrown one gets room.
 _ROOM_TO_GROW = 0.25
@@ -94,7 +101,7 @@ class Entries:
         """Answer a checked request. `scalar` is the key of the PRF."""
         if isinstance(request, Elements):
             multiply = partial(oprf.multiply, np.asarray(scalar).tobytes())
-            data = oprf.to_array(oprf.in_parallel(multiply, oprf.from_array(request.elements)))
+            data = to_array(oprf.in_parallel(multiply, from_array(request.elements)))
         elif request.splinters is not None:
             return answer(key, self.table, request.splinters)
         else:

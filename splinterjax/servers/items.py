@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 from collections.abc import Iterable, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from splinterjax.keys import secret_key
 from splinterjax.schemes import oprf
 from splinterjax.schemes.entries import with_length
 from splinterjax.schemes.items import name_of, seal
-from splinterjax.schemes.lookup import ItemTableInfo
+from splinterjax.schemes.lookup import ItemTableInfo, key_bytes
 from splinterjax.schemes.members import as_indices, as_items
 from splinterjax.servers.entries import Entries, identity_of
 
@@ -41,9 +40,7 @@ def _seal_all(items: list[bytes], first: int, scalar: np.ndarray | None) -> list
     if scalar is None:
         return list(map(seal, items))
     names = list(map(name_of, range(first, first + len(items))))
-    keys = oprf.in_parallel(partial(oprf.evaluate, np.asarray(scalar).tobytes()), names)
-    # In threads, calls this short would spend most of their time waiting for the GIL.
-    return list(map(seal, items, keys))
+    return list(map(seal, items, oprf.evaluate_all(np.asarray(scalar).tobytes(), names)))
 
 
 @pytree
@@ -79,7 +76,7 @@ class ItemTable:
             raise ValueError("`items` must hold at least one item.")
         source, scalar = hashlib.sha256(b"".join(map(with_length, values))).digest(), None
         if not public:
-            seed = oprf.key_bytes(secret_key() if key is None else key, "item table")
+            seed = key_bytes(secret_key() if key is None else key, "item table")
             # Bound to the items: under a reused key, slots paid for one table open no other.
             source = oprf.derive_key(seed, source)
             scalar = np.frombuffer(source, np.uint8)

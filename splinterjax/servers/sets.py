@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from jaxtyping import UInt8
 from splinterjax.core.integers import ceil_div
 from splinterjax.core.pytrees import pytree
 from splinterjax.schemes import oprf
-from splinterjax.schemes.lookup import ItemSetInfo
+from splinterjax.schemes.lookup import ItemSetInfo, key_bytes
 from splinterjax.schemes.members import digests
 from splinterjax.schemes.sets import MEAN_BUCKET, locate
 from splinterjax.servers.entries import Entries, identity_of
@@ -39,12 +38,12 @@ class ItemSet:
         >>> sj.ItemSet.from_items(sj.secret_key(), ["ada", "grace"])
         ItemSet(<hidden>)
         """
-        seed = oprf.key_bytes(key, "item set")
+        seed = key_bytes(key, "item set")
         inputs = sorted(set(digests(members, "members")))
         # Bound to the members: under a reused key, answers for one set say nothing of another.
         scalar = oprf.derive_key(seed, hashlib.sha256(b"".join(inputs)).digest())
         count = max(ceil_div(len(inputs), MEAN_BUCKET), 1)
-        outputs = oprf.in_parallel(partial(oprf.evaluate, scalar), inputs)
+        outputs = oprf.evaluate_all(scalar, inputs)
         buckets, fingerprints = locate(outputs, count)
         # Sorted, so that a fingerprint's place says nothing of its member.
         order = np.lexsort((fingerprints, buckets))

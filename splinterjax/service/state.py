@@ -75,6 +75,14 @@ _SETTINGS = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_del
 _TOKENS = "SELECT id, name, created, revoked FROM tokens"
 
 
+class _Connection(sqlite3.Connection):
+    """One thread's connection, which closes when that thread or its `State` is gone."""
+
+    def __del__(self) -> None:
+        with contextlib.suppress(sqlite3.Error):
+            self.close()
+
+
 class Token(NamedTuple):
     """What is known of a token. Its text is not."""
 
@@ -148,7 +156,9 @@ class State:
     def _connection(self) -> Iterator[sqlite3.Connection]:
         try:
             if not hasattr(self._local, "sql"):
-                sql = sqlite3.connect(self._path, timeout=30, isolation_level=None)
+                sql = _Connection(
+                    self._path, timeout=30, isolation_level=None, check_same_thread=False
+                )
                 self._local.sql = sql.executescript(_SETTINGS).connection
             yield self._local.sql
         except sqlite3.Error as error:

@@ -9,7 +9,15 @@ from jax import Array
 from splinterjax.keys import secret_key
 from splinterjax.schemes import oprf
 from splinterjax.schemes.entries import STRAY, places_in, read_rows, splint_rows
-from splinterjax.schemes.lookup import Elements, LookupInfo, RowsRequest, receipt_for
+from splinterjax.schemes.lookup import (
+    Elements,
+    LookupInfo,
+    RowsRequest,
+    from_array,
+    key_bytes,
+    receipt_for,
+    to_array,
+)
 from splinterjax.schemes.messages import require_like
 from splinterjax.schemes.protocol import Server, ask, limits_of
 
@@ -32,12 +40,11 @@ def _ask_bytes(key: Array, server: Server, info: LookupInfo, request: Any) -> np
 def evaluate(key: Array, server: Server, info: LookupInfo, inputs: list[bytes]) -> list[bytes]:
     """The server's PRF at `inputs`, which are of one length. It learns only their number."""
     # Bound to the whole batch: a reused key shows only that two batches were equal.
-    seed = b"".join([oprf.key_bytes(key, f"blinds of {info.grid.operation}"), *inputs])
+    seed = b"".join([key_bytes(key, f"blinds of {info.grid.operation}"), *inputs])
     entropy = hashlib.shake_256(seed).digest(_SCALAR_ENTROPY * len(inputs))
-    starts = range(0, len(entropy), _SCALAR_ENTROPY)
-    blinds = [oprf.scalar_from(entropy[start : start + _SCALAR_ENTROPY]) for start in starts]
-    request = info.elements(oprf.to_array(oprf.in_parallel(oprf.blind, blinds, inputs)))
-    evaluated = oprf.from_array(_ask_bytes(key, server, info, request))
+    blinds = list(map(oprf.scalar_from, oprf.split(entropy, _SCALAR_ENTROPY)))
+    request = info.elements(to_array(oprf.in_parallel(oprf.blind, blinds, inputs)))
+    evaluated = from_array(_ask_bytes(key, server, info, request))
     return oprf.in_parallel(oprf.finalize, blinds, inputs, evaluated)
 
 
@@ -49,7 +56,7 @@ def fetch(
     The splinters are bound to `info`, and to the `causes` from which the indices follow. Or else,
     under a reused key, equal splinters would show that different causes led to one row.
     """
-    seed = b"".join([oprf.key_bytes(key, "rows"), repr(info).encode(), *causes])
+    seed = b"".join([key_bytes(key, "rows"), repr(info).encode(), *causes])
     positions, homes = np.divmod(indices, info.grid.rows)
     rows = _fetch_rows(hashlib.sha256(seed).digest(), server, info, homes)
     needed = np.zeros(info.grid.rows, int)

@@ -51,6 +51,13 @@ def test_threads_keep_the_order():
     assert oprf.in_parallel(lambda a, b: a + b, numbers, numbers) == [2 * n for n in numbers]
 
 
+def test_worker_processes_give_the_same_outputs_in_order(monkeypatch):
+    monkeypatch.setattr(oprf, "_PROCESS_LENGTH", 2)
+    monkeypatch.setattr(os, "cpu_count", lambda: 3)
+    messages = [bytes([number, 10]) for number in range(11)]
+    assert oprf.evaluate_all(KEY, messages) == [oprf.evaluate(KEY, each) for each in messages]
+
+
 def test_loading_libsodium_leaves_no_file_behind(tmp_path):
     program = "from splinterjax.schemes import oprf; oprf.scalar_from(bytes(64))"
     environment = os.environ | {"TMPDIR": str(tmp_path)}

@@ -13,7 +13,7 @@ import splinterjax as sj
 from splinterjax.schemes import oprf
 from splinterjax.schemes.entries import places_in
 from splinterjax.schemes.items import name_of, padded_length, unseal
-from splinterjax.schemes.lookup import LookupInfo
+from splinterjax.schemes.lookup import LookupInfo, to_array
 from splinterjax.schemes.messages import Limits
 from splinterjax.tasks.lookup import evaluate
 from tests.watching import Watched, damaging
@@ -78,7 +78,7 @@ def test_one_slot_opens_one_item_where_a_plain_table_gives_all_for_none(key):
     # One element that mixes two indices opens neither.
     one, sodium = (1).to_bytes(32, "little"), oprf._sodium()
     mixed = sodium.crypto_core_ristretto255_add(*(oprf.blind(one, name_of(i)) for i in (7, 8)))
-    answer = sj.respond(key, sealed, sealed.info.elements(oprf.to_array([mixed]))).data.tobytes()
+    answer = sj.respond(key, sealed, sealed.info.elements(to_array([mixed]))).data.tobytes()
     assert not opened(entries, [oprf.finalize(one, name_of(i), answer) for i in (7, 8)])
 
 
