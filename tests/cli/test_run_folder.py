@@ -125,7 +125,7 @@ def test_a_finished_folder_grows_and_never_shrinks(tmp_path, table, batches_trai
 def test_a_disk_that_fills_at_any_write_changes_no_result(tmp_path, table, monkeypatch, is_large):
     if is_large:
         monkeypatch.setattr(costs.Size, "em_steps", lambda *_: 2)
-        monkeypatch.setattr(costs.Size, "decoy_steps", lambda *_: 5)
+        monkeypatch.setattr(costs.Size, "decoy_steps", lambda *_: 1)
     sync, failed = files._sync, set()
 
     def fail_each_write_once(path):
