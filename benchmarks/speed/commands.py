@@ -58,8 +58,13 @@ def rows(options):
         if not options.quick:
             yield command("`demo`", "demo")
             yield command(
-                "`train`, 9,000 rows of 10, 16 decoys", "train table.csv --decoys 16 -o {}"
+                "`train`, 9,000 rows of 10, 16 decoys",
+                "train table.csv --decoys 16 -o {} --no-report",
             )
+            yield command(
+                "`train`, with the classifier's report", "train table.csv --decoys 16 -o r{}"
+            )
+            yield command("`sample`, 100,000 rows of 10", "sample 0 -n 100000 -o rows{}.csv")
 
         items = folder / "items.txt"
         holds = folder / "records.npy", "--items", items, "--set", items, "--inverter"

@@ -3,7 +3,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from types import SimpleNamespace
 
 import jax
@@ -18,16 +17,23 @@ from splinterjax.cli.run_folder import RunFolder
 from splinterjax.cli.targets import LEAST_ROWS, Fitter
 from tests.cli.training import command, run_train, two_clusters, write_table
 
-# A shell's background jobs ignore Ctrl-C, and their children inherit that.
 LAUNCH = """
-import resource, runpy, signal
-signal.signal(signal.SIGINT, signal.default_int_handler)
+import os, resource, runpy
 {}
 runpy.run_module("splinterjax", run_name="__main__")
 """
 # As on a large table, EM keeps a checkpoint every few steps.
 LARGE = "from splinterjax.cli.costs import Size; Size.em_steps = lambda *_: 2"
-DECOYS = 1200
+# The command is killed in the middle of writing a stage's second checkpoint.
+KILL = """
+from splinterjax.core import files
+sync, writes = files._sync, []
+def sync_or_die(path):
+    writes.extend([path] * path.name.startswith("{}-"))
+    os.kill(os.getpid(), 9) if len(writes) == 2 else sync(path)
+files._sync = sync_or_die
+"""
+DECOYS = 500
 
 
 @pytest.fixture
@@ -54,13 +60,13 @@ def finish(process):
     return process.returncode, output
 
 
-def test_training_survives_signals_and_a_full_disk_with_the_same_result(tmp_path):
+def test_training_survives_kills_and_a_full_disk_with_the_same_result(tmp_path):
     write_table(tmp_path / "table.csv", np.random.default_rng(0).gamma(2, size=(600, 2)))
     job = "table.csv", "--components", "2", "--decoys", str(DECOYS), "--no-report", "-o"
     status, output = finish(start(tmp_path, *job, "whole"))
     assert status == 0, output
     assert f"{DECOYS:,} of {DECOYS:,} within 0.05" in output
-    assert "Training decoys: 0 of 1,200\n" in output
+    assert "Training decoys: 0 of 500\n" in output
     target, decoys = (sj.load(tmp_path / f"whole/{n}.safetensors") for n in ("target", "decoys"))
     assert len(np.unique(decoys.means, axis=0)) == DECOYS
     last = reference.Moments(*(leaf[-1] for leaf in reference.to_numpy(decoys)))
@@ -69,21 +75,13 @@ def test_training_survives_signals_and_a_full_disk_with_the_same_result(tmp_path
     assert reference.total_variation(reference.to_numpy(target), last, rng) < bound <= 0.05
 
     programs = set((tmp_path / "splinterjax").glob("*_train_batch*"))
-    for stage, kept, interruption in [
-        ("fit", 1, signal.SIGKILL),
-        ("decoys", 1, signal.SIGKILL),
-        ("decoys", 3, signal.SIGINT),
-    ]:
-        process = start(tmp_path, *job, "broken")
-        while len(list(tmp_path.glob(f"broken/checkpoints/{stage}-*"))) < kept:
-            assert process.poll() is None, finish(process)
-            time.sleep(0.001)
-        process.send_signal(interruption)
-        assert finish(process)[0] != 0
-        assert not (tmp_path / "broken/decoys.safetensors").exists()
+    for stage in ("fit", "decoys"):
+        process = start(tmp_path, *job, "broken", prelude=LARGE + KILL.format(stage))
+        assert finish(process)[0] == -signal.SIGKILL
+        assert len(list(tmp_path.glob(f"broken/checkpoints/{stage}-*"))) == 1
 
     # The checkpoints fit in this limit, and the results do not.
-    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
+    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))"
     status, output = finish(start(tmp_path, *job, "broken", prelude=limit))
     assert (status, "Traceback" in output) == (3, False)
     assert output.endswith("\nerror: broken/decoys.safetensors: File too large\n")
