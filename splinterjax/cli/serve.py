@@ -1,8 +1,10 @@
 """`splinterjax serve`: holding records, items, a set and the inverter behind HTTP."""
 
+import contextlib
 import logging
 import signal
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -127,9 +129,9 @@ def serve(
         scoring = Scoring(metric, public, gradients, noise, passes)
         return Offer(sources_of(records or [], items, reading, scoring), {"": fixed})
 
-    log, exposure = _start_log(), Exposure(host, port, tls_cert, tls_key, behind_proxy)
+    exposure = Exposure(host, port, tls_cert, tls_key, behind_proxy)
     limits = Limits(max_body * _MEBIBYTE, max_batch, max_matrix)
-    with start(offer, state, budgets, exposure, limits, rebuild) as running:
+    with _logging() as log, start(offer, state, budgets, exposure, limits, rebuild) as running:
         signals: list[int] = []
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, _: signals.append(number))
@@ -138,12 +140,16 @@ def serve(
         print(f"Ready at {running.url}", flush=True)
         while running.is_alive() and not signals:
             time.sleep(0.1)
-    log.info("Stopped.")
 
 
-def _start_log() -> logging.Logger:
+@contextlib.contextmanager
+def _logging() -> Iterator[logging.Logger]:
     handler, log = logging.StreamHandler(), logging.getLogger("splinterjax.service")
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-    log.handlers, log.propagate = [handler], False
+    log.addHandler(handler)
     log.setLevel(logging.INFO)
-    return log
+    try:
+        yield log
+        log.info("Stopped.")
+    finally:
+        log.removeHandler(handler)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from splinterjax.core.checks import require_count
 from splinterjax.schemes.messages import Limits
 from splinterjax.schemes.protocol import Server
 from splinterjax.service.catalogue import HOLDINGS
@@ -123,5 +124,6 @@ def serve(
         fixed[name] = found = _by_holding(servers)
         if any(contents := Contents(found.pop("database", None), found.pop("items", None))):
             tables[name] = Source.of(contents)
-    limits = Limits(max_body, max_batch, max_matrix)
+    given = {"max_body": max_body, "max_batch": max_batch, "max_matrix": max_matrix}
+    limits = Limits(*(require_count(value, name) for name, value in given.items()))
     return start(lambda _: Offer(tables, fixed), state, budgets, exposure, limits, rebuild)
