@@ -52,6 +52,8 @@ def compare(dim, count, components, covariance, target):
         "gmmx": lambda: fitter.fit(data, model).log_likelihood,
         "scikit-learn": lambda: scikit.fit(np.asarray(data)).lower_bound_,
     }
+    if dim > 64 and covariance == "full":
+        del peers["gmmx"]  # it takes minutes here
     with warnings.catch_warnings(action="ignore"):
         return race(
             f"{STEPS} EM steps, {count:,} rows, {components} {covariance} components, p = {dim}",

@@ -82,7 +82,8 @@ def _log_terms(
 ) -> Float[Array, "k n"]:
     """Each component's log density at `columns + nudges.T`, whose sum would lose digits."""
     if mixture.suits_products:
-        squares = diagonal.squares(diagonal.expand(*mixture[:3]), columns.T, nudges)
+        expansion = diagonal.expand(*mixture[:3])
+        squares = diagonal.squares(expansion, diagonal.powers(expansion, columns.T, nudges))
         return mixture.log_scales[:, None] - squares / 2
     offsets = columns[None] - mixture.means[:, :, None]
     return component_log_probs(mixture, offsets if nudges is None else offsets + nudges.T[None])

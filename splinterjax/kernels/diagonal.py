@@ -15,6 +15,7 @@ from jaxtyping import Bool, Float
 
 from splinterjax.core.arrays import matmul
 from splinterjax.kernels.batching import when
+from splinterjax.kernels.tiles import materialise
 
 # The most that a mean may lie from the centre, in its own variances: on average over the columns,
 # and in any one of them. Rounding errors grow by these factors.
@@ -30,6 +31,14 @@ class Expansion(NamedTuple):
     cancels: Bool[Array, " k"]
 
 
+class Powers(NamedTuple):
+    """Points, and a table of their squared offsets from the centre beside the offsets."""
+
+    rows: Float[Array, "n p"]
+    nudges: Float[Array, "n p"] | None
+    table: Float[Array, "n _"]
+
+
 def expand(weights: Array, means: Array, whiteners: Float[Array, "k p"]) -> Expansion:
     """The expansion about the mixture's overall mean."""
     centre = lax.stop_gradient(matmul(weights, means) / weights.sum())
@@ -38,7 +47,7 @@ def expand(weights: Array, means: Array, whiteners: Float[Array, "k p"]) -> Expa
     return Expansion(means, whiteners**2, centre, cancels)
 
 
-def _mended(cancels: Array, exact: Callable[..., Any], found: Array, *parts: Array) -> Array:
+def mended(cancels: Array, exact: Callable[..., Any], found: Array, *parts: Array) -> Array:
     """`found`, with `exact` of a component's `parts` in the place of each row that `cancels`."""
 
     @jax.checkpoint
@@ -48,36 +57,42 @@ def _mended(cancels: Array, exact: Callable[..., Any], found: Array, *parts: Arr
     return when(cancels.any(), lambda: lax.map(mend, (cancels, found, *parts)), found)
 
 
-def squares(
-    expansion: Expansion, rows: Float[Array, "n p"], nudges: Array | None = None
-) -> Float[Array, "k n"]:
+def _offsets(rows: Array, nudges: Array | None, origin: Array) -> Array:
+    return rows - origin[None] if nudges is None else (rows - origin[None]) + nudges
+
+
+def powers(expansion: Expansion, rows: Float[Array, "n p"], nudges: Array | None = None) -> Powers:
+    """The points `rows + nudges`, with their offsets from the centre and the squares of those."""
+    offsets = _offsets(rows, nudges, expansion.centre)[:, None]
+    both = offsets * jnp.where(jnp.arange(2)[None, :, None] == 0, offsets, 1)
+    return Powers(rows, nudges, materialise(both).reshape(len(rows), -1))
+
+
+def squares(expansion: Expansion, points: Powers) -> Float[Array, "k n"]:
     """`(((rows - means[:, None]) + nudges) ** 2 * precisions[:, None]).sum(axis=2)`."""
     means, precisions, centre, cancels = expansion
 
-    def offsets(origin: Array) -> Array:
-        return rows - origin[None] if nudges is None else (rows - origin[None]) + nudges
-
     def exact(mean: Array, precision: Array) -> Array:
-        return matmul(offsets(mean) ** 2, precision)
+        return matmul(_offsets(points.rows, points.nudges, mean) ** 2, precision)
 
-    points, reaches = offsets(centre), means - centre[None]
+    reaches = means - centre[None]
     pulls = reaches * precisions
-    found = matmul(points**2, precisions.T) - 2 * matmul(points, pulls.T)
-    return _mended(cancels, exact, found.T + (reaches * pulls).sum(1)[:, None], means, precisions)
+    found = matmul(points.table, jnp.hstack([precisions, -2 * pulls]).T).T
+    return mended(cancels, exact, found + (reaches * pulls).sum(1)[:, None], means, precisions)
 
 
 def scatter(
-    expansion: Expansion, rows: Float[Array, "n p"], shares: Float[Array, "k n"]
+    expansion: Expansion, points: Powers, shares: Float[Array, "k n"]
 ) -> Float[Array, "k 2 p"]:
     """`einsum("kn,ckni->kci", shares, [d**2, d])`, for `d = rows - means[:, None]`."""
     means, _, centre, cancels = expansion
 
-    def sums(origin: Array, shares: Array) -> Array:
-        offsets = rows - origin[None]
-        return jnp.stack([matmul(shares, offsets**2), matmul(shares, offsets)], axis=-2)
+    def exact(mean: Array, shares: Array) -> Array:
+        offsets = points.rows - mean[None]
+        return jnp.stack([matmul(shares, offsets**2), matmul(shares, offsets)])
 
-    second, first = sums(centre, shares).swapaxes(0, 1)
+    second, first = jnp.split(matmul(shares, points.table), 2, axis=1)
     reaches = means - centre[None]
     steps = first - shares.sum(axis=1, keepdims=True) * reaches
     found = jnp.stack([second - reaches * (first + steps), steps], axis=1)
-    return _mended(cancels, sums, found, means, shares)
+    return mended(cancels, exact, found, means, shares)

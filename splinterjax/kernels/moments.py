@@ -10,8 +10,9 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.arrays import einsum
+from splinterjax.core.integers import ceil_div, round_up
 from splinterjax.core.pytrees import pytree
-from splinterjax.kernels import diagonal
+from splinterjax.kernels import bands, diagonal
 from splinterjax.kernels.batching import batch_in_tiles
 from splinterjax.kernels.densities import (
     Whitened,
@@ -23,6 +24,7 @@ from splinterjax.kernels.densities import (
     suits_lanes,
     tile_log_density,
 )
+from splinterjax.kernels.devices import on_cpu
 from splinterjax.kernels.dispatch import batch_length, each_item, kernel, per_device
 from splinterjax.kernels.shards import on_shards
 from splinterjax.kernels.tiles import (
@@ -35,6 +37,9 @@ from splinterjax.kernels.tiles import (
 )
 
 Rows = tuple[Array, Array | None]  # with their weights, if they have any
+
+_MIN_BAND_DIM, _LONG_TILE_ROWS = 48, 4096
+_MAX_SPARSE_FRACTION = 0.5
 
 
 @pytree
@@ -66,7 +71,8 @@ def weighted_sums(
         second = jnp.sum(weighted * offsets, axis=2)[:, None]
     else:
         second = einsum("kin,kjn->kij", weighted, offsets)
-    return shares.sum(axis=1), jnp.concatenate([second, weighted.sum(axis=2)[:, None]], axis=1)
+    first = einsum("kin,kn->ki", offsets, shares)[:, None]
+    return shares.sum(axis=1), jnp.concatenate([second, first], axis=1)
 
 
 def _shares(mixture: Whitened, log_probs: Array, weights: Array) -> tuple[Array, Array]:
@@ -93,9 +99,26 @@ def plain_moments(
 def _by_products(
     mixture: Whitened, expansion: diagonal.Expansion, rows: Array, weights: Array
 ) -> Moments:
-    log_probs = mixture.log_scales[:, None] - diagonal.squares(expansion, rows) / 2
+    points = diagonal.powers(expansion, rows)
+    log_probs = mixture.log_scales[:, None] - diagonal.squares(expansion, points) / 2
     shares, log_likelihood = _shares(mixture, log_probs, weights)
-    scatter = diagonal.scatter(expansion, rows, shares)
+    scatter = diagonal.scatter(expansion, points, shares)
+    return Moments(shares.sum(axis=1), scatter, log_likelihood, weights.sum())
+
+
+def _in_bands(mixture: Whitened, cut: bands.Bands, rows: Array, weights: Array) -> Moments:
+    log_probs = mixture.log_scales[:, None] - bands.squares(cut, rows) / 2
+    shares, log_likelihood = _shares(mixture, log_probs, weights)
+
+    def dense_tile(rows: Array, shares: Array) -> Array:
+        columns, shares = _as_columns(rows, shares.T)
+        return weighted_sums(columns[None] - mixture.means[:, :, None], shares)[1]
+
+    scatter = lax.cond(
+        bands.counted(shares).mean() < _MAX_SPARSE_FRACTION,
+        lambda: bands.sparse_scatter(mixture.means, rows, shares),
+        lambda: _add_tiles(dense_tile, (rows, shares.T), bands.TILE_ROWS)[0],
+    )
     return Moments(shares.sum(axis=1), scatter, log_likelihood, weights.sum())
 
 
@@ -130,7 +153,12 @@ def _add_tiles(of_tile: Callable[[Array, Array], Any], items: Rows, length: int)
     def tile(first: Array) -> Any:
         rows, weights = take_tile(items, first, length)
         counted = is_new(first, length, count).astype(rows.dtype)
-        return of_tile(rows, counted if weights is None else counted * weights)
+        return of_tile(
+            rows,
+            counted
+            if weights is None
+            else (jnp.broadcast_to(counted, weights.T.shape) * weights.T).T,
+        )
 
     def add(sums: tuple[Any, Any], first: Array, _: None) -> tuple[tuple, None]:
         # Kahan's summation: thousands of tiles would otherwise cost float32 several digits.
@@ -144,15 +172,24 @@ def _add_tiles(of_tile: Callable[[Array, Array], Any], items: Rows, length: int)
     return jax.tree.map(lambda leaf: leaf[None], total)
 
 
-@per_device
-def _local_moments(items: Rows, mixture: Whitened) -> Moments:
-    count, dim = items[0].shape
+def _tile_form(mixture: Whitened, count: int) -> tuple[Callable[[Array, Array], Moments], int]:
+    """The E-step on one tile of rows and weights, and the length of a tile."""
+    k, dim = mixture.means.shape
+    long = round_up(ceil_div(count, ceil_div(count, _LONG_TILE_ROWS)), bands.TILE_ROWS)
+    if mixture.suits_products:
+        length = long // 2 if on_cpu() else row_tile_length(mixture, count)
+        return partial(_by_products, mixture, diagonal.expand(*mixture[:3])), length
+    if on_cpu() and not mixture.is_diagonal and dim >= _MIN_BAND_DIM and k > 1:
+        return partial(_in_bands, mixture, bands.cut_bands(*mixture[:3])), long
     # A tile must be long beside the dim × dim sums that it adds to.
     length = row_tile_length(mixture, count, 128 if dim < 64 else 512)
-    if mixture.suits_products:
-        by_products = partial(_by_products, mixture, diagonal.expand(*mixture[:3]))
-        return _add_tiles(by_products, items, length)
-    return _add_tiles(lambda *tile: _tile_moments(mixture, *_as_columns(*tile)), items, length)
+    return lambda *tile: _tile_moments(mixture, *_as_columns(*tile)), length
+
+
+@per_device
+def _local_moments(items: Rows, mixture: Whitened) -> Moments:
+    of_tile, length = _tile_form(mixture, len(items[0]))
+    return _add_tiles(of_tile, items, length)
 
 
 def _likelihood(density: Callable[..., Array], mixture: Whitened, *tile: Array) -> Array:
@@ -162,11 +199,15 @@ def _likelihood(density: Callable[..., Array], mixture: Whitened, *tile: Array) 
 
 @per_device
 def _local_likelihood(items: Rows, mixture: Whitened) -> Array:
-    def of_tile(rows: Array, weights: Array) -> Array:
-        tile = (rows.T, weights) if mixture.suits_products else _as_columns(rows, weights)
-        return _likelihood(tile_log_density, mixture, *tile)
+    form, length = _tile_form(mixture, len(items[0]))
 
-    return _add_tiles(of_tile, items, row_tile_length(mixture, len(items[0])))
+    def of_tile(rows: Array, weights: Array) -> Array:
+        if suits_lanes(mixture, len(rows)):  # XLA cannot drop the unused part of a Mosaic kernel
+            return _likelihood(tile_log_density, mixture, rows.T, weights)
+        sums = form(rows, weights)
+        return jnp.stack([sums.log_likelihood, sums.weight])
+
+    return _add_tiles(of_tile, items, length)
 
 
 def _plain_sums(plain: Callable[..., Any], items: Rows, mixture: Whitened) -> Any:

@@ -9,11 +9,12 @@ from splinterjax.kernels.linalg import product
 
 
 @jax.custom_jvp
-def invert_lower(factors: Float[Array, "k p p"]) -> Float[Array, "k p p"]:
-    """Each inverse, by forward substitution."""
+def invert_lower(factors: Float[Array, "*batch p p"]) -> Float[Array, "*batch p p"]:
+    """Each inverse, by forward substitution. Entries above the diagonal are not read."""
     dim = factors.shape[-1]
-    pivots = jnp.diagonal(factors, axis1=1, axis2=2)
-    columns = jnp.tril(factors, -1).transpose(2, 1, 0) / pivots.T[:, None]
+    flat = factors.reshape(-1, dim, dim)
+    pivots = jnp.diagonal(flat, axis1=1, axis2=2)
+    columns = jnp.tril(flat, -1).transpose(2, 1, 0) / pivots.T[:, None]
 
     def eliminate(table: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
         index, column = step
@@ -21,7 +22,7 @@ def invert_lower(factors: Float[Array, "k p p"]) -> Float[Array, "k p p"]:
 
     identity = jnp.broadcast_to(jnp.eye(dim, dtype=factors.dtype)[:, :, None], columns.shape)
     table, _ = lax.scan(eliminate, identity, (jnp.arange(dim), columns))
-    return jnp.moveaxis(table, 2, 0) / pivots[:, :, None]
+    return (jnp.moveaxis(table, 2, 0) / pivots[:, :, None]).reshape(factors.shape)
 
 
 @invert_lower.defjvp

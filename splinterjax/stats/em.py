@@ -20,6 +20,7 @@ from splinterjax.core.checks import (
 )
 from splinterjax.core.gradients import refuse_gradient
 from splinterjax.core.pytrees import pytree, select, static
+from splinterjax.kernels.once import evaluated_once
 from splinterjax.kernels.shards import take_rows
 from splinterjax.keys import require_key
 from splinterjax.stats.columns import COLUMN_ROWS, Columns, describe, sample_rows
@@ -136,9 +137,12 @@ def _best_run(table: _Table, options: _Options) -> tuple[_Progress, Columns]:
 
 def _finish(table: _Table, run: _Progress, tol: float) -> MixtureFit:
     """Put the offsets back. That rounds the means, so the score is taken afterwards."""
-    offsets = table.offsets[None]
-    means = lax.optimization_barrier(run.mixture.means + offsets)
-    score = table.score(dataclasses.replace(run.mixture, means=means - offsets))
+    offsets, before = table.offsets[None], lax.stop_gradient(run.mixture.means)
+    means, rounding = (
+        run.mixture.means + offsets,
+        evaluated_once(before + offsets) - offsets - before,
+    )
+    score = table.score(dataclasses.replace(run.mixture, means=run.mixture.means + rounding))
     is_still = (run.change < tol) | (jnp.abs(score - run.previous) < tol)
     mixture = dataclasses.replace(run.mixture, means=means)
     return MixtureFit(mixture, score, run.steps, is_still & jnp.isfinite(score))

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from splinterjax.core.arrays import ArrayLike, as_floats
@@ -71,11 +72,13 @@ def moment_faults(weights: Array, means: Array, covariances: Array) -> Faults:
 
 def factor_faults(logits: Array, means: Array, factors: Array) -> Faults:
     """Whatever keeps these from being a mixture. A logit of −∞ is a weight of zero."""
-    pivots = variances(factors)
-    unsound = bad_rows(factors.reshape(len(factors), -1)) | (pivots <= 0).any(axis=1)
+    flat, dim = factors.reshape(len(factors), -1), means.shape[1]
+    sound = flat > 0
     if factors.ndim == 3:
-        above = jnp.abs(jnp.triu(factors, 1)) > _MAX_ASYMMETRY * pivots[:, :, None]
-        unsound |= above.any(axis=(1, 2))
+        rows, columns = np.indices((dim, dim)).reshape(2, 1, -1)
+        is_zero = jnp.abs(flat) <= _MAX_ASYMMETRY * flat[:, :1]
+        sound = jnp.where(rows == columns, sound, (rows > columns) | is_zero)
+    unsound = ~(sound & jnp.isfinite(flat)).all(axis=1)
     return {
         "The logit of component {index} is NaN or +∞.": ~(logits < jnp.inf),
         "All the logits are −∞.": (logits == -jnp.inf).all(),

@@ -18,6 +18,7 @@ from splinterjax.core.logs import scaled_terms
 from splinterjax.core.pytrees import pytree
 from splinterjax.kernels.densities import Whitened, log_density, responsibilities
 from splinterjax.kernels.linalg import factor_and_whitener, gram
+from splinterjax.kernels.points import Point, point_density, suits_points
 from splinterjax.kernels.sampling import draw, draw_normals
 from splinterjax.kernels.triangles import invert_lower, lower_factor
 from splinterjax.keys import require_key
@@ -124,7 +125,10 @@ class Mixture:
 
     def log_prob(self, x: ArrayLike) -> Float[Array, "*batch"]:
         """The log density at points of shape (..., dim)."""
-        return _at_points(log_density, self, self._points(x))
+        points = self._points(x)
+        if points.ndim == 1 and suits_points(self._spreads):
+            return _at_one_point(self, points)
+        return _at_points(log_density, self, points)
 
     def responsibilities(self, x: ArrayLike) -> Float[Array, "*batch components"]:
         """The chance that each component drew each point, for points of shape (..., dim)."""
@@ -196,7 +200,7 @@ class FactoredMixture(Mixture):
     factors: Float[Array, "components ..."]
     weights: ClassVar = property(lambda self: jax.nn.softmax(self.logits))  # type: ignore[misc]
     covariances: ClassVar = property(  # type: ignore[misc]
-        lambda self: self.factors**2 if self.is_diagonal else gram(self.factors)
+        lambda self: self.factors**2 if self.is_diagonal else gram(jnp.tril(self.factors))
     )
 
     if TYPE_CHECKING:  # mypy does not see that ClassVar takes the two out of the fields
@@ -209,10 +213,12 @@ class FactoredMixture(Mixture):
 
     def factorise(self) -> tuple[Array, Array]:
         """The stored factors, and their inverses."""
-        return self.factors, 1 / self.factors if self.is_diagonal else invert_lower(self.factors)
+        if self.is_diagonal:
+            return self.factors, 1 / self.factors
+        return jnp.tril(self.factors), invert_lower(self.factors)
 
     def _marginal(self, columns: tuple[int, ...]) -> Mixture:
-        rows = self.factors[:, columns]
+        rows = self.factorise()[0][:, columns]
         factors = rows if self.is_diagonal else lower_factor(rows)
         return FactoredMixture(means=self.means[:, columns], logits=self.logits, factors=factors)
 
@@ -263,7 +269,7 @@ def _from_moments(weights: Array, means: Array, spreads: Array) -> tuple[Mixture
 @jax.jit
 def _from_factors(logits: Array, means: Array, factors: Array) -> tuple[Mixture, faults.Faults]:
     found = faults.factor_faults(logits, means, factors)
-    poison, factors = faults.poison(found), jnp.tril(factors) if factors.ndim == 3 else factors
+    poison = faults.poison(found)
     return FactoredMixture(means=poison * means, logits=poison * logits, factors=factors), found
 
 
@@ -271,6 +277,16 @@ def _from_factors(logits: Array, means: Array, factors: Array) -> tuple[Mixture,
 def _at_points(function: Callable[..., Array], mixture: Mixture, points: Array) -> Array:
     values = function(whitened(mixture), points.reshape(-1, mixture.dim))
     return values.reshape(points.shape[:-1] + values.shape[1:])
+
+
+@jax.jit
+def _at_one_point(mixture: Mixture, x: Array) -> Array:
+    if isinstance(mixture, FactoredMixture):
+        point = Point(None, mixture.logits, mixture.means, mixture.factors, x)
+    else:
+        point = Point(mixture.weights, None, mixture.means, mixture.factorise()[0], x)
+    dtype = jnp.result_type(mixture.means, x)
+    return point_density(jax.tree.map(lambda leaf: leaf.astype(dtype), point))
 
 
 @jax.jit(static_argnums=2)

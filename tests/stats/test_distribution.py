@@ -119,3 +119,13 @@ def test_a_malformed_mixture_gets_no_certificate(weights, corner, message):
         with pytest.raises(ValueError, match=message):
             sj.total_variation(KEY, *pair)
         assert np.isnan(jax.jit(sj.total_variation)(KEY, *pair)).all()
+
+
+def test_a_mixture_for_each_point_has_the_density_and_gradient_of_one_for_all(f, rng):
+    rows = np.float32(rng.standard_normal((50, 4)))
+    batch = jax.tree.map(lambda leaf: np.stack([leaf] * 50), f)
+    each = jax.jit(jax.vmap(jax.value_and_grad(sj.Mixture.log_prob)))(batch, rows)
+    np.testing.assert_allclose(each[0], reference.log_prob(reference.to_numpy(f), rows), rtol=1e-5)
+    together = jax.jit(jax.grad(lambda f: f.log_prob(rows).sum()))(f)
+    for found, expected in zip(*map(jax.tree.leaves, (each[1], together)), strict=True):
+        np.testing.assert_allclose(found.sum(axis=0), expected, rtol=1e-3, atol=1e-2)
