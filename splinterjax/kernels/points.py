@@ -48,8 +48,9 @@ def plain_point_density(point: Point) -> Array:
             solved.append(rest / rows[i][i])
         terms = -total(z**2 / 2 + jnp.log(rows[i][i]) for i, z in enumerate(solved))
     terms -= dim * LOG_2PI / 2
-    if logits is None:
+    if weights is not None:
         return log_weighted_sum(terms, weights, axis=0)
+    assert logits is not None
     return jax.nn.logsumexp(terms + logits, axis=0) - jax.nn.logsumexp(logits, axis=0)
 
 

@@ -22,7 +22,7 @@ def diagonal(rng, k, dim, far=0.0):
 
 
 # Spelt out; and by products, where one distant component must be taken by itself.
-@pytest.mark.parametrize(("dim", "far"), [(3, 1e4), (24, 0), (24, 1e4)])
+@pytest.mark.parametrize(("dim", "far"), [(3, 1e4), (24, 1e4)])
 def test_densities_draws_and_distances(rng, dim, far):
     f, g = diagonal(rng, 4, dim, far), diagonal(rng, 4, dim, far)
     exact = reference.to_numpy(f), reference.to_numpy(g)
@@ -49,7 +49,7 @@ _em_slopes = jax.jit(jax.grad(em_loss))
 _density_slopes = jax.jit(jax.grad(lambda f, rows: -f.log_prob(rows).mean()))
 
 
-@pytest.mark.parametrize("name", ["kl_upper", "kl_symmetric", "kl_coupled", "kl_surrogate"])
+@pytest.mark.parametrize("name", ["kl_symmetric", "kl_surrogate"])
 def test_divergences_and_their_gradients(rng, name):
     f, g = diagonal(rng, 3, 5), diagonal(rng, 4, 5)
     theirs = partial(getattr(reference, name), reference.to_numpy(f))

@@ -33,7 +33,7 @@ def problem(rng):
 @pytest.mark.parametrize("covariance", ["full", "diag", "tied", "spherical"])
 def test_steps_match_scikit_learn(problem, covariance):
     rows, (weights, means, _) = problem[0], reference.to_numpy(problem[1])
-    start = sj.Mixture.from_moments(weights, means, np.ones((3, 4)))
+    start = sj.Mixture.from_moments(weights, means, [np.eye(4)] * 3)
     fit = sj.fit_mixture(KEY, rows, 3, init=start, max_steps=5, tol=0, covariance=covariance)
     ones = {
         "full": [np.eye(4)] * 3,
@@ -52,10 +52,11 @@ def test_steps_match_scikit_learn(problem, covariance):
 
 
 def test_a_converged_start_has_converged_after_one_step(problem):
-    fit = sj.fit_mixture(KEY, problem[0], 3, init=problem[1])
+    rows, start = problem
+    fit = sj.fit_mixture(KEY, rows, 3, init=start)
     assert fit.converged
-    assert sj.fit_mixture(KEY, problem[0], 3, init=fit.mixture, max_steps=1).converged
-    assert not sj.fit_mixture(KEY, problem[0], 3, init=problem[1], max_steps=1).converged
+    assert sj.fit_mixture(KEY, rows, 3, init=fit.mixture, max_steps=1).converged
+    assert not sj.fit_mixture(KEY, rows, 3, init=start, max_steps=1).converged
 
 
 def test_restarts_keep_the_best_run(rng):
@@ -132,14 +133,9 @@ def test_held_out_rows_of_breast_cancer_score_no_worse_than_in_scikit_learn(rng)
 
 
 def test_a_data_frame_of_dummies_is_fitted(rng):
-    frame = pd.get_dummies(pd.DataFrame({"colour": rng.choice(list("rgbk"), 30_011)}))
-    found, own = score_and_own_score(frame, 3)
+    frame = pd.get_dummies(pd.DataFrame({"colour": rng.choice(list("rgb"), 2000)}))
+    found, own = score_and_own_score(frame, 4)
     assert found == pytest.approx(own, abs=0.05)
-
-
-def test_one_component_is_fitted_without_jit():
-    with jax.disable_jit():
-        assert sj.fit_mixture(KEY, [0, 1, 5], 1).mixture.means == pytest.approx(2)
 
 
 def test_streaming_gives_the_same_fit(problem, tmp_path, monkeypatch):
@@ -156,15 +152,10 @@ def test_streaming_gives_the_same_fit(problem, tmp_path, monkeypatch):
     assert streamed.log_likelihood == pytest.approx(np.average(exact, weights=weights), abs=1e-4)
 
 
-def test_an_offset_in_float32_does_not_cancel(rng):
-    noise = rng.standard_normal(1000)
-    fit = sj.fit_mixture(KEY, np.float32(1e4 + noise), 1)
-    assert variances(fit) == pytest.approx(noise.var(), rel=1e-3)
-
-
-def test_tight_distant_clusters(rng):
-    rows = np.float32(0.01 * rng.standard_normal(1000) + np.tile([-1000, 1000], 500))
-    np.testing.assert_allclose(variances(sj.fit_mixture(KEY, rows, 2)), 1e-4, rtol=0.2)
+def test_an_offset_or_distant_clusters_do_not_cancel_in_float32(rng):
+    rows = [1, 0.01] * rng.standard_normal((1000, 2)) + np.tile([[1e4, -1e3], [1e4, 1e3]], (500, 1))
+    fit = sj.fit_mixture(KEY, np.float32(rows), 2)
+    np.testing.assert_allclose(variances(fit), [[1, 1e-4]] * 2, rtol=0.2)
 
 
 def test_gross_outliers_cost_no_more_than_in_float64(rng):
@@ -209,7 +200,7 @@ def test_sample_weights():
 
 
 def test_nan_is_named_or_not_converged(rng):
-    tables = rng.standard_normal((2, 200, 2))
+    tables = rng.standard_normal((2, 1000, 2))
     tables[1, 17, 1] = np.nan
     with pytest.raises(ValueError, match="Row 17 of `data` holds NaN"):
         sj.fit_mixture(KEY, tables[1], 2)

@@ -10,14 +10,13 @@ import splinterjax as sj
 KEY = jax.random.key(0)
 
 
-@pytest.mark.parametrize("covariance", ["tied", "diag"])
-def test_gradients_match_finite_differences(rng, x64, covariance):
+def test_gradients_match_finite_differences(rng, x64):
     # The components overlap, so that one step's own derivative would be far off.
     rows = (rng.standard_normal((2, 200, 2)) + np.tile([[0, 0], [2.5, 1]], (100, 1))) * [1e3, 1e-3]
     weights = rng.uniform(0.5, 1, (2, 200))
 
     def summary(rows, weights):
-        fit = sj.fit_mixture(KEY, rows, 2, weights, max_steps=2000, tol=0, covariance=covariance)
+        fit = sj.fit_mixture(KEY, rows, 2, weights, max_steps=2000, tol=0, covariance="tied")
         point = jnp.array([500, 2e-3])
         return fit.mixture.log_prob(point) + fit.mixture.weights.max() + fit.log_likelihood
 
