@@ -34,7 +34,7 @@ def stream(words: Array, use: Use, count: int, data: Array | int = 0) -> UInt32[
 
 
 @partial(jax.jit, static_argnums=(1, 2))
-def _random_bits(words: Array, bit_width: int, shape: tuple[int, ...]) -> Array:
+def _draw_bits(words: Array, bit_width: int, shape: tuple[int, ...]) -> Array:
     size = math.prod(shape)
     if bit_width == 64:
         pairs = stream(words, Use.BITS, 2 * size).reshape(*shape, 2)
@@ -45,14 +45,22 @@ def _random_bits(words: Array, bit_width: int, shape: tuple[int, ...]) -> Array:
     return lax.bitcast_convert_type(bits, f"uint{bit_width}").reshape(-1)[:size].reshape(shape)
 
 
-@partial(jax.jit, static_argnums=1)
+@partial(jax.jit, static_argnums=(1, 2))
+def _draw_keys(words: Array, use: Use, shape: tuple[int, ...], data: Array | int = 0) -> Array:
+    return stream(words, use, KEY_WORDS * math.prod(shape), data).reshape(*shape, KEY_WORDS)
+
+
+# A pickled key names these functions, which pickle could not do if they were jitted.
+def _random_bits(words: Array, bit_width: int, shape: tuple[int, ...]) -> Array:
+    return _draw_bits(words, bit_width, shape)
+
+
 def _split(words: Array, shape: tuple[int, ...]) -> Array:
-    return stream(words, Use.SPLIT, KEY_WORDS * math.prod(shape)).reshape(*shape, KEY_WORDS)
+    return _draw_keys(words, Use.SPLIT, shape)
 
 
-@jax.jit
 def _fold_in(words: Array, data: Array) -> Array:
-    return stream(words, Use.FOLD_IN, KEY_WORDS, data)
+    return _draw_keys(words, Use.FOLD_IN, (), data)
 
 
 def _refuse_seed(seed: Array) -> Array:
@@ -74,7 +82,8 @@ def secret_key(seed: bytes | None = None) -> Array:
     """A 256-bit ChaCha20 key that works wherever `jax.random` takes one.
 
     Everything that hides data needs such a key. It comes from the operating system, unless
-    `seed` gives its 32 bytes. Make it outside `jit`, which would freeze one draw.
+    `seed` gives its 32 bytes. Make it outside `jit`, which would freeze one draw. Orbax restores
+    only JAX's own kinds of key, so checkpoint `jax.random.key_data(key)`, whose bytes are a seed.
 
     >>> first, second = jax.random.split(sj.secret_key())
     >>> jax.random.normal(first, (3,)).shape

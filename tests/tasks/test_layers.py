@@ -12,6 +12,7 @@ import pytest
 
 import splinterjax as sj
 from splinterjax.kernels.devices import Device, tracing_for
+from splinterjax.keys import require_secret_key
 from splinterjax.schemes.messages import Limits
 
 WEIGHTS = np.random.default_rng(0).standard_normal((40, 6), np.float32)
@@ -140,3 +141,9 @@ def test_a_tpus_eager_calls_run_on_its_host(key, layer):
         scores = sj.inner_products(key, QUERIES, layer)
     np.testing.assert_allclose(scores, EXACT, atol=1e-3)
     assert {device.platform for device in scores.devices()} == {"cpu"}
+
+
+def test_a_secret_key_survives_pickle_and_its_words_any_checkpoint(key):
+    words = np.asarray(jax.random.key_data(key))
+    for copy in (pickle.loads(pickle.dumps(key)), sj.secret_key(words.tobytes())):
+        assert require_secret_key(copy) == key
