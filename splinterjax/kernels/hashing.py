@@ -6,6 +6,7 @@ from jax import Array
 from jaxtyping import UInt32
 
 from splinterjax.kernels.sums import sums
+from splinterjax.kernels.tiles import materialise
 
 _LOW_HALF = np.uint32(0xFFFF)
 
@@ -13,7 +14,7 @@ _LOW_HALF = np.uint32(0xFFFF)
 def nh(pads: UInt32[Array, "passes width"], words: UInt32[Array, " n"]) -> UInt32[Array, " m"]:
     """One word for each block of `words` and each pass. The last block is filled with zeros."""
     width = pads.shape[1]
-    blocks = jnp.pad(words, (0, -words.size % width)).reshape(-1, width)
+    blocks = materialise(jnp.pad(words, (0, -words.size % width)).reshape(-1, width))
     terms = [
         ((blocks + pad) & _LOW_HALF) * (((blocks >> 16) + (pad >> 16)) & _LOW_HALF)
         for pad in jnp.split(pads, len(pads))

@@ -25,7 +25,7 @@ from splinterjax.kernels.ring import (
 )
 from splinterjax.kernels.shards import on_shards
 from splinterjax.kernels.sums import sums
-from splinterjax.kernels.tiles import SHARED_CACHE, in_tiles, take_tile, tile_length
+from splinterjax.kernels.tiles import SHARED_CACHE, in_tiles, materialise, take_tile, tile_length
 
 # A complex128 array as the upper and lower words of its real and imaginary parts.
 Planes = tuple[Array, ...]
@@ -103,15 +103,16 @@ def _multiply_stored(table: Planes, ciphertexts: Array, width: int) -> Products:
     re, im, terms = _join(*table[:2]), _join(*table[2:]), []
     for row in ciphertexts[:, None, :, None]:
         terms += [re * row.real - im * row.imag, re * row.imag + im * row.real]
-    parts = sums(terms, (3,))
-    spectra = lax.complex(jnp.stack(parts[::2]), jnp.stack(parts[1::2])).transpose(1, 3, 0, 2)
-    half = spectra.shape[3]
+    half = re.shape[1]
+    # Stored first, the sums are transposed by XLA's own blocked copy.
+    parts = materialise([part.swapaxes(1, 2).reshape(-1, half) for part in sums(terms, (3,))])
 
-    def coefficients(spectra: Array) -> Products:
-        masks, scores = from_spectrum(spectra[:, 0]), from_spectrum(spectra[:, 1:], width)
-        return _top_words(masks), _top_words(scores)
+    def coefficients(*parts: Array) -> Products:
+        mask, *bodies = map(lax.complex, parts[::2], parts[1::2])
+        scores = from_spectrum(jnp.stack(bodies, axis=1), width)
+        return _top_words(from_spectrum(mask)), _top_words(scores)
 
-    return map_polynomials(coefficients, spectra.reshape(-1, *spectra.shape[2:]), degree=2 * half)
+    return map_polynomials(coefficients, *parts, degree=half)
 
 
 def _multiply_afresh(
@@ -130,7 +131,7 @@ def _multiply_afresh(
         return _top_words(parts).swapaxes(1, 2).reshape(len(blocks), -1), _top_words(scores)
 
     block_bytes = 16 * max(half * chunks, len(bodies) * bodies.shape[2], half * masks.shape[2])
-    return map_rows(tile, blocks, row_bytes=block_bytes, fit=max(4 * SHARED_CACHE, 4 * block_bytes))
+    return map_rows(tile, blocks, row_bytes=block_bytes, fit=max(8 * SHARED_CACHE, 4 * block_bytes))
 
 
 def multiply(

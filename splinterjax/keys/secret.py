@@ -59,7 +59,7 @@ def _split(words: Array, shape: tuple[int, ...]) -> Array:
     return _draw_keys(words, Use.SPLIT, shape)
 
 
-def _fold_in(words: Array, data: Array) -> Array:
+def _fold_in(words: Array, data: Array | int) -> Array:
     return _draw_keys(words, Use.FOLD_IN, (), data)
 
 
