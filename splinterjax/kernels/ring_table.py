@@ -92,7 +92,7 @@ def transform_ciphertexts(
     spectra = spectra.reshape(count, chunks, stride, -1).swapaxes(1, 2)
     spectra = spectra.reshape(count * stride, chunks, -1)
     if is_stored:
-        return (spectra.swapaxes(1, 2),)
+        return (materialise(jnp.stack([spectra.real, spectra.imag], axis=1).swapaxes(2, 3)),)
     aliases = min(width, spectra.shape[2])
     bodies = by_frequency(spectra[stride:] * (1 / aliases), aliases)
     return by_frequency(spectra[:stride]).swapaxes(1, 2), bodies.swapaxes(1, 2)
@@ -101,11 +101,10 @@ def transform_ciphertexts(
 def _multiply_stored(table: Planes, ciphertexts: Array, width: int) -> Products:
     """A few queries: the time goes to reading the table, which one loop does once."""
     re, im, terms = _join(*table[:2]), _join(*table[2:]), []
-    for row in ciphertexts[:, None, :, None]:
-        terms += [re * row.real - im * row.imag, re * row.imag + im * row.real]
+    for other_re, other_im in ciphertexts[:, :, None, :, None]:
+        terms += [re * other_re - im * other_im, re * other_im + im * other_re]
     half = re.shape[1]
-    # Stored first, the sums are transposed by XLA's own blocked copy.
-    parts = materialise([part.swapaxes(1, 2).reshape(-1, half) for part in sums(terms, (3,))])
+    parts = [part.swapaxes(1, 2).reshape(-1, half) for part in sums(terms, (3,))]
 
     def coefficients(*parts: Array) -> Products:
         mask, *bodies = map(lax.complex, parts[::2], parts[1::2])
@@ -131,7 +130,7 @@ def _multiply_afresh(
         return _top_words(parts).swapaxes(1, 2).reshape(len(blocks), -1), _top_words(scores)
 
     block_bytes = 16 * max(half * chunks, len(bodies) * bodies.shape[2], half * masks.shape[2])
-    return map_rows(tile, blocks, row_bytes=block_bytes, fit=max(8 * SHARED_CACHE, 4 * block_bytes))
+    return map_rows(tile, blocks, row_bytes=block_bytes, fit=max(4 * SHARED_CACHE, 4 * block_bytes))
 
 
 def multiply(

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from splinterjax.core.arrays import as_floats, float_type
+from splinterjax.core.centring import centred, median_row
 from splinterjax.core.checks import is_concrete
 from splinterjax.kernels.padding import on_host
 
@@ -29,17 +30,7 @@ def orient(vectors: Array | np.ndarray, metric: str, centre: Array | np.ndarray 
     if centre is None:
         floats = as_floats(vectors, "vectors")
         return _unit_rows(floats) if metric == "cosine" else floats
-    dtype = float_type(vectors)
-    # On the host, float64 input is centred before it loses digits.
-    if isinstance(vectors, np.ndarray) and is_concrete(centre):
-        return jnp.asarray(vectors - np.asarray(centre), dtype)
-    high = centre.astype(dtype)
-    return _subtract(as_floats(vectors, "vectors"), high, (centre - high).astype(dtype))
-
-
-@jax.jit
-def _subtract(vectors: Array, high: Array, low: Array) -> Array:
-    return vectors - jnp.broadcast_to(high, vectors.shape) - jnp.broadcast_to(low, vectors.shape)
+    return centred(vectors, centre, float_type(vectors))
 
 
 def within_range(scores: Array, metric: str) -> Array:
@@ -78,9 +69,7 @@ def find_centre(records: Array | np.ndarray) -> tuple[Any, Any]:
     records' spread.
     """
     sample, xp = _sample(records)
-    # A bad record must not spoil the others, or the error could not name it.
-    sample = xp.where(xp.isfinite(sample), sample, 0)
-    medians = xp.median(sample, axis=0)
+    medians = median_row(sample, len(sample))
     step = _typical(xp, xp.abs(sample - medians[None]).mean(axis=1), xp.abs(medians).max())
     centre = xp.round(medians / step) * step
     return centre, _typical_norm(xp, sample - centre[None])
