@@ -3,7 +3,7 @@ CUDA ?= cuda
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test lint docs bench gpu
 
 demo: $(VENV)/.has-core
 	$(BIN)/splinterjax demo
@@ -16,6 +16,9 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.has-docs $(VENV)/.has-audit
+	$(BIN)/sphinx-build -q -W -E docs site
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)

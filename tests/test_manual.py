@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 SMALLER = {"many_decoys": ["--decoys", "20"]}
 
 
@@ -24,10 +24,18 @@ def test_an_example_passes_its_own_checks(script, monkeypatch):
     runpy.run_path(str(script), run_name="__main__")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
-def test_a_page_runs_and_its_links_lead_somewhere(page):
+def run_blocks(page):
     text, names = page.read_text(encoding="utf-8"), {}
     for block in re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         exec(compile(block, page.name, "exec"), names)
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)[^)]*\)", text)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
+def test_a_page_runs_and_its_links_lead_somewhere(page):
+    run_blocks(page)
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)[^)]*\)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+if __name__ == "__main__":
+    run_blocks(Path(sys.argv[1]))
