@@ -28,7 +28,7 @@ _BUSY = (429, 503)
 _ERROR_FOR = {401: PermissionError, 403: PermissionError, 408: TimeoutError, 409: OutdatedError}
 _MOST_REFUSAL_BYTES = 4096
 # How long a server that has answered before may be away, as it is during a restart.
-_OUTAGE_SECONDS = 30.0
+_OUTAGE_SECONDS = 60.0
 _idle_workers: SimpleQueue[SimpleQueue[Any]] = SimpleQueue()
 
 
