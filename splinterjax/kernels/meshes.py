@@ -29,10 +29,13 @@ def automatic(mesh: Mesh) -> Mesh:
 
 
 def move_to(mesh: Mesh, tree: Any) -> Any:
-    """Relabel arrays with another mesh of the same devices. No data moves."""
-    return jax.tree.map(
-        lambda leaf: jax.device_put(leaf, NamedSharding(mesh, leaf.sharding.spec)), tree
-    )
+    """Relabel arrays with another mesh of the same devices. One on a single device is copied."""
+
+    def move(leaf: Array) -> Array:
+        spec = getattr(leaf.sharding, "spec", PartitionSpec())
+        return jax.device_put(leaf, NamedSharding(mesh, spec))
+
+    return jax.tree.map(move, tree)
 
 
 def jit_on_any_mesh(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:

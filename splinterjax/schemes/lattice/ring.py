@@ -8,11 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Int, UInt32
 
-from splinterjax.kernels.ring import MODULUS_BITS, centred, drop_bits
-from splinterjax.kernels.wide import wide
+from splinterjax.kernels.ring import MODULUS_BITS
 from splinterjax.keys.secret import Use, stream
-
-__all__ = ["MODULUS_BITS", "centred", "drop_bits", "wide"]
 
 DEGREE = 2048
 REPLY_BITS = 32

@@ -13,7 +13,7 @@ from jaxtyping import UInt32
 
 from splinterjax.core.checks import is_concrete
 from splinterjax.kernels.padding import as_result, resize
-from splinterjax.kernels.ring import from_spectrum, map_products, to_spectrum
+from splinterjax.kernels.ring import drop_bits, from_spectrum, map_products, to_spectrum
 from splinterjax.kernels.ring_table import Products, multiply, transform_ciphertexts
 from splinterjax.kernels.wide import from_bits, wide_program, wide_steps
 from splinterjax.keys import bind_key, require_secret_key
@@ -64,11 +64,11 @@ def _fresh_zeros(packing: Packing, request: _Request, numbers: Array) -> Product
     Modulo 2^40 the product is exact. With a uniform byte of noise, the mask is then a ring-LWE
     sample with a smaller modulus and wider noise than the client's, so it looks uniform.
     """
-    zeros = ring.drop_bits(ring.unpack(request.zeros), ring.MODULUS_BITS - ring.EXACT_BITS)
+    zeros = drop_bits(ring.unpack(request.zeros), ring.MODULUS_BITS - ring.EXACT_BITS)
     mask = to_spectrum(zeros[:1])
 
     def top_words(words: Array) -> Array:
-        return ring.drop_bits(words, ring.EXACT_BITS - ring.REPLY_BITS).astype(jnp.uint32)
+        return drop_bits(words, ring.EXACT_BITS - ring.REPLY_BITS).astype(jnp.uint32)
 
     def fresh(times: Callable[[Array], Array], words: Array) -> Products:
         bits = ring.halves(words)
