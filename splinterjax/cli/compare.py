@@ -38,9 +38,9 @@ def compare(
     ] = None,
     components: Annotated[int, typer.Option(help="The target's; a decoy has twice as many.")] = 8,
     objective: Annotated[
-        Literal["symmetric", "paper"],
-        typer.Option(help="D_avg both ways, or the paper's modified EM."),
-    ] = "symmetric",
+        Literal["coupled", "symmetric", "paper"],
+        typer.Option(help="The coupled bound, D_avg both ways, or the paper's modified EM."),
+    ] = "coupled",
     seeds: Annotated[int, typer.Option(help="How many targets and starts to try.")] = 3,
     tau: Annotated[float, typer.Option(help="The total variation to reach.")] = 0.05,
     seconds: Annotated[float, typer.Option(help="The limit on each run of Powell.")] = 25.0,

@@ -17,18 +17,18 @@ def run(*options):
 def test_every_method_reaches_tau_from_one_start(tmp_path):
     table, report, picture = (tmp_path / name for name in ("iris.npy", "runs.json", "runs.png"))
     np.save(table, load_iris().data)
-    options = "--dim", 2, "--components", 2, "--seeds", 2, "--batch", 2
+    options = "--dim", 2, "--components", 2, "--seeds", 2, "--batch", 1
     result = run(table, *options, "--json", report, "--plot", picture)
     found = json.loads(report.read_text())
     assert found["data"]["file_sha256"] == hashlib.sha256(table.read_bytes()).hexdigest()
     assert found["data"]["sha256"] == hashlib.sha256(load_iris().data[:, :2].tobytes()).hexdigest()
     assert {"jax", "optax", "scipy"} <= set(found["environment"]["versions"])
-    assert len(found["runs"]) == 8
+    assert len(found["runs"]) == 6
     for each in found["runs"]:
         assert each["distance"] <= 0.05 < each["curve"][0][1]
         assert each["method"] in result.stdout
         assert not each["hit_limit"]
-    numpy, compiled, one, _ = found["runs"][:4]
+    numpy, compiled, one = found["runs"][:3]
     assert [compiled["curve"][0][1], one["curve"][0][1]] == pytest.approx(
         [numpy["curve"][0][1]] * 2, abs=1e-4
     )

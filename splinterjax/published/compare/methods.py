@@ -103,21 +103,21 @@ def run_optax(
 
     first_call = _timed(partial(train, 0))
     states, decoys = train(0)
-    distances = [judged(decoys)]
-    while len(distances) == 1 or (distances[-1] > tau and len(distances) <= _MOST_STEPS):
-        states, decoys = _advance(recipe, states, 1, *given)
-        distances.append(judged(decoys))
-    steps = len(distances) - 1
+    steps, distances = 0, {0: judged(decoys)}
+    while not steps or (distances[steps] > tau and steps < _MOST_STEPS):
+        # Judging takes far longer than a step, so a long run is judged ever more seldom.
+        more = min(1 + steps // 20, _MOST_STEPS - steps)
+        (states, decoys), steps = _advance(recipe, states, more, *given), steps + more
+        distances[steps] = judged(decoys)
     first, last = (
         statistics.median(_timed(partial(train, count)) for _ in range(_TIMINGS)) / batch
         for count in (0, steps)
     )
-    curve = list(
-        zip(np.linspace(min(first, last), last, steps + 1).tolist(), distances, strict=True)
-    )
+    times = np.interp(list(distances), [0, steps], [min(first, last), last])
+    curve = list(zip(times.tolist(), distances.values(), strict=True))
     size = "one decoy" if batch == 1 else f"batch of {batch:,}"
     name = f"optax, {size}, {device.platform.upper()}"
-    return Run(name, seed, *curve[-1], distances[-1] > tau, steps, first_call, curve)
+    return Run(name, seed, *curve[-1], distances[steps] > tau, steps, first_call, curve)
 
 
 def _runs(
@@ -140,7 +140,7 @@ def compare(
     *,
     dim: int | None = None,
     components: int = 8,
-    objective: str = "symmetric",
+    objective: str = "coupled",
     seeds: int = 3,
     tau: float = 0.05,
     seconds: float = 25.0,
@@ -150,7 +150,8 @@ def compare(
     """Time Powell and optax to total variation `tau`, from the same starts, once for each seed.
 
     Targets are fitted to the first `dim` columns of `data`, or else are random. `objective` is
-    "symmetric" for `kl_symmetric`, or "paper" for the modified EM. Powell stops after `seconds`.
+    "coupled" or "symmetric" for those divergences, or "paper" for the modified EM. Each run of
+    Powell stops after `seconds`.
     """
     require_choice(objective, "objective", RECIPES)
     rows = None if data is None else as_real(data, "data")

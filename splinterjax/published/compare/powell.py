@@ -25,11 +25,29 @@ Divergence = Callable[[Moments, int], float]
 
 _PAPER_OPTIONS = {"ftol": 1e-3, "xtol": 1e-3, "maxfev": 4000}
 _EM_WEIGHT = 100
-_WORST = 1e30
+_COUPLING_ROUNDS = 25
+_TINY, _WORST = 1e-100, 1e30
 
 
 def _one(mixture: Moments, b: int) -> Moments:
     return Moments(*(leaf[b : b + 1] for leaf in mixture))
+
+
+def kl_coupled(target: Moments, start: Moments) -> Divergence:
+    """Hershey and Olsen's upper bound."""
+    kl, weights = kl_table(target, start), target.weights[:, None]
+
+    def divergence(decoy: Moments, b: int) -> float:
+        kl[:, b] = kl_table(target, _one(decoy, b))[:, 0]
+        least = kl.min(axis=1, keepdims=True)
+        closeness, coupling = np.exp(least - kl) + _TINY, weights * decoy.weights
+        for _ in range(_COUPLING_ROUNDS):
+            coupling *= closeness * (decoy.weights / coupling.sum(axis=0))
+            scales = weights / coupling.sum(axis=1, keepdims=True)
+            coupling *= scales
+        return float(np.sum(weights * (least + np.log(scales))))
+
+    return divergence
 
 
 def kl_symmetric(target: Moments, start: Moments) -> Divergence:
@@ -114,7 +132,7 @@ def modified_em(
         return divergence(decoy, b) + _EM_WEIGHT * decoy.weights[b] * loss / 2
 
     while True:
-        shares = responsibilities(decoy, rows).T + 1e-300
+        shares = responsibilities(decoy, rows).T + _TINY
         decoy.weights[:] = shares.mean(axis=1)
         for b, share in enumerate(shares):
             centre = np.average(rows, axis=0, weights=share)

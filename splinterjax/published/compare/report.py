@@ -94,7 +94,7 @@ class Comparison:
         title = (
             "Time to total variation {tau:g} with the {objective} objective, for targets of "
             "{components} components in {dim} dimensions.\n"
-            "Medians and ranges over {seeds} seeds, without compilation, on {cores} cores of {cpu}."
+            "Medians and ranges over seeds, without compilation, on {cores} cores of {cpu}."
         )
         return "\n".join([title.format_map(self.options | self.environment), "", *lines])
 

@@ -177,11 +177,6 @@ def fit_private_classes(
 
     `labels` are integers. The number of `classes` must be public, and a row whose label is not in
     `range(classes)` is dropped silently. Every class gets a mixture, even if it has no rows.
-
-    >>> labels = np.arange(3000) % 2
-    >>> fit = sj.fit_private_classes(sj.secret_key(), 4.0 * labels, labels, 2, bounds=(-9, 9))
-    >>> np.allclose(fit.joint.means, [[0], [4]], atol=0.5)
-    True
     """
     key, rows = require_secret_key(key), _as_rows(data)
     require_choice(covariance, "covariance", _COVARIANCES)

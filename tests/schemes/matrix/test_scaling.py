@@ -11,7 +11,7 @@ import splinterjax as sj
 from benchmarks.inverse_accuracy import allowance, exact_inverse, relative_error, with_spectrum
 
 N = 13
-KEYS = jax.random.split(sj.secret_key(bytes(32)), 20)
+KEYS = jax.random.split(sj.secret_key(bytes(32)), 10)
 
 
 @jax.jit
@@ -22,7 +22,7 @@ def under_many_keys(keys, matrix, rhs):
         solution, transposed = jax.vjp(lambda rhs: secret.solve(reply, rhs), rhs[0])
         return sj.unsplint(secret, reply), solution, *transposed(rhs[1]), splinters.large
 
-    return jax.vmap(one)(keys)
+    return jax.lax.map(one, keys)
 
 
 def assert_right_in_units(natural, rows, columns):

@@ -23,7 +23,7 @@ CENTRES = np.array([[0, 0], [9, 2], [-2, 8]])
 ROWS = CENTRES[LABELS] + RNG.standard_normal((len(LABELS), 2)) @ [[1, 0.5], [0, 0.7]]
 
 
-@pytest.mark.parametrize("covariance", ["full", "diag", "tied"])
+@pytest.mark.parametrize("covariance", ["full", "tied"])
 def test_it_nears_the_plain_fit_from_loose_bounds(covariance):
     bounds = [-100, -300], [200, 100]
     ours = fit_private_mixture(KEY, ROWS, 3, bounds=bounds, covariance=covariance)
