@@ -34,3 +34,10 @@ def rows(options):
         wide = target_of(TABLES["Banking77"](options.data), covariance=covariance)
         work = f"One certified decoy for Banking77, p = 384, {covariance}"
         yield race(work, partial(certified, sj.fit_decoy, key, wide), seconds=1)
+        if covariance == "diag":
+            keys = jax.random.split(key, 200)
+            many = jax.jit(jax.vmap(sj.fit_decoy, (0, None))).lower(keys, wide).compile()
+            sizes = many.memory_analysis()
+            note = f"{(sizes.temp_size_in_bytes + sizes.output_size_in_bytes) / 1e6:.0f} MB"
+            row = race("200 of those", partial(certified, many, keys, wide), note=note, seconds=1)
+            yield dataclasses.replace(row, first_call=None)

@@ -94,8 +94,9 @@ def train_until_certified(
     def next_check(steps: Array, first: Array) -> Array:
         return jnp.minimum((steps // CHECK_EVERY + 1) * CHECK_EVERY, first + max_steps)
 
-    def turn(inputs: tuple, carry: tuple[Any, History, Array, Array]) -> tuple[tuple, Array]:
-        (key, target, step, is_closer, first), (before, history, _, until) = inputs, carry
+    def turn(inputs: tuple, carry: tuple) -> tuple[tuple, Array]:
+        key, target, step, is_closer, first = inputs
+        before, history, _, until, has_diverged = carry
 
         def one_step(now: tuple[Any, Array]) -> tuple[Any, Array]:
             state, objective = step(now[0])
@@ -117,21 +118,21 @@ def train_until_certified(
         can_go_on = (until < first + max_steps) & (state.setbacks < _MAX_SETBACKS)
         again = is_undone | (can_go_on & (tv.bound > tau))
         until = jnp.where(is_undone, until, next_check(until, first))
-        return (state, history, tv.bound, until), again
+        return (state, history, tv.bound, until, select(is_undone, ~is_sound, has_diverged)), again
 
     # A state that has been trained may be certified already, so it is checked first.
     first = state.steps
     until = jnp.where(first > 0, first, next_check(first, first))
     blank = jnp.full(max(max_steps, 1), jnp.nan, dtype)
-    state, history, bound, _ = pooled_loop(
+    state, history, bound, _, has_diverged = pooled_loop(
         turn,
         (key, target, step, is_closer, first),
-        (state, History(blank, blank), blank[0], until),
+        (state, History(blank, blank), blank[0], until, jnp.array(is_closer is None)),
         step_bytes,
     )
     history = History(history.objective[:max_steps], history.tv[:max_steps])
-    given_up = Stop.DIVERGED if is_closer is None else Stop.TOO_FEW_COMPONENTS
-    stop = jnp.where(state.setbacks < _MAX_SETBACKS, Stop.OUT_OF_STEPS.value, given_up.value)
+    stop = jnp.where(has_diverged, Stop.DIVERGED.value, Stop.TOO_FEW_COMPONENTS.value)
+    stop = jnp.where(state.setbacks < _MAX_SETBACKS, Stop.OUT_OF_STEPS.value, stop)
     stop = jnp.where(jnp.isnan(bound), Stop.MALFORMED.value, stop)
     stop = jnp.where(bound <= tau, Stop.CERTIFIED.value, stop).astype(jnp.int32)
     return DecoyRun(state.mixture, bound, bound <= tau, state.steps, state, history, stop)

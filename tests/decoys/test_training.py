@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from sklearn import datasets
 
 import splinterjax as sj
 from benchmarks import reference, runnalls
@@ -20,9 +19,9 @@ def target():
     return mixture(np.random.default_rng(1), 3, 4, spread=2)
 
 
-def true_distance(target, decoy):
-    pair = (reference.to_numpy(each.as_full()) for each in (target, decoy))
-    return reference.total_variation(*pair, np.random.default_rng(0), 20_000)
+def true_distance(target, decoy, draws=20_000):
+    pair = reference.to_numpy(target), reference.to_numpy(decoy)
+    return reference.total_variation(*pair, np.random.default_rng(0), draws)
 
 
 def test_a_certified_decoy_is_close_but_no_copy(target):
@@ -103,12 +102,13 @@ def test_a_diagonal_decoy_holds_no_matrix(rng, tmp_path):
     assert np.maximum(-np.expm1(log_prob(decoy, rows) - log_prob(target, rows)), 0).mean() < 0.05
 
 
-def test_a_real_table_with_discrete_and_constant_columns():
-    target = sj.fit_mixture(KEY, datasets.load_digits().data[:, :24], 8).mixture
-    for key in jax.random.split(KEY, 3):
-        run = sj.fit_decoy(key, target)
-        assert run.converged
-        assert true_distance(target, run.mixture) < 0.05
+def test_wide_and_highly_correlated_columns_certify_in_float32(rng):
+    # Every direction but one is as thin as EM allows, so rounding alone sets the distance.
+    common = rng.uniform(0.5, 1, 256)
+    covariance = np.outer(common, common) + np.diag(1e-4 * common**2)
+    target = sj.Mixture.from_moments([1], np.zeros((1, 256)), covariance[None])
+    run = sj.fit_decoy(KEY, target, tau=0.025, max_steps=20)
+    assert true_distance(target, run.mixture, 1000) < run.tv_bound < 0.05
 
 
 def test_chunks_a_saved_state_and_single_steps_take_one_path(target, tmp_path):
@@ -159,6 +159,15 @@ def test_a_smaller_decoy_never_loses_to_greedy_merging(rng):
         run = sj.fit_decoy(KEY, target, 4)
         assert true_distance(target, run.mixture) < min(true_distance(target, merged), run.tv_bound)
         assert stop in (None, run.stop)
+
+
+@pytest.mark.parametrize(("dtype", "components"), [(np.float32, 2), (np.float64, 6)])
+def test_a_run_keeps_the_targets_type(x64, target, dtype, components):
+    typed = jax.tree.map(lambda leaf: leaf.astype(dtype), target)
+    run = jax.eval_shape(lambda f: sj.fit_decoy(KEY, f, components), typed)
+    assert {leaf.dtype for leaf in jax.tree.leaves((run.mixture, run.tv_bound))} == {
+        np.dtype(dtype)
+    }
 
 
 def test_a_gradient_is_an_error(target):
