@@ -66,7 +66,8 @@ def _whitened_squares(whiteners: Array, offsets: Float[Array, "k p n"]) -> Float
         if dim > _LANE_DIM:
             return jnp.sum((whiteners[:, :, None] * offsets) ** 2, axis=1)
         return materialise(total((whiteners[:, j, None] * offsets[:, j]) ** 2 for j in range(dim)))
-    if dim > (_LANE_DIM if on_gpu() else TINY_DIM):
+    # A CPU's product beats even a tiny spelt-out sum, once there are enough points.
+    if dim > (_LANE_DIM if on_gpu() else 1 if offsets.shape[2] >= 256 else TINY_DIM):
         return jnp.sum(matmul(whiteners, offsets) ** 2, axis=1)
     entries = [whiteners[:, i, j, None] for i in range(dim) for j in range(i + 1)]
     return materialise(whitened_square(entries, list(offsets.swapaxes(0, 1))))

@@ -1,15 +1,20 @@
 """A small mixture's log density at one point, for `vmap` over many mixtures and their points.
 
-The batch goes last, where it fills the vector lanes, and the gradient comes in the same pass.
+The batch is laid out to fill the vector lanes, and the gradient comes in the same pass.
 """
 
+import operator
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from splinterjax.core.arrays import matmul
 from splinterjax.core.logs import LOG_2PI, log_weighted_sum
 from splinterjax.kernels.batching import batch_in_tiles
 from splinterjax.kernels.dispatch import batch_length, kernel
@@ -17,6 +22,7 @@ from splinterjax.kernels.lane_algebra import total
 from splinterjax.kernels.tiles import SHARED_CACHE, materialise
 
 _MAX_DIM, _MAX_ENTRIES = 12, 2**11
+_MAX_FLAT_SIDE = 32
 
 
 class Point(NamedTuple):
@@ -34,6 +40,14 @@ def suits_points(spreads: Array) -> bool:
     return spreads.size <= _MAX_ENTRIES and (spreads.ndim == 2 or spreads.shape[1] <= _MAX_DIM)
 
 
+def _mixed(terms: Array, weights: Array | None, logits: Array | None, dim: int) -> Array:
+    terms -= dim * LOG_2PI / 2
+    if weights is not None:
+        return log_weighted_sum(terms, weights, axis=0)
+    assert logits is not None
+    return jax.nn.logsumexp(terms + logits, axis=0) - jax.nn.logsumexp(logits, axis=0)
+
+
 def plain_point_density(point: Point) -> Array:
     """log Σ_k w_k N(x; μ_k, L_k·L_kᵀ), by forward substitution."""
     weights, logits, means, factors, x = point
@@ -47,44 +61,55 @@ def plain_point_density(point: Point) -> Array:
             rest = offset - sum(map(jnp.multiply, rows[i], solved))
             solved.append(rest / rows[i][i])
         terms = -total(z**2 / 2 + jnp.log(rows[i][i]) for i, z in enumerate(solved))
-    terms -= dim * LOG_2PI / 2
-    if weights is not None:
-        return log_weighted_sum(terms, weights, axis=0)
-    assert logits is not None
-    return jax.nn.logsumexp(terms + logits, axis=0) - jax.nn.logsumexp(logits, axis=0)
+    return _mixed(terms, weights, logits, dim)
 
 
-def _with_slopes(point: Point) -> tuple[Array, Point]:
-    value, pull_back = jax.vjp(plain_point_density, point)
+def _flat_diagonals(point: Point) -> Array:
+    """For a batch that is first. Products repeat and sum, where transposing would cost more."""
+    count, k, dim = point.means.shape
+    means, factors = point.means.reshape(count, -1), point.factors.reshape(count, -1)
+    repeat = np.tile(np.eye(dim, dtype=means.dtype), k)
+    add = np.repeat(np.eye(k, dtype=means.dtype), dim, axis=1)
+    squares = ((matmul(point.x, repeat) - means) / factors) ** 2
+    # Infinity would turn the product's zeros into NaN.
+    squares = squares.clip(max=jnp.finfo(means.dtype).max)
+    terms = -matmul(add, (squares / 2 + jnp.log(factors)).T)
+    return _mixed(terms, *materialise(jax.tree.map(jnp.transpose, point[:2])), dim)
+
+
+def _with_slopes(density: Callable[[Point], Array], point: Point) -> tuple[Array, Point]:
+    value, pull_back = jax.vjp(density, point)
     return value, pull_back(jnp.ones_like(value))[0]
 
 
-def _batch_last(function: Any, point: Point) -> Any:
-    def of_tile(point: Point) -> Any:
-        count = batch_length(point)
-        whole = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape[1:])), point)
-        last = materialise(jax.tree.map(lambda x: x.reshape(count, -1).T.ravel(), whole))
-        found = function(jax.tree.map(lambda x, y: x.reshape(*y.shape[1:], count), last, whole))
-        flat = materialise(jax.tree.map(lambda x: x.reshape(-1, count), found))
-        first = materialise(jax.tree.map(lambda x: x.T.ravel(), flat))
-        return jax.tree.map(lambda x, y: x.reshape(count, *y.shape[:-1]), first, found)
+def _of_tile(evaluate: Callable[..., Any], point: Point) -> Any:
+    count = batch_length(point)
+    point = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape[1:])), point)
+    if point.factors.ndim == 3 and max(point.factors.shape[1:]) <= _MAX_FLAT_SIDE:
+        return evaluate(_flat_diagonals, point)
+    last = materialise(jax.tree.map(lambda x: x.reshape(count, -1).T.ravel(), point))
+    last = jax.tree.map(lambda x, y: x.reshape(*y.shape[1:], count), last, point)
+    found = evaluate(plain_point_density, last)
+    flat = materialise(jax.tree.map(lambda x: x.reshape(-1, count), found))
+    first = materialise(jax.tree.map(lambda x: x.T.ravel(), flat))
+    return jax.tree.map(lambda x, y: x.reshape(count, *y.shape[:-1]), first, found)
 
-    return batch_in_tiles(of_tile, (point,), point.factors[0].nbytes, SHARED_CACHE)
 
-
-_value = kernel(plain_point_density)(lambda point: _batch_last(plain_point_density, point))
-_value_and_slopes = kernel(_with_slopes)(lambda point: _batch_last(_with_slopes, point))
+@kernel(lambda evaluate, point: evaluate(plain_point_density, point))
+def _tuned(evaluate: Callable[..., Any], point: Point) -> Any:
+    item_bytes = point.factors[0].nbytes
+    return batch_in_tiles(partial(_of_tile, evaluate), (point,), item_bytes, SHARED_CACHE)
 
 
 @jax.custom_jvp
 def point_density(point: Point) -> Array:
     """`plain_point_density`."""
-    return _value(point)
+    return _tuned(operator.call, point)
 
 
 @point_density.defjvp
 def _point_density_jvp(primals: tuple[Point], tangents: tuple[Point]) -> tuple[Array, Array]:
-    value, slopes = _value_and_slopes(*primals)
+    value, slopes = _tuned(_with_slopes, *primals)
     return value, total(
         jax.tree.leaves(jax.tree.map(lambda a, b: jnp.sum(a * b), slopes, *tangents))
     )
