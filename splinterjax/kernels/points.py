@@ -74,7 +74,8 @@ def _flat_diagonals(point: Point) -> Array:
     # Infinity would turn the product's zeros into NaN.
     squares = squares.clip(max=jnp.finfo(means.dtype).max)
     terms = -matmul(add, (squares / 2 + jnp.log(factors)).T)
-    return _mixed(terms, *materialise(jax.tree.map(jnp.transpose, point[:2])), dim)
+    weights, logits = materialise(jax.tree.map(jnp.transpose, point[:2]))
+    return _mixed(terms, weights, logits, dim)
 
 
 def _with_slopes(density: Callable[[Point], Array], point: Point) -> tuple[Array, Point]:
