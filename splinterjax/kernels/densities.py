@@ -127,8 +127,7 @@ def plain_log_density(mixture: Whitened, columns: Float[Array, "p n"]) -> Float[
 
 
 @kernel(plain_log_density)
-def tile_log_density(mixture: Whitened, columns: Array) -> Array:
-    """`plain_log_density` of one tile of points."""
+def _log_density(mixture: Whitened, columns: Array) -> Array:
     rows = columns.shape[-1]
     if suits_lanes(mixture, rows, batch_length(mixture, columns)):
         from splinterjax.kernels import lane_rows
@@ -158,7 +157,7 @@ def _at_rows(function: Callable[..., Array], mixture: Whitened, rows: Array) -> 
 
 def log_density(mixture: Whitened, rows: Float[Array, "n p"]) -> Float[Array, " n"]:
     """`plain_log_density` at each row, in bounded memory. Sharded rows stay on their devices."""
-    return _at_rows(tile_log_density, mixture, rows)
+    return _at_rows(_log_density, mixture, rows)
 
 
 def responsibilities(mixture: Whitened, rows: Float[Array, "n p"]) -> Float[Array, "n k"]:

@@ -17,12 +17,12 @@ from splinterjax.kernels.batching import batch_in_tiles
 from splinterjax.kernels.densities import (
     Whitened,
     component_log_probs,
+    log_density,
     packed,
     plain_log_density,
     row_bytes,
     row_tile_length,
     suits_lanes,
-    tile_log_density,
 )
 from splinterjax.kernels.devices import on_cpu
 from splinterjax.kernels.dispatch import batch_length, each_item, kernel, per_device
@@ -192,9 +192,8 @@ def _local_moments(items: Rows, mixture: Whitened) -> Moments:
     return _add_tiles(of_tile, items, length)
 
 
-def _likelihood(density: Callable[..., Array], mixture: Whitened, *tile: Array) -> Array:
-    columns, weights = tile
-    return jnp.stack([jnp.sum(weights * density(mixture, columns)), weights.sum()])
+def _plain_likelihood(mixture: Whitened, columns: Array, weights: Array) -> Array:
+    return jnp.stack([jnp.sum(weights * plain_log_density(mixture, columns)), weights.sum()])
 
 
 @per_device
@@ -203,7 +202,7 @@ def _local_likelihood(items: Rows, mixture: Whitened) -> Array:
 
     def of_tile(rows: Array, weights: Array) -> Array:
         if suits_lanes(mixture, len(rows)):  # XLA cannot drop the unused part of a Mosaic kernel
-            return _likelihood(tile_log_density, mixture, rows.T, weights)
+            return jnp.stack([jnp.sum(weights * log_density(mixture, rows)), weights.sum()])
         sums = form(rows, weights)
         return jnp.stack([sums.log_likelihood, sums.weight])
 
@@ -240,5 +239,4 @@ def row_moments(mixture: Whitened, rows: Float[Array, "n dim"], weights: Array |
 
 def row_likelihood(mixture: Whitened, rows: Array, weights: Array | None) -> Float[Array, " 2"]:
     """The `log_likelihood` and `weight` of `row_moments`, alone."""
-    plain = partial(_likelihood, plain_log_density)
-    return _over_rows(_local_likelihood, plain, (rows, weights), mixture)
+    return _over_rows(_local_likelihood, _plain_likelihood, (rows, weights), mixture)
