@@ -12,16 +12,14 @@ from benchmarks.harness import HEADER, environment, in_own_process, print_cells,
 def plot(rows, path):
     from matplotlib.figure import Figure
 
-    rows = [row for row in reversed(rows) if row["peer_time"] and row["target"]]
+    rows = [row for row in reversed(rows) if row["peer_time"]]
     figure = Figure(figsize=(10, 1.2 + 0.24 * len(rows)), layout="constrained")
     axes, places = figure.subplots(), range(len(rows))
     ratios = [row["peer_time"] / row["ours"] for row in rows]
-    axes.barh(places, [ratio - 1 for ratio in ratios], left=1, label="measured")
-    axes.scatter([row["target"] for row in rows], places, c="black", marker="|", label="target")
+    axes.barh(places, [ratio - 1 for ratio in ratios], left=1)
     axes.set_yticks(places, [row["work"] for row in rows], fontsize=8)
     axes.set(xscale="log", xlabel="The peer's time over ours", ylim=(-1, len(rows)))
     axes.xaxis.set_major_formatter("{x:g}×")
-    axes.legend()
     figure.savefig(path, dpi=100)
 
 

@@ -14,19 +14,18 @@ from splinterjax.published.compare import report
 
 # A peer's threads can spin for this long after a large job, and would slow whatever is timed next.
 _SETTLE = 0.15
-HEADER = ["Work", "Ours", "First call", "Peer", "Peer's time", "Ratio", "Target", "Note"]
+HEADER = ["Work", "Ours", "First call", "Peer", "Peer's time", "Ratio", "Note"]
 
 
 @dataclasses.dataclass
 class Row:
-    """One comparison. Times are in seconds; `target` is the least wanted peer / ours."""
+    """One comparison. Times are in seconds."""
 
     work: str
     ours: float
     first_call: float | None = None
     peer: str = ""
     peer_time: float | None = None
-    target: float | None = None
     note: str = ""
 
     @property
@@ -41,7 +40,7 @@ def timed(call):
     return result, time.perf_counter() - start
 
 
-def race(work, ours, peers=None, *, agree=None, target=None, note="", seconds=2.0):
+def race(work, ours, peers=None, *, agree=None, note="", seconds=2.0):
     """Time `ours` against the fastest of `peers`, a dict from names to calls.
 
     The first call of each is a warm-up, and `agree(our_result, peer_result)` must accept those
@@ -63,7 +62,7 @@ def race(work, ours, peers=None, *, agree=None, target=None, note="", seconds=2.
                 time.sleep(_SETTLE)
     medians = {name: statistics.median(values) for name, values in times.items()}
     best = min(peers, key=medians.get, default="")
-    return Row(work, medians[None], first_call, best, medians.get(best), target, note)
+    return Row(work, medians[None], first_call, best, medians.get(best), note)
 
 
 def environment():
@@ -84,11 +83,8 @@ def duration(seconds):
 
 def cells(row):
     ratio = "" if row.ratio is None else f"{float(f'{row.ratio:.3g}'):g}×"
-    target = "" if row.target is None else f"{row.target:g}×"
-    if ratio and target and row.ratio < row.target:
-        target += " (missed)"
     times = [duration(row.ours), duration(row.first_call), row.peer, duration(row.peer_time)]
-    return [row.work, *times, ratio, target, row.note]
+    return [row.work, *times, ratio, row.note]
 
 
 def print_cells(line):

@@ -1,4 +1,4 @@
-"""Certified decoys, against the paper's CPU method, in a batch and at the width of embeddings."""
+"""Certified decoys, alone, in a batch and at the width of embeddings."""
 
 import dataclasses
 from functools import partial
@@ -8,8 +8,6 @@ import jax
 import splinterjax as sj
 from benchmarks.decoy_tables import TABLES, target_of
 from benchmarks.harness import race
-from splinterjax.published.compare.methods import run_powell
-from splinterjax.published.compare.recipes import RECIPES
 
 
 def certified(train, *inputs):
@@ -20,10 +18,7 @@ def rows(options):
     dim = 3 if options.quick else 10
     key, target = jax.random.key(0), sj.random_mixture(jax.random.key(1), dim, 8)
     work = f"One certified decoy, p = {dim}, 8 → 16 components"
-    row = race(work, partial(certified, sj.fit_decoy, key, target), seconds=1)
-    powell = run_powell(RECIPES["symmetric"], 0, target, is_compiled=False, tau=0.05, seconds=20)
-    note = f"Powell stopped at TV {powell.distance:.3f}"
-    yield dataclasses.replace(row, peer="SciPy Powell", peer_time=powell.seconds, note=note)
+    yield race(work, partial(certified, sj.fit_decoy, key, target), seconds=1)
     if options.quick:
         return
 

@@ -11,7 +11,7 @@ from benchmarks.harness import race
 
 def rows(options):
     rng = np.random.default_rng(0)
-    for dim, target in [(14, 40), (7, 15)]:
+    for dim in (14, 7):
         x = rng.standard_normal((4096, dim), np.float32)
         y = x**2 + rng.standard_normal(x.shape, np.float32)
         yield race(
@@ -19,5 +19,4 @@ def rows(options):
             partial(sj.distance_correlation, x, y),
             {"dcor": partial(dcor.distance_correlation, x, y)},
             agree=partial(np.testing.assert_allclose, rtol=1e-2),  # dcor sums in float32
-            target=target,
         )

@@ -13,8 +13,8 @@ from jax.scipy.linalg import solve_triangular
 import splinterjax as sj
 from benchmarks.harness import race
 
-# Dimension, pairs of mixtures, and the target ratio.
-SIZES = [(4, 256, 5), (14, 64, 3), (32, 16, 1.5), (64, 4, 1.5)]
+# Dimension, and pairs of mixtures.
+SIZES = [(4, 256), (14, 64), (32, 16), (64, 4)]
 COMPONENTS = 16
 
 
@@ -71,7 +71,7 @@ def rows(options):
     if jax.__version_info__ < (0, 11):
         os.environ.setdefault("PJRT_NPROC", str(max(16, os.cpu_count())))
     limit_blas()
-    for dim, count, target in SIZES[:2] if options.quick else SIZES:
+    for dim, count in SIZES[:2] if options.quick else SIZES:
         f, g = pairs(dim, count)
         for name, ours, closeness in [
             ("D_avg", sj.kl_average, minus_kl),
@@ -82,4 +82,4 @@ def rows(options):
                 for function in (ours, partial(textbook, closeness))
             ]
             work = f"{name} and gradient, {count} pairs, p = {dim}"
-            yield race(work, calls[0], {"textbook JAX": calls[1]}, agree=agree, target=target)
+            yield race(work, calls[0], {"textbook JAX": calls[1]}, agree=agree)

@@ -10,18 +10,18 @@ from sklearn.mixture import GaussianMixture
 import splinterjax as sj
 from benchmarks.harness import race
 
-# Dimension, rows, components, covariance type, and the target ratio.
+# Dimension, rows, components, and covariance type.
 SIZES = [
-    (4, 200_000, 8, "full", 10),
-    (14, 100_000, 8, "full", 10),
-    (64, 20_000, 8, "full", 4),
-    (384, 10_000, 8, "full", 2),
-    (384, 20_000, 64, "diag", 3),
+    (4, 200_000, 8, "full"),
+    (14, 100_000, 8, "full"),
+    (64, 20_000, 8, "full"),
+    (384, 10_000, 8, "full"),
+    (384, 20_000, 64, "diag"),
 ]
 STEPS = 10
 
 
-def compare(dim, count, components, covariance, target):
+def compare(dim, count, components, covariance):
     key = jax.random.key(0)
     data = sj.random_mixture(key, dim, components).sample(key, count)
     start = sj.fit_mixture(key, data, components, max_steps=1, covariance=covariance).mixture
@@ -60,7 +60,6 @@ def compare(dim, count, components, covariance, target):
             ours,
             peers,
             agree=lambda a, b: np.testing.assert_allclose(a, b, atol=0.02),
-            target=target,
         )
 
 

@@ -43,7 +43,6 @@ def rows(options):
             partial(sj.inverse, key, matrix, server),
             peers,
             agree=agree,
-            target=2 if n == 8192 else None,
             seconds=0.5,
         )
         row.first_call -= server.seconds

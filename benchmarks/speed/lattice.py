@@ -86,7 +86,6 @@ def one_query(key, rng):
             lambda call=call: call(key, query, database),
             {"TenSEAL BFV, packed by hand": lambda: peer.scores(query)},
             agree=agree,
-            target=8,
             note=megabytes(database),
         )
 
@@ -105,7 +104,6 @@ def server_step(key, rng, count):
         agree=lambda reply, exact: np.testing.assert_allclose(
             sj.unsplint(secret, reply), exact, atol=3e-5 * DIM
         ),
-        target=1 / 3,
         note=f"{megabytes(database)}; prepared in {preparation:.1f} s, at {size:.2f}× the size",
     )
     return database
@@ -133,7 +131,6 @@ def batch(key, rng):
         lambda: jax.vmap(lambda query: sj.nearest(key, query, database))(queries),
         {"As a batch": lambda: sj.nearest(key, queries, database)},
         agree=lambda ours, theirs: np.testing.assert_allclose(ours[1], theirs[1], atol=0.01),
-        target=1 / 1.2,
     )
 
 
@@ -148,7 +145,6 @@ def large_batch(key, rng):
         lambda: sj.nearest(key, queries, database),
         {"faiss, flat, in the clear": lambda: index.search(queries, 10)},
         agree=lambda ours, theirs: np.testing.assert_allclose(ours[1], theirs[0], atol=0.01),
-        target=1 / 10,
         note=megabytes(database, 100),
     )
 

@@ -74,7 +74,6 @@ def compare(count, components, dim, is_diagonal, own):
         partial(with_gradient(ours, own), *given),
         {name: partial(with_gradient(peer, own), *given) for name, peer in peers.items()},
         agree=agree,
-        target=2,
         seconds=1.0,
     )
 

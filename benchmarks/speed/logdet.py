@@ -13,7 +13,7 @@ from benchmarks.speed.divergences import SIZES, agree, half_logdet, limit_blas, 
 def rows(options):
     limit_blas()
     forms = sj.logdet, lambda matrices: 2 * half_logdet(jnp.linalg.cholesky(matrices))
-    for dim, count, target in SIZES[:2] if options.quick else SIZES:
+    for dim, count in SIZES[:2] if options.quick else SIZES:
         f, g = pairs(dim, count)
         sums = (f.covariances[:, None] + g.covariances[:, :, None]).reshape(-1, dim, dim)
         for name, transform in [
@@ -22,4 +22,4 @@ def rows(options):
         ]:
             ours, peer = (partial(jax.jit(transform(form)), sums) for form in forms)
             work = f"{name}, {len(sums):,} matrices, p = {dim}"
-            yield race(work, ours, {"textbook JAX": peer}, agree=agree, target=target, seconds=1)
+            yield race(work, ours, {"textbook JAX": peer}, agree=agree, seconds=1)

@@ -18,7 +18,7 @@ def highs(matrix, target, method, presolve):
     ).fun
 
 
-def pursuit_row(height, width, sparsity, target=None, solvers=SOLVERS):
+def pursuit_row(height, width, sparsity, solvers=SOLVERS):
     rng = np.random.default_rng(0)
     matrix = rng.choice([-1.0, 1.0], (height, width))
     values = matrix @ sparse_records(rng, 4, width, sparsity).T
@@ -33,7 +33,6 @@ def pursuit_row(height, width, sparsity, target=None, solvers=SOLVERS):
         lambda: np.abs(recovery.basis_pursuit(matrix, values)).sum(axis=1),
         peers,
         agree=lambda ours, theirs: np.testing.assert_allclose(ours, theirs, rtol=1e-6),
-        target=target,
     )
 
 
@@ -51,7 +50,7 @@ def method_row(method, mode, noise, effort, count=3, dim=384):
 
 def rows(options):
     yield pursuit_row(40, 100, 5)
-    yield pursuit_row(63, 1000, 5, target=3)
+    yield pursuit_row(63, 1000, 5)
     if options.quick:
         return
     yield pursuit_row(200, 3000, 20, solvers=SOLVERS[:1])

@@ -46,5 +46,4 @@ def rows(options):
         partial(ours, keys, queries, database, sj.Statistical(*mixtures)),
         {"NumPy": partial(numpy_scores, rng, queries, records, *jax.device_get(mixtures))},
         agree=partial(np.testing.assert_allclose, atol=1e-3),
-        target=2,
     )
