@@ -32,7 +32,7 @@ def sets(key, count):
     # Told of one item, the peer makes its smallest message that keeps to 1e-9 for each.
     setup, peer_time = timed(lambda: server.CreateSetupMessage(1e-9, 1, members))
     item_set, our_time = timed(lambda: sj.ItemSet.from_items(key, members))
-    yield Row(f"Set up {count:,} members", our_time, None, PEER, peer_time, 1, "first calls")
+    yield Row(f"Set up {count:,} members", our_time, None, PEER, peer_time, "first calls")
 
     for batch in (1, 40, 1000):
         items = [f"member {number}" for number in range(count - 1 - batch // 2, count + batch)]
