@@ -1,5 +1,7 @@
 """Settings shared by the tests and the docstring examples."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,12 @@ from hypothesis import settings
 
 import splinterjax as sj
 import tests.shapes
+
+# Most of a test's time is LLVM's. These flags skip its optimisations, and keep XLA's own.
+_QUICK = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):
+    _QUICK += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+os.environ.setdefault("XLA_FLAGS", _QUICK)
 
 tests.shapes.check_on_import(
     "kernels", "keys", "stats", "decoys", "schemes", "servers", "tasks", "published", "audit"

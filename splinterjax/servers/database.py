@@ -112,8 +112,8 @@ class Database:
         values, bias = _checked(records, bias)
         values = values if public else refuse_gradient(values, NO_RECORD_GRADIENT)
         follows_records = passes is None and not noise
-        if follows_records and not is_concrete(values, bias):
-            # Traced records cannot be measured. Those that are searched get every pass.
+        if follows_records and not is_concrete(values, bias, jnp.zeros(())):
+            # Under a trace even constants cannot be measured. Searched records get every pass.
             passes = 1 if metric == "dot" else MOST_PASSES
         options = metric, bool(public), bool(gradients), float(noise), passes and int(passes)
         mesh = splitting_mesh(values)
