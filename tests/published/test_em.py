@@ -99,7 +99,9 @@ def test_constant_repeated_and_outlying_values_only_shape_the_start(target, data
 
 def test_it_maps_over_keys_with_any_optimiser(target, data):
     def train(key):
-        return modified_em(key, target, data[:20], em_data=data, kind="dcov", optimizer=adam)
+        # DCov's objective has a saddle at a distance of 0.06, which can hold a run for 500 steps.
+        options = {"tau": 0.1, "em_data": data, "kind": "dcov", "optimizer": adam}
+        return modified_em(key, target, data[:20], **options)
 
     adam = optax.adam(0.02)
     runs = jax.vmap(train)(jax.random.split(KEY, 2))
