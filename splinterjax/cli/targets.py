@@ -11,6 +11,7 @@ import numpy as np
 from splinterjax.cli.costs import Size, fits
 from splinterjax.cli.progress import progress
 from splinterjax.cli.run_folder import RunFolder, mixture_of, moments_of
+from splinterjax.cli.tables.table import counted
 from splinterjax.core.integers import ceil_div
 from splinterjax.stats.em import fit_mixture
 from splinterjax.stats.mixture import Mixture
@@ -72,7 +73,7 @@ class Fitter:
         kept = self.folder.kept("fit", call)
         leg = self.size(count, rows.shape[1]).em_steps(len(rows))
         done = int(kept["steps"]) if kept else 0
-        with progress(f"Fitting {count} components, step", _EM_STEPS, done) as report:
+        with progress(f"Fitting {counted(count, 'component')}, step", _EM_STEPS, done) as report:
             while done < _EM_STEPS:
                 start = mixture_of(kept) if kept else init
                 steps, weights = min(leg, _EM_STEPS - done), used.astype(np.float32)

@@ -92,8 +92,8 @@ class Comparison:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         title = (
-            "Time to total variation {tau:g} with the {objective} objective, for targets of "
-            "{components} components in {dim} dimensions.\n"
+            "Time to total variation {tau:g} with the {objective} objective. "
+            "Components: {components}. Dimensions: {dim}.\n"
             "Medians and ranges over seeds, without compilation, on {cores} cores of {cpu}."
         )
         return "\n".join([title.format_map(self.options | self.environment), "", *lines])

@@ -9,11 +9,10 @@ from jaxtyping import Bool, Int, UInt32
 
 from splinterjax.kernels.once import evaluated_once
 from splinterjax.kernels.ring import map_polynomials, map_products, times_ternary, to_spectrum
-from splinterjax.kernels.wide import wide
 from splinterjax.keys import bind_key
 from splinterjax.keys.secret import KEY_WORDS
 from splinterjax.schemes.lattice import ring
-from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters, Layout, receipt_for
+from splinterjax.schemes.lattice.messages import LatticeReply, receipt_for
 from splinterjax.schemes.lattice.packing import Packing
 
 
@@ -47,36 +46,16 @@ def ciphertexts(
 
 
 def phases(secrets: Int[Array, "groups n"], reply: LatticeReply, *, packing: Packing) -> Array:
-    """b′ − a′·s as int32: each product over 2^16, plus noise. It runs inside `wide`."""
+    """b′ − a′·s as int32: each product over 2^16, plus noise. It runs inside `wide`.
+
+    Round that noise away, or drown it, before anyone else can see the result.
+    """
 
     def products(times: Callable[[Array], Array], masks: Array) -> Array:
         return times(to_spectrum(lax.bitcast_convert_type(masks, jnp.int32))).astype(jnp.uint32)
 
     masked = map_products(products, secrets, packing.width, packing.stride, reply.masks)
     return lax.bitcast_convert_type(reply.bodies - packing.by_query(masked), jnp.int32)
-
-
-def _encrypt(
-    key: Array, integers: Array, *also: Array, label: str, packing: Packing, shift: int
-) -> tuple[Array, Array, Array]:
-    return ciphertexts(key, label, packing, integers.astype(jnp.int64) << shift, *also)
-
-
-def encrypt(
-    key: Array, layout: Layout, integers: Int[Array, "queries dim"], *also: Array, shift: int = 0
-) -> tuple[LatticeSplinters, Int[Array, "groups n"]]:
-    """Splinters of `integers` times 2^shift, and their secrets."""
-    packing = layout.packing(len(integers))
-    seeds, bodies, secrets = wide(
-        _encrypt, key, integers, *also, label=str(layout), packing=packing, shift=shift
-    )
-    shape = layout.count, layout.dim, packing.queries
-    return LatticeSplinters(seeds[0], bodies, layout.operation, *shape), secrets
-
-
-def decrypt(layout: Layout, secrets: Int[Array, "groups n"], reply: LatticeReply) -> Array:
-    """The `phases` of a reply. Round their noise away before anyone else can see them."""
-    return wide(phases, secrets, reply, packing=layout.packing(len(reply.bodies)))
 
 
 def is_stray(seed: UInt32[Array, " 8"], reply: LatticeReply) -> Bool[Array, ""]:
