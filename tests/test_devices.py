@@ -65,6 +65,8 @@ def check_em(place, rows):
     weights = np.float32(np.arange(len(rows)) % 2)
     compiled = jax.jit(fit).lower(place(rows), place(weights)).compile()
     assert not any(f"[{len(rows)},3]" in moved for moved in collectives(compiled))
+    # A window as long as the rows is a cumulative sum that XLA takes in quadratic time.
+    assert f"window={{size={len(rows)}" not in compiled.as_text()
     assert compiled.memory_analysis().argument_size_in_bytes < rows.nbytes / 2
     sharded, alone = compiled(place(rows), place(weights)), fit(rows, weights)
     assert len(sharded.mixture.log_prob(place(rows)).addressable_data(0)) == len(rows) // DEVICES

@@ -44,8 +44,13 @@ def _whole(array: jax.Array) -> jax.NamedSharding | None:
 
 
 def replicated(array: jax.Array) -> jax.Array:
-    """All of `array` on every device."""
-    return jax.sharding.reshard(array, whole) if (whole := _whole(array)) else array
+    """All of `array` on every device. Left split, its cumulative sum would take quadratic time."""
+    if whole := _whole(array):
+        return jax.sharding.reshard(array, whole)
+    if (mesh := jax.typeof(array).sharding.mesh).auto_axes:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.lax.with_sharding_constraint(array, PartitionSpec())
+    return array
 
 
 def take_rows(array: jax.Array, indices: Any) -> jax.Array:

@@ -20,7 +20,7 @@ MANY, DIM = 1024, 2
 def everything(keys, secret, target, rows):
     """Each use of a Mosaic kernel, at sizes that reach it."""
     decoys = jax.vmap(partial(sj.fit_decoy, target=target))(keys).mixture
-    divergences = sj.kl_lower, sj.kl_upper, sj.kl_surrogate, sj.kl_symmetric
+    divergences = sj.kl_lower, sj.kl_upper, sj.kl_surrogate, jax.grad(sj.kl_symmetric, 1)
     values = [jax.vmap(each, (None, 0))(target, decoys) for each in divergences]
     fit = sj.fit_mixture(keys[0], rows, 2)
     densities = sj.logdet(decoys.covariances), target.log_prob(rows)
