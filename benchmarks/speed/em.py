@@ -46,11 +46,15 @@ def compare(dim, count, components, covariance):
 
     def ours():
         options = {"init": start, "max_steps": STEPS, "tol": 0, "covariance": covariance}
-        return sj.fit_mixture(key, data, components, **options).log_likelihood
+        return sj.fit_mixture(key, data, components, **options)
+
+    def agree(fit, fitted):
+        # The peers report the score before their last step, so their fits are scored again.
+        np.testing.assert_allclose(fit.log_likelihood, fitted.score(np.asarray(data)), atol=0.02)
 
     peers = {
-        "gmmx": lambda: fitter.fit(data, model).log_likelihood,
-        "scikit-learn": lambda: scikit.fit(np.asarray(data)).lower_bound_,
+        "gmmx": lambda: fitter.fit(data, model).gmm,
+        "scikit-learn": lambda: scikit.fit(np.asarray(data)),
     }
     if dim > 64 and covariance == "full":
         del peers["gmmx"]  # it takes minutes here
@@ -59,7 +63,7 @@ def compare(dim, count, components, covariance):
             f"{STEPS} EM steps, {count:,} rows, {components} {covariance} components, p = {dim}",
             ours,
             peers,
-            agree=lambda a, b: np.testing.assert_allclose(a, b, atol=0.02),
+            agree=agree,
         )
 
 

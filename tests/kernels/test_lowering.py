@@ -17,14 +17,32 @@ from splinterjax.schemes.lattice.server import answer
 MANY, DIM = 1024, 2
 
 
-def everything(keys, secret, target, rows):
-    """Each use of a Mosaic kernel, at sizes that reach it."""
-    decoys = jax.vmap(partial(sj.fit_decoy, target=target))(keys).mixture
-    divergences = sj.kl_lower, sj.kl_upper, sj.kl_surrogate, jax.grad(sj.kl_symmetric, 1)
-    values = [jax.vmap(each, (None, 0))(target, decoys) for each in divergences]
-    fit = sj.fit_mixture(keys[0], rows, 2)
-    densities = sj.logdet(decoys.covariances), target.log_prob(rows)
-    return values, fit, densities, jax.random.bits(secret, (99,))
+def many(function):
+    """`function` of the target and each of a batch of mixtures."""
+
+    def call(keys, secret, target, rows):
+        batch = jax.vmap(partial(sj.random_mixture, dim=DIM, components=4))(keys)
+        return jax.vmap(function, (None, 0))(target, batch)
+
+    return call
+
+
+# Each use of a Mosaic kernel, at sizes that reach it.
+USES = {
+    "fit_decoy": lambda keys, _, f, rows: jax.vmap(sj.fit_decoy, (0, None))(keys, f).mixture,
+    "kl_lower": many(sj.kl_lower),
+    "kl_upper": many(sj.kl_upper),
+    "kl_surrogate": many(sj.kl_surrogate),
+    "kl_symmetric's gradient": many(jax.grad(sj.kl_symmetric, 1)),
+    "logdet": many(lambda _, g: sj.logdet(g.covariances)),
+    "fit_mixture": lambda keys, _, f, rows: sj.fit_mixture(keys[0], rows, 2),
+    "log_prob": lambda keys, _, f, rows: f.log_prob(rows),
+    "secret bits": lambda keys, secret, *_: jax.random.bits(secret, (99,)),
+}
+
+
+def everything(*given):
+    return [use(*given) for use in USES.values()]
 
 
 def arguments(dtype):
@@ -55,9 +73,9 @@ def test_an_unknown_device_gets_no_mosaic_kernel(traced, platform):
     assert "lapack" not in text
 
 
-def test_a_recent_gpu_gets_mosaic_kernels(hopper):
-    text = for_cuda(jax.jit(lambda *given: everything(*given)).trace(*arguments("float32")))
-    assert text.count("@mosaic_gpu") >= 20
+@pytest.mark.parametrize("use", USES)
+def test_a_recent_gpu_gets_mosaic_kernels(use, hopper):
+    assert "@mosaic_gpu" in for_cuda(jax.jit(USES[use]).trace(*arguments("float32")))
 
 
 def test_float64_and_second_derivatives_lower_for_a_recent_gpu(hopper, x64):
