@@ -59,23 +59,29 @@ class Whitened(NamedTuple):
         return logs if self.logits is None else logs + self.logits
 
 
-def _whitened_squares(whiteners: Array, offsets: Float[Array, "k p n"]) -> Float[Array, "k n"]:
+def _whitened_squares(whiteners: Array, offsets: Array, spelt_dim: int) -> Float[Array, "k n"]:
     """‖W·d‖². In few dimensions it is spelt out, so that the offsets never reach memory."""
     dim = whiteners.shape[-1]
     if whiteners.ndim == 2:
         if dim > _LANE_DIM:
             return jnp.sum((whiteners[:, :, None] * offsets) ** 2, axis=1)
         return materialise(total((whiteners[:, j, None] * offsets[:, j]) ** 2 for j in range(dim)))
-    # A CPU's product beats even a tiny spelt-out sum, once there are enough points.
-    if dim > (_LANE_DIM if on_gpu() else 1 if offsets.shape[2] >= 256 else TINY_DIM):
+    if dim > (_LANE_DIM if on_gpu() else spelt_dim if offsets.shape[2] >= 256 else TINY_DIM):
         return jnp.sum(matmul(whiteners, offsets) ** 2, axis=1)
     entries = [whiteners[:, i, j, None] for i in range(dim) for j in range(i + 1)]
     return materialise(whitened_square(entries, list(offsets.swapaxes(0, 1))))
 
 
-def component_log_probs(mixture: Whitened, offsets: Float[Array, "k p n"]) -> Float[Array, "k n"]:
-    """Each component's log density, from the points' offsets from its mean."""
-    return mixture.log_scales[:, None] - _whitened_squares(mixture.whiteners, offsets) / 2
+def component_log_probs(
+    mixture: Whitened, offsets: Float[Array, "k p n"], spelt_dim: int = 1
+) -> Float[Array, "k n"]:
+    """Each component's log density, from the points' offsets from its mean.
+
+    For many points a CPU takes a matrix product above `spelt_dim` dimensions. That is the faster
+    way, unless the offsets are stored anyway and no gradient is taken.
+    """
+    squares = _whitened_squares(mixture.whiteners, offsets, spelt_dim)
+    return mixture.log_scales[:, None] - squares / 2
 
 
 def _log_terms(

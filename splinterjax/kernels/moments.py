@@ -38,7 +38,7 @@ from splinterjax.kernels.tiles import (
 
 Rows = tuple[Array, Array | None]  # with their weights, if they have any
 
-_MIN_BAND_DIM, _LONG_TILE_ROWS = 48, 4096
+_MIN_BAND_DIM, _LONG_TILE_ROWS = 80, 4096
 _MAX_SPARSE_FRACTION = 0.5
 
 
@@ -71,7 +71,7 @@ def weighted_sums(
         second = jnp.sum(weighted * offsets, axis=2)[:, None]
     else:
         second = einsum("kin,kjn->kij", weighted, offsets)
-    first = einsum("kin,kn->ki", offsets, shares)[:, None]
+    first = weighted.sum(axis=2)[:, None]
     return shares.sum(axis=1), jnp.concatenate([second, first], axis=1)
 
 
@@ -87,11 +87,15 @@ def _shares(mixture: Whitened, log_probs: Array, weights: Array) -> tuple[Array,
 
 
 def plain_moments(
-    mixture: Whitened, columns: Float[Array, "dim n"], weights: Float[Array, " n"]
+    mixture: Whitened,
+    columns: Float[Array, "dim n"],
+    weights: Float[Array, " n"],
+    spelt_dim: int = 1,
 ) -> Moments:
     """The sums over the columns, each counted with its weight."""
     offsets = columns[None] - mixture.means[:, :, None]
-    shares, log_likelihood = _shares(mixture, component_log_probs(mixture, offsets), weights)
+    log_probs = component_log_probs(mixture, offsets, spelt_dim)
+    shares, log_likelihood = _shares(mixture, log_probs, weights)
     sums = weighted_sums(offsets, shares, mixture.is_diagonal)
     return Moments(*sums, log_likelihood, weights.sum())
 
@@ -136,7 +140,7 @@ def _in_lanes(mixture: Whitened, columns: Array, weights: Array) -> Moments:
 def _tile_moments(mixture: Whitened, columns: Array, weights: Array) -> Moments:
     args, rows = (mixture, columns, weights), columns.shape[-1]
     in_lanes = suits_lanes(mixture, rows, batch_length(args))
-    form = _in_lanes if in_lanes else partial(each_item, plain_moments)
+    form = _in_lanes if in_lanes else partial(each_item, partial(plain_moments, spelt_dim=16))
     return batch_in_tiles(form, args, rows * row_bytes(mixture, in_lanes))
 
 
