@@ -4,6 +4,7 @@ The table has a polynomial in X^stride for each block of records and each chunk 
 The reference sums the exact products over the chunks, and keeps the top 32 of each 48 bits.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -25,7 +26,9 @@ from splinterjax.kernels.ring import (
 )
 from splinterjax.kernels.shards import on_shards
 from splinterjax.kernels.sums import sums
-from splinterjax.kernels.tiles import SHARED_CACHE, in_tiles, materialise, take_tile, tile_length
+from splinterjax.kernels.tiles import SHARED_CACHE, materialise
+
+_GROUP_POLYNOMIALS = 256
 
 # A complex128 array as the upper and lower words of its real and imaginary parts.
 Planes = tuple[Array, ...]
@@ -54,15 +57,21 @@ def _each_shard(function: Callable[..., Any], shards: int, items: Any, shared: A
 def transform_table(
     blocks: Int[Array, "blocks block dim"], polynomials: Callable[[Array], Array], shards: int
 ) -> Planes:
-    """The spectra of `polynomials(blocks)`, of shape (shards, frequencies, blocks, chunks)."""
+    """The spectra of `polynomials(blocks)`: (shards, groups, frequencies, blocks, chunks).
+
+    A group's few blocks are written in one piece, and share each read of the ciphertexts.
+    """
+    chunks = jax.eval_shape(polynomials, blocks).shape[1]
+    together = math.gcd(len(blocks) // shards, 1 << (_GROUP_POLYNOMIALS // chunks).bit_length())
+
+    def of_groups(groups: Array) -> Planes:
+        spectra = to_spectrum(polynomials(groups.reshape(-1, *groups.shape[2:])))
+        spectra = spectra.reshape(len(groups), together, chunks, -1)
+        return _split(materialise(spectra.transpose(0, 3, 1, 2)))
 
     def of_shard(blocks: Array) -> Planes:
-        def tile(start: Array, length: int) -> Planes:
-            spectra = to_spectrum(polynomials(take_tile(blocks, start, length)))
-            return _split(spectra.transpose(2, 0, 1))
-
-        longest = tile_length(len(blocks), 8 * blocks[0].size, multiple=1, fit=SHARED_CACHE)
-        return in_tiles(tile, len(blocks), longest, axis=1)
+        groups = blocks.reshape(-1, together, *blocks.shape[1:])
+        return map_rows(of_groups, groups, row_bytes=8 * groups[0].size, fit=SHARED_CACHE)
 
     def of_device(parts: Array, _: Any) -> Planes:
         return jax.tree.map(lambda *planes: jnp.stack(planes), *map(of_shard, parts))
@@ -101,10 +110,10 @@ def transform_ciphertexts(
 def _multiply_stored(table: Planes, ciphertexts: Array, width: int) -> Products:
     """A few queries: the time goes to reading the table, which one loop does once."""
     re, im, terms = _join(*table[:2]), _join(*table[2:]), []
-    for other_re, other_im in ciphertexts[:, :, None, :, None]:
+    for other_re, other_im in ciphertexts[:, :, None, None, :, None]:
         terms += [re * other_re - im * other_im, re * other_im + im * other_re]
-    half = re.shape[1]
-    parts = [part.swapaxes(1, 2).reshape(-1, half) for part in sums(terms, (3,))]
+    half = re.shape[2]
+    parts = [part.swapaxes(2, 3).reshape(-1, half) for part in sums(terms, (4,))]
 
     def coefficients(*parts: Array) -> Products:
         mask, *bodies = map(lax.complex, parts[::2], parts[1::2])

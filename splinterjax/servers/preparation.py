@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from splinterjax.core.checks import is_concrete, raise_if
 from splinterjax.kernels.meshes import spread_rows
 from splinterjax.kernels.padding import as_result, on_host, padded_size, resize_rows
+from splinterjax.kernels.threads import side_by_side
 from splinterjax.kernels.wide import (
     float64_bits,
     from_bits,
@@ -57,11 +58,14 @@ def _encode(encoding: Encoding, given: tuple[Array, Array | None], used: Array) 
 def _encode_in_parts(
     encoding: Encoding, records: Any, bias: Any, sizes: dict[int, int], mesh: Mesh | None
 ) -> Encoded:
-    given, count, results = (records, None if bias is None else bias[:, None]), len(records), []
+    given, count = (records, None if bias is None else bias[:, None]), len(records)
     given = jax.tree.map(lambda x: x if is_concrete(x) else jax.lax.stop_gradient(x), given)
-    for first, room in sizes.items():
+
+    def encode(encoding: Encoding, given: Any, first: int, room: int) -> Any:
         part = spread_rows(mesh, given, room) if mesh else resize_rows([given], room, first)
-        results.append(_encode(encoding, jax.tree.map(keep_digits, part), np.int32(count - first)))
+        return _encode(encoding, jax.tree.map(keep_digits, part), np.int32(count - first))
+
+    results = side_by_side(encode, [(encoding, given, *size) for size in sizes.items()])
     published = [each[1:] for each in results]
     # Clients have no part in a mesh.
     exponents, offsets = resize_rows(jax.device_get(published) if mesh else published, count)

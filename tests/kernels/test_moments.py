@@ -13,7 +13,7 @@ _both = jax.jit(lambda *given: (row_moments(*given), row_likelihood(*given)))
 # Overlapping components; separate ones, whose shares are sparse; and one so far that it cancels.
 @pytest.mark.parametrize(("spread", "far"), [(0, 0), (1, 0), (1, 1e5)])
 def test_wide_rows_give_the_sums_of_float64(rng, spread, far):
-    weights, means, covariances = moments(rng, 3, 70, spread)
+    weights, means, covariances = moments(rng, 3, 90, spread)
     means[0] += far
     f = reference.Moments(
         weights, np.float32(means), covariances if spread else covariances[[0] * 3]

@@ -69,8 +69,9 @@ def receipt_for(
 ) -> Array:
     """What the part of a reply that starts at record `first` adds to the receipt."""
     of_labels = checksum(labels[None], 0, first)[0]
-    of_words = checksum(masks, first // block, _MASK_COLUMN)[0] + checksum(bodies, 0, first)[0]
-    return jnp.stack([of_words + of_labels, of_labels])
+    plain, squares = checksum(masks, first // block, _MASK_COLUMN) + checksum(bodies, 0, first)
+    # x + 2x² is one-to-one on words, so a changed word still shows. One sum alone would be slower.
+    return jnp.stack([plain + 2 * squares + of_labels, of_labels])
 
 
 class Traffic(NamedTuple):

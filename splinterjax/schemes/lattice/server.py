@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,10 @@ from jax import Array
 from jaxtyping import UInt32
 
 from splinterjax.core.checks import is_concrete
-from splinterjax.kernels.padding import as_result, resize
+from splinterjax.kernels.padding import as_result, on_host, resize
 from splinterjax.kernels.ring import drop_bits, from_spectrum, map_products, to_spectrum
 from splinterjax.kernels.ring_table import Products, multiply, transform_ciphertexts
+from splinterjax.kernels.threads import side_by_side
 from splinterjax.kernels.wide import from_bits, wide_program, wide_steps
 from splinterjax.keys import bind_key, require_secret_key
 from splinterjax.schemes.lattice import ring
@@ -31,6 +32,7 @@ class _Request(NamedTuple):
     sizes: Array
     seed: UInt32[Array, " 8"]
     noise_seed: UInt32[Array, " 8"] | None
+    name: UInt32[Array, ""]  # a word of the splinters' seed, which the receipt returns
 
 
 @wide_program
@@ -43,7 +45,7 @@ def _receive(
     label: str,
     packing: Packing,
     is_stored: bool,
-) -> tuple[_Request, Array]:
+) -> _Request:
     seed, bodies, sizes = sent
     label = f"{label} {packing.dim} {packing.width} {packing.stride}"
     own_seed = jax.random.key_data(bind_key(key, f"answer {label}", *sent, digest))
@@ -55,7 +57,7 @@ def _receive(
         words[:, :-1], ring.unpack, packing.width, packing.stride, is_stored
     )
     noise_seed = None if noise_key is None else jax.random.key_data(noise_key)
-    return _Request(operands, words[:, -1], sizes, own_seed, noise_seed), seed[:2].at[1].set(0)
+    return _Request(operands, words[:, -1], sizes, own_seed, noise_seed, seed[0])
 
 
 def _fresh_zeros(packing: Packing, request: _Request, numbers: Array) -> Products:
@@ -94,7 +96,6 @@ def _answer_segment(
     segment: Segment,
     request: _Request,
     first: Array,
-    receipt: Array,
     *,
     packing: Packing,
     fraction: int,
@@ -116,7 +117,8 @@ def _answer_segment(
     is_asked = jnp.arange(packing.queries, dtype=jnp.int32) < queries
     bodies = jnp.where(is_asked[:, None] & (labels != 0)[None], jnp.maximum(bodies, 1), 0)
     masks = jnp.where((numbers * packing.block < count)[:, None], masks, 0)
-    return masks, bodies, receipt + receipt_for(masks, bodies, labels, first, packing.block)
+    receipt = receipt_for(masks, bodies, labels, first, packing.block)
+    return masks, bodies, receipt + jnp.stack([request.name * (first == 0), jnp.uint32(0)])
 
 
 @wide_steps
@@ -130,7 +132,7 @@ def _answer(
     sizes = np.array([count if asked else 0, asked], np.int32)
     sent = seed, resize([bodies], (packing.groups, *bodies.shape[1:])), sizes
     origin = None if table.segments[0].rows.deviations is None else table.origin
-    request, receipt = _receive(
+    request = _receive(
         key,
         sent,
         table.digest,
@@ -139,16 +141,18 @@ def _answer(
         packing=packing,
         is_stored=is_stored,
     )
-    parts, first = [], 0
-    for segment in table.segments:
-        if first < count:
-            own = dataclasses.replace(packing, count=len(segment.rows.labels))
-            *part, receipt = _answer_segment(
-                segment, request, np.int32(first), receipt, packing=own, fraction=table.fraction
-            )
-            parts.append(part)
-            first += own.count
-    like, (masks, scores) = layout.reply_like(asked), zip(*parts, strict=True)
+
+    def of_segment(segment: Segment, request: _Request, first: int) -> Any:
+        own = dataclasses.replace(packing, count=len(segment.rows.labels))
+        return _answer_segment(
+            segment, request, np.int32(first), packing=own, fraction=table.fraction
+        )
+
+    starts = range(0, count, len(table.segments[0].rows.labels))
+    calls = [(table.segments[number], request, first) for number, first in enumerate(starts)]
+    masks, scores, receipts = zip(*side_by_side(of_segment, calls), strict=True)
+    receipt = receipts[0] if len(calls) == 1 else as_result(sum(map(on_host, receipts)))
+    like = layout.reply_like(asked)
     masks, scores = resize(masks, like.masks.shape), resize(scores, like.bodies.shape, axis=1)
     return LatticeReply(as_result(masks), as_result(scores), receipt)
 

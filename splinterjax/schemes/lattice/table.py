@@ -19,6 +19,7 @@ from splinterjax.core.pytrees import pytree, static
 from splinterjax.kernels.padding import as_result, on_host, resize_rows
 from splinterjax.kernels.ring_table import Planes, transform_table
 from splinterjax.kernels.sums import checksum
+from splinterjax.kernels.threads import side_by_side
 from splinterjax.kernels.wide import wide_program
 from splinterjax.schemes.lattice.messages import Layout
 from splinterjax.schemes.lattice.packing import Packing, padded_count
@@ -122,11 +123,12 @@ def _table(segments: Sequence[Segment], layout: Layout, fraction: int, origin: A
 
 def table_of(layout: Layout, parts: Sequence[Rows], fraction: int = 0, shards: int = 1) -> Table:
     """A table of the rows in `parts`, of which the last may end with padding."""
-    segments = [
-        _segment(resize_rows(parts, room, first), first, layout, fraction, shards)
-        for first, room in segment_sizes(layout, shards).items()
-    ]
-    return _table(segments, layout, fraction)
+
+    def segment(parts: Sequence[Rows], first: int, room: int) -> Segment:
+        return _segment(resize_rows(parts, room, first), first, layout, fraction, shards)
+
+    sizes = segment_sizes(layout, shards).items()
+    return _table(side_by_side(segment, [(parts, *size) for size in sizes]), layout, fraction)
 
 
 def make_table(operation: str, rows: Int[Any, "count dim"]) -> Table:
