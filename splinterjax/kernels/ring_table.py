@@ -139,7 +139,7 @@ def _multiply_afresh(
         return _top_words(parts).swapaxes(1, 2).reshape(len(blocks), -1), _top_words(scores)
 
     block_bytes = 16 * max(half * chunks, len(bodies) * bodies.shape[2], half * masks.shape[2])
-    return map_rows(tile, blocks, row_bytes=block_bytes, fit=max(4 * SHARED_CACHE, 4 * block_bytes))
+    return map_rows(tile, blocks, row_bytes=block_bytes, fit=max(2 * SHARED_CACHE, 4 * block_bytes))
 
 
 def multiply(

@@ -148,8 +148,8 @@ def test_masks_are_uniform_to_the_lowest_bit(key, database, monkeypatch):
     receive = server._receive
 
     def without_zeros(*arguments, **options):
-        request, receipt = receive(*arguments, **options)
-        return request._replace(zeros=request.zeros * 0), receipt
+        request = receive(*arguments, **options)
+        return request._replace(zeros=request.zeros * 0)
 
     monkeypatch.setattr(server, "_receive", without_zeros)
     bare = np.asarray(sj.respond(key, database, splinters).masks)
