@@ -26,6 +26,9 @@ from splinterjax.kernels.devices import Device, device
 from splinterjax.kernels.dispatch import each_item
 
 SIDE_BY_SIDE = 4  # more would not fit a small card's memory
+# References, and with --small the peers too, call LAPACK on the CPU from several threads.
+divergences.allow_batched_lapack(max(SIDE_BY_SIDE, os.cpu_count()))
+divergences.limit_blas()
 KEY = jax.random.key(0)
 
 
@@ -54,6 +57,7 @@ def logdet(count, dim):
 
 
 def em(rows, dim, components=8, covariance="full"):
+    rows = max(rows, 3 * dim * 8)  # or the peer's covariances are singular
     data = sj.random_mixture(KEY, dim, 8).sample(KEY, rows)
     fit = partial(sj.fit_mixture, KEY, data, components, covariance=covariance, tol=0)
     start = fit(max_steps=1).mixture
@@ -162,14 +166,20 @@ def main():
         print(f"{len(list(threads.map(check, cases)))} kernels agree with their references.\n")
     for line in (HEADER, ["---"] * len(HEADER), *map(cells, rows)):
         print_cells(line)
-    jobs = iter(JOBS)
+    jobs, failures = iter(JOBS), []
     while group := list(itertools.islice(jobs, SIDE_BY_SIDE)):
         with ThreadPoolExecutor(SIDE_BY_SIDE) as threads:
             ready = list(threads.map(partial(warmed, shrink=64 if is_small else 1), group))
         for work, ours, peers, agree in ready:
-            row = race(work, ours, peers, agree=agree, seconds=0.5)
-            row.first_call = None
-            print_cells(cells(row))
+            try:
+                row = race(work, ours, peers, agree=agree, seconds=0.5)
+            except AssertionError as error:
+                failures.append(f"{work}: the answers differ.{error}")
+            else:
+                row.first_call = None
+                print_cells(cells(row))
+    if failures:
+        raise SystemExit("\n".join(failures))
 
 
 if __name__ == "__main__":

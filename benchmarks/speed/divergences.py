@@ -66,10 +66,14 @@ def pairs(dim, count):
     return [jax.vmap(partial(sj.random_mixture, dim=dim, components=COMPONENTS))(k) for k in keys]
 
 
-def rows(options):
-    # With few threads, the peer's batched LAPACK calls deadlock jax 0.10.
+def allow_batched_lapack(programs=1):
+    """With few threads it deadlocks jax 0.10. Call this before JAX first computes."""
     if jax.__version_info__ < (0, 11):
-        os.environ.setdefault("PJRT_NPROC", str(max(16, os.cpu_count())))
+        os.environ.setdefault("PJRT_NPROC", str(max(16 * programs, os.cpu_count())))
+
+
+def rows(options):
+    allow_batched_lapack()
     limit_blas()
     for dim, count in SIZES[:2] if options.quick else SIZES:
         f, g = pairs(dim, count)

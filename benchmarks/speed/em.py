@@ -5,6 +5,7 @@ import warnings
 import gmmx
 import jax
 import numpy as np
+import threadpoolctl
 from sklearn.mixture import GaussianMixture
 
 import splinterjax as sj
@@ -19,6 +20,7 @@ SIZES = [
     (384, 20_000, 64, "diag"),
 ]
 STEPS = 10
+THREADS = threadpoolctl.ThreadpoolController()
 
 
 def compare(dim, count, components, covariance):
@@ -52,12 +54,12 @@ def compare(dim, count, components, covariance):
         # The peers report the score before their last step, so their fits are scored again.
         np.testing.assert_allclose(fit.log_likelihood, fitted.score(np.asarray(data)), atol=0.02)
 
-    peers = {
-        "gmmx": lambda: fitter.fit(data, model).gmm,
-        "scikit-learn": lambda: scikit.fit(np.asarray(data)),
-    }
-    if dim > 64 and covariance == "full":
-        del peers["gmmx"]  # it takes minutes here
+    def by_gmmx():
+        # Threads within each of its LAPACK calls would fight XLA's.
+        with THREADS.limit(limits=1, user_api="blas"):
+            return jax.block_until_ready(fitter.fit(data, model).gmm)
+
+    peers = {"gmmx": by_gmmx, "scikit-learn": lambda: scikit.fit(np.asarray(data))}
     with warnings.catch_warnings(action="ignore"):
         return race(
             f"{STEPS} EM steps, {count:,} rows, {components} {covariance} components, p = {dim}",

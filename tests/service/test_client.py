@@ -8,6 +8,7 @@ import pytest
 import splinterjax as sj
 from splinterjax.schemes.matrix import MatrixSplinters
 from splinterjax.schemes.vectors import VectorSplinters
+from splinterjax.service.client import RemoteServer
 
 RECORDS = np.random.default_rng(1).normal(size=(50, 6)).astype(np.float32) + 3
 QUERIES = np.random.default_rng(2).normal(size=(11, 6)).astype(np.float32) + 3
@@ -98,10 +99,19 @@ def test_a_layer_under_jit_grad_and_checkpoint_pays_once_each_way(remote, key):
     assert remote.remaining() == 1000 - 2
 
 
-def test_vmap_sends_a_request_for_each_element(remote, key):
-    scores = jax.jit(jax.vmap(lambda query: sj.inner_products(key, query, remote)))(QUERIES[:3])
-    np.testing.assert_allclose(scores, DISTANCES[:3], atol=1e-3)
-    assert remote.remaining() == 1000 - 3
+def test_vmap_sends_one_batch_in_slices_that_the_server_takes(remote, key, monkeypatch):
+    ask, sent = RemoteServer._ask, []
+
+    def counted(server, splinters, expected):
+        sent.append(splinters.slots)
+        return ask(server, splinters, expected)
+
+    monkeypatch.setattr(RemoteServer, "_ask", counted)
+    queries, distances = (np.tile(part, (3, 1)) for part in (QUERIES, DISTANCES))
+    scores = jax.jit(jax.vmap(lambda query: sj.inner_products(key, query, remote)))(queries)
+    np.testing.assert_allclose(scores, distances, atol=1e-3)
+    assert len(sent) == 2
+    assert remote.remaining() == 1000 - sum(sent) == 1000 - 33
 
 
 def test_a_traced_request_is_sent_only_when_it_runs(remote, key):
