@@ -13,6 +13,7 @@ from splinterjax.cli.tables.numbers import find_decimal, is_numeric, is_vector, 
 from splinterjax.cli.tables.table import Choices, Table, assign_roles, counted, folded
 
 _BLOCK_CELLS = 2**13
+_BLOCK_ROWS = 128  # many more would wake the garbage collector, which doubles the time
 _TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt", "totale", "totaal"}
 
 
@@ -115,7 +116,7 @@ def read_rows(
     top = layout.header_line or sample[layout.start][0]
     rows = itertools.dropwhile(lambda row: row[0] < top + bool(layout.header_line), open_rows())
     blocks, empty_rows = [], 0
-    length = 1 + _BLOCK_CELLS // max(width, len(numbers.names))
+    length = min(1 + _BLOCK_CELLS // max(width, len(numbers.names)), _BLOCK_ROWS)
     while block := list(itertools.islice(rows, length)):
         # Most rows have the right width and start with a filled cell, which is quick to see.
         if not all(len(cells) == width and cells[0].strip() for _, cells in block):
