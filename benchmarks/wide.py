@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from sklearn.base import clone
 from sklearn.mixture import GaussianMixture
 
 import splinterjax as sj
@@ -47,11 +48,18 @@ def statistics(f, g, x):
     yield Case("random_mixture", make, [key])
     factorise = partial(np.linalg.cholesky, pair[0].covariances)
     yield Case("from_moments*", sj.Mixture.from_moments, jax.tree.leaves(f), factorise)
-    yield Case("sample", partial(sj.Mixture.sample, n=len(x)), [f, key], draws)
+    yield Case("sample", partial(sj.Mixture.sample, shape=len(x)), [f, key], draws)
     yield Case("log_prob", sj.Mixture.log_prob, [f, x], partial(reference.log_prob, pair[0], rows))
     fit = partial(sj.fit_mixture, components=f.components, max_steps=5, tol=0)
     model = GaussianMixture(f.components, max_iter=5, tol=0, reg_covar=1e-2, random_state=0)
     yield Case("fit_mixture", fit, [key, x], partial(model.fit, rows))
+    fit = partial(fit, covariance="diag")
+    diagonal = clone(model).set_params(covariance_type="diag")
+    yield Case("fit_mixture, diagonal", fit, [key, x], partial(diagonal.fit, rows))
+    fit = partial(sj.fit_private_mixture, components=min(f.components, 32), bounds=(-6, 6))
+    yield Case("fit_private_mixture", fit, [sj.secret_key(), x])
+    peer = partial(reference.responsibilities, pair[0], rows)
+    yield Case("responsibilities", sj.Mixture.responsibilities, [f, x], peer)
     peer = partial(np.linalg.slogdet, pair[0].covariances)
     yield Case("logdet", sj.logdet, [f.covariances], peer)
     for name in DIVERGENCES:
@@ -85,6 +93,8 @@ def queries(f, g, x):
     arguments = [key, x[0], public, sj.Statistical(f)]
     yield Case("inner_products, statistical*", sj.inner_products, arguments, clear)
     yield Case("nearest*", sj.nearest, [key, x[0], database], lambda: np.argpartition(clear(), -10))
+    yield Case("Database.add", sj.Database.add, [database, rows[:10]], can_jit=False)
+    yield Case("Database.remove", sj.Database.remove, [database, [0]], can_jit=False)
 
     items = [row.tobytes() for row in rows]
     yield Case("ItemTable", sj.ItemTable.from_items, [items], can_jit=False)

@@ -229,6 +229,11 @@ def test_a_workbook(tmp_path):
     pd.DataFrame({"a": [1, "#DIV/0!", 2]}).to_excel(tmp_path / "t.xlsx", index=False)
     with pytest.raises(ValueError, match="line 3 holds '#DIV/0!'"):
         read_table(tmp_path / "t.xlsx")
+    with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
+        pd.DataFrame({"About": ["Read me"]}).to_excel(book, sheet_name="Notes", index=False)
+        FRAME.to_excel(book, sheet_name="Data")
+    with pytest.raises(ValueError, match="sheet Notes of 2; only the first"):
+        read_table(tmp_path / "t.xlsx")
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "csv"])

@@ -33,4 +33,8 @@ def read_workbook(path: Path, choices: Choices) -> Table:
     # A workbook of one column has no other way to write an empty row.
     rows = [[] if row == [""] else [_text(cell) for cell in row] for row in cells]
     notes = [f"sheet {listed([sheet.name])}" + (f" of {len(names)}" if len(names) > 1 else "")]
-    return read_rows(lambda: enumerate(rows, 1), choices, "", notes)
+    try:
+        return read_rows(lambda: enumerate(rows, 1), choices, "", notes)
+    except ValueError as error:
+        where = f" This is {notes[0]}; only the first is read." if len(names) > 1 else ""
+        raise ValueError(f"{error}{where}") from None
