@@ -29,15 +29,16 @@ class LatticeOracle(Oracle):
         self.price = Database.from_records(self.records * self.step, noise=noise).info.passes
 
     def _replies(self, queries: np.ndarray, repeats: int) -> np.ndarray:
-        # The mean of many replies is one reply with less noise.
-        noise = self.noise / math.sqrt(repeats)
-        database = Database.from_records(self.records * self.step, noise=noise, passes=self.price)
+        # The mean of many replies is one reply with less noise. Larger records give that too, and
+        # unlike a new `noise` they compile nothing.
+        scale = self.step * (math.sqrt(repeats) if self.noise else 1)
+        database = Database.from_records(self.records * scale, noise=self.noise, passes=self.price)
         # Batches of one size compile once.
         padded = np.pad(queries, ((0, -len(queries) % _BATCH), (0, 0)))
         batches = np.split(padded, len(padded) // _BATCH)
         key = secret_key(self.rng.bytes(32))
         scores = [inner_products(key, batch, database) for batch in batches]
-        return np.concatenate(scores, dtype=float)[: len(queries)] / self.step
+        return np.concatenate(scores, dtype=float)[: len(queries)] / scale
 
     def reply_bytes(self, count: int) -> int:
         """The size of the reply to one query, from a database of `count` such records."""
