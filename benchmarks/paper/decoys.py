@@ -86,6 +86,7 @@ def divergence(cases):
             ends = dict(zip(names, path[0] + path[-1], strict=True))
             table.append({"Data": case.name, "Decoy": trainer} | ends)
     panels[0].set(xlabel="Step", ylabel="KL divergence, upper bound", yscale="log")
+    panels[0].set_ylim(1e-4, 3)  # lower values are float32's rounding
     panels[1].set(xlabel="Step", ylabel="Total variation", yscale="log")
     figure.legend(handles=panels[1].get_lines(), loc="outside right center")
     return table, figure
