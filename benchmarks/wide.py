@@ -19,8 +19,8 @@ from sklearn.base import clone
 from sklearn.mixture import GaussianMixture
 
 import splinterjax as sj
-from benchmarks import reference
 from benchmarks.harness import duration, environment, in_own_process, print_cells, race
+from tests.references import gaussians as reference
 
 # Dimension, components and rows.
 SHAPES = [(1, 1, 101), (7, 200, 10_007), (23, 5, 100_003), (100, 13, 5_003), (384, 2, 1_009)]

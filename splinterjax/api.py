@@ -7,13 +7,13 @@ from splinterjax.schemes.lattice.scheme import Lattice
 from splinterjax.schemes.matrix import splint_matrix
 from splinterjax.schemes.protocol import Server, respond, unsplint
 from splinterjax.schemes.splint import splint
-from splinterjax.schemes.statistical import Statistical
+from splinterjax.schemes.statistical.scheme import Statistical
 from splinterjax.servers.database import Database
 from splinterjax.servers.inverter import Inverter
 from splinterjax.servers.items import ItemTable
 from splinterjax.servers.sets import ItemSet
-from splinterjax.service.client import connect
-from splinterjax.service.server import serve
+from splinterjax.service.client.remote import connect
+from splinterjax.service.server.start import serve
 from splinterjax.stats.distance import distance_correlation, distance_covariance
 from splinterjax.stats.divergences import (
     kl_average,
@@ -23,7 +23,7 @@ from splinterjax.stats.divergences import (
     kl_symmetric,
     kl_upper,
 )
-from splinterjax.stats.em import MixtureFit, fit_mixture
+from splinterjax.stats.em.fit import MixtureFit, fit_mixture
 from splinterjax.stats.linalg import logdet
 from splinterjax.stats.mixture import Mixture, random_mixture
 from splinterjax.stats.private import PrivateClasses, fit_private_classes, fit_private_mixture

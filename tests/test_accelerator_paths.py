@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import splinterjax as sj
-from benchmarks import reference
-from splinterjax.kernels import devices, dispatch
-from splinterjax.kernels.devices import on_cpu
+from splinterjax.kernels.runtime import devices, dispatch
+from splinterjax.kernels.runtime.devices import on_cpu
+from tests.references import gaussians as reference
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import splinterjax as sj
-from benchmarks import reference
 from tests.mixtures import mixture
+from tests.references import gaussians as reference
 
 DEVICES = 4
 

@@ -13,7 +13,7 @@ import pytest
 from jaxtyping import TypeCheckError
 
 import splinterjax as sj
-from splinterjax.kernels.linalg import traces
+from splinterjax.kernels.linalg.covariances import traces
 
 LAYERS = ["core", "kernels", "keys", "stats", "decoys", "schemes", "servers", "storage"]
 LAYERS += ["tasks", "published", "audit", "service", "cli"]
@@ -33,12 +33,12 @@ def test_imports_point_one_way(layer):
 
 def test_tuning_stays_in_the_kernels():
     """Other packages call operations, and know nothing of devices, tiles or lanes."""
-    modules = r"kernels(\.| import )(devices|dispatch|elimination|lanes?|lane_\w+|mosaic|tiles)\b"
+    modules = r"kernels\.(mosaic|\w+(\.| import )(devices|dispatch|elimination|lanes|tiles))\b"
     tricks = "custom_vmap|sequential_vmap|shard_map|platform_dependent|optimization_barrier|pallas"
     package = Path(sj.__file__).parent
     for file in package.rglob("*.py"):
         found = re.search(f"{modules}|{tricks}", file.read_text(encoding="utf-8"))
-        assert file.parent == package / "kernels" or not found, file
+        assert package / "kernels" in file.parents or not found, file
 
 
 def test_no_two_files_import_each_other():

@@ -9,8 +9,8 @@ from unittest import mock
 
 import numpy as np
 
+from benchmarks.faults.serving import COMMAND, running
 from benchmarks.harness import Row
-from benchmarks.serving import COMMAND, running
 
 
 def environment(folder):

@@ -6,7 +6,7 @@ from functools import partial
 import jax
 
 import splinterjax as sj
-from benchmarks.decoy_tables import TABLES, target_of
+from benchmarks.accuracy.decoys_of_data import TABLES, target_of
 from benchmarks.harness import race
 
 

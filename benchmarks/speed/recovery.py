@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.optimize import linprog
 
+from benchmarks.accuracy.recovery import sparse_records
 from benchmarks.harness import race
-from benchmarks.recovery import sparse_records
 from splinterjax.audit import audit_budget, recovery
 
 # Each with or without presolve. The first is the fastest, and the others take long on large rows.

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 import splinterjax as sj
+from benchmarks.faults.serving import running
 from benchmarks.harness import Row, race, timed
-from benchmarks.serving import running
 from splinterjax.schemes.matrix import MatrixSplinters
-from splinterjax.service import journal
+from splinterjax.service.server import journal
 from splinterjax.service.wire import encode
 
 

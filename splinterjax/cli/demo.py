@@ -24,9 +24,9 @@ from splinterjax.core.integers import ceil_div
 from splinterjax.decoys import Stop, fit_decoy
 from splinterjax.decoys.certificate import require_tau
 from splinterjax.keys import secret_key
-from splinterjax.schemes.statistical import Statistical
+from splinterjax.schemes.statistical.scheme import Statistical
 from splinterjax.servers.database import Database
-from splinterjax.stats.em import fit_mixture
+from splinterjax.stats.em.fit import fit_mixture
 from splinterjax.stats.mixture import random_mixture
 from splinterjax.tasks.products import inner_products
 

@@ -23,7 +23,7 @@ from jax import Array
 from splinterjax.core.files import read_tensors, write_tensors
 from splinterjax.keys import secret_key
 from splinterjax.service.catalogue import Catalogue
-from splinterjax.service.client import RemoteServer
+from splinterjax.service.client.remote import RemoteServer
 from splinterjax.service.wire import decode, encode
 
 Arrays = dict[str, np.ndarray]

@@ -23,10 +23,10 @@ from splinterjax.cli.tables import (
     read_table,
 )
 from splinterjax.core.checks import bad_rows, raise_if
+from splinterjax.schemes.lookup.oprf import ELEMENT_BYTES
 from splinterjax.schemes.messages import SMALL_SLOTS
-from splinterjax.schemes.oprf import ELEMENT_BYTES
 from splinterjax.service.catalogue import Catalogue
-from splinterjax.service.client import TIMEOUT, RemoteServer, connect
+from splinterjax.service.client.remote import TIMEOUT, RemoteServer, connect
 from splinterjax.tasks.inverse import inverse, solve
 from splinterjax.tasks.nearest import nearest
 from splinterjax.tasks.products import inner_products

@@ -18,8 +18,8 @@ from splinterjax.cli.tables import (
 )
 from splinterjax.cli.tables.table import counted
 from splinterjax.cli.token import StateOption
-from splinterjax.service import journal
-from splinterjax.service.state import State
+from splinterjax.service.server import journal
+from splinterjax.service.server.state import State
 
 CollectionOption = Annotated[
     str, typer.Option(metavar="NAME", help="One of the server's named collections.")

@@ -19,10 +19,10 @@ from splinterjax.keys import secret_key
 from splinterjax.schemes.messages import Limits
 from splinterjax.servers.inverter import Inverter
 from splinterjax.servers.sets import ItemSet
-from splinterjax.service import journal
-from splinterjax.service.exposure import Exposure
-from splinterjax.service.server import Offer, budgets_of, start
-from splinterjax.service.state import State
+from splinterjax.service.server import journal
+from splinterjax.service.server.exposure import Exposure
+from splinterjax.service.server.start import Offer, budgets_of, start
+from splinterjax.service.server.state import State
 
 _HOLDS, _GIVES, _NETWORK, _LIMITS = "What it holds", "What clients get", "Network", "Limits"
 _MEBIBYTE = 2**20

@@ -14,7 +14,7 @@ from splinterjax.cli.records import Reading, read_records
 from splinterjax.cli.tables.table import counted, listed
 from splinterjax.servers.database import Database
 from splinterjax.servers.items import ItemTable
-from splinterjax.service.tables import Contents, Source
+from splinterjax.service.server.tables import Contents, Source
 
 # A prepared value is an int32, and a float64 of its spectrum.
 _BYTES_FOR_A_VALUE = 12

@@ -13,7 +13,7 @@ from splinterjax.cli.progress import progress
 from splinterjax.cli.run_folder import RunFolder, mixture_of, moments_of
 from splinterjax.cli.tables.table import counted
 from splinterjax.core.integers import ceil_div
-from splinterjax.stats.em import fit_mixture
+from splinterjax.stats.em.fit import fit_mixture
 from splinterjax.stats.mixture import Mixture
 
 LEAST_ROWS = 10  # behind each component, as is usual for a cell of published statistics

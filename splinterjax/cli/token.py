@@ -8,7 +8,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from splinterjax.service.state import ACCOUNTS, State, Token
+from splinterjax.service.server.state import ACCOUNTS, State, Token
 
 StateOption = Annotated[
     Path,

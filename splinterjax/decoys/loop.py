@@ -12,7 +12,7 @@ from jaxtyping import Float
 from splinterjax.core.gradients import refuse_gradient
 from splinterjax.core.pytrees import select
 from splinterjax.decoys.certificate import CHECK_EVERY, check
-from splinterjax.kernels.pool import pooled_loop
+from splinterjax.kernels.runtime.pooled_loop import pooled_loop
 from splinterjax.stats.mixture import Mixture
 
 _MAX_SETBACKS = 8

@@ -16,7 +16,7 @@ from jaxtyping import Float
 from splinterjax.core.arrays import matmul
 from splinterjax.decoys.parameters import LOGIT_GAIN, Frame, Parameters, log_weights
 from splinterjax.decoys.start import sources, start_draws
-from splinterjax.kernels.linalg import gram, product, traces
+from splinterjax.kernels.linalg.covariances import gram, product, traces
 from splinterjax.stats.covariances import times, variances
 from splinterjax.stats.mixture import Mixture, alike
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from splinterjax.kernels.linalg import gram, product
+from splinterjax.kernels.linalg.covariances import gram, product
 from splinterjax.stats.mixture import Mixture
 
 # Weights may have to fall by orders of magnitude while the rest moves by a fraction of a deviation.

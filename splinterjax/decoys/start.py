@@ -10,7 +10,7 @@ from jaxtyping import Int
 
 from splinterjax.decoys.merging import merge_down
 from splinterjax.decoys.parameters import LOGIT_GAIN, Frame, Parameters, frame_at, moved
-from splinterjax.kernels.sampling import draw_normals
+from splinterjax.kernels.gaussian.sampling import draw_normals
 from splinterjax.stats.mixture import Mixture
 
 # No component starts at more than e^(2·this) times its weight, however rare it is.

@@ -13,8 +13,8 @@ from splinterjax.core.pytrees import pytree
 from splinterjax.decoys.matching import Goal, natural_gradient
 from splinterjax.decoys.optimisers import NATURAL_OPTIMIZER, Optimizer, descend
 from splinterjax.decoys.parameters import Frame, Parameters, as_mixture, moved, zero_parameters
+from splinterjax.stats.em.moments import em_loss
 from splinterjax.stats.mixture import Mixture
-from splinterjax.stats.moments import em_loss
 
 Objective = Callable[[Mixture, Mixture], Array]
 EmTerm = tuple[Array, Array | float] | None

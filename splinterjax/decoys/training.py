@@ -32,7 +32,7 @@ from splinterjax.decoys.steps import (
     is_closer,
     natural_step,
 )
-from splinterjax.kernels.batching import bounded_under_vmap, tiled_under_vmap
+from splinterjax.kernels.runtime.batching import bounded_under_vmap, tiled_under_vmap
 from splinterjax.keys import require_key
 from splinterjax.stats.divergences import kl_coupled
 from splinterjax.stats.mixture import Mixture, require_mixture

@@ -15,8 +15,8 @@ from jax import Array, lax
 from jaxtyping import UInt32
 
 from splinterjax.core.integers import ceil_div
-from splinterjax.kernels.chacha import cascade
-from splinterjax.kernels.hashing import nh
+from splinterjax.kernels.crypto.chacha import cascade
+from splinterjax.kernels.crypto.hashing import nh
 from splinterjax.keys.secret import Use, key_from_words, require_secret_key, stream
 
 _PASSES = 8

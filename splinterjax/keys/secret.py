@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import UInt32
 
-from splinterjax.kernels.chacha import keystream
+from splinterjax.kernels.crypto.chacha import keystream
 
 KEY_WORDS = 8
 

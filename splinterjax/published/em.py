@@ -32,8 +32,8 @@ from splinterjax.published.labels import (
 )
 from splinterjax.published.optimiser import SAMPLE_OPTIMIZER
 from splinterjax.stats.divergences import kl_surrogate
+from splinterjax.stats.em.moments import em_loss
 from splinterjax.stats.mixture import Mixture, require_mixture
-from splinterjax.stats.moments import em_loss
 
 # Without its own component, a rare and distant one of the target's drags all the others.
 _LEAST_WEIGHT = 1e-9

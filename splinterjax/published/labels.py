@@ -16,7 +16,7 @@ from jaxtyping import Float, Int
 
 from splinterjax.core.arrays import as_host_array, matmul
 from splinterjax.core.checks import is_concrete
-from splinterjax.kernels.linalg import factor_and_whitener
+from splinterjax.kernels.linalg.covariances import factor_and_whitener
 
 _BINS = 256
 _WIDTH = 0.04  # of a bin, in deviations

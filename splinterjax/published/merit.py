@@ -11,8 +11,8 @@ from jaxtyping import Bool, Float
 
 from splinterjax.core.arrays import ArrayLike, as_floats
 from splinterjax.core.checks import raise_if, require_count
-from splinterjax.kernels.batching import map_items
-from splinterjax.kernels.pairs import log_overlaps
+from splinterjax.kernels.gaussian.pairs import log_overlaps
+from splinterjax.kernels.runtime.batching import map_items
 from splinterjax.keys import require_key
 from splinterjax.stats.covariances import inverse_and_logdet
 from splinterjax.stats.linalg import logdet

@@ -17,12 +17,17 @@ from splinterjax.core.arrays import ArrayLike, as_floats
 from splinterjax.core.checks import bad_rows, raise_if, require_count
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.decoys.runs import load_run
-from splinterjax.kernels.order import random_order
-from splinterjax.kernels.sampling import choose_components, colour, draw_noise, draw_normals
+from splinterjax.kernels.gaussian.sampling import (
+    choose_components,
+    colour,
+    draw_noise,
+    draw_normals,
+)
+from splinterjax.kernels.linalg.sorting import random_order
 from splinterjax.keys import bind_key
 from splinterjax.published.coefficients import draw_coefficients
 from splinterjax.schemes.database import DatabaseInfo
-from splinterjax.schemes.vectors import VectorSecret, VectorSplinters, rounding_error
+from splinterjax.schemes.statistical.vectors import VectorSecret, VectorSplinters, rounding_error
 from splinterjax.stats.mixture import Mixture
 
 _MAX_ERROR = 1e-3

@@ -12,13 +12,13 @@ from jaxtyping import Int, UInt32
 
 from splinterjax.core.checks import require_choice, require_count
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.kernels.padding import on_host
-from splinterjax.kernels.wide import read_float64
+from splinterjax.kernels.runtime.float64 import read_float64
+from splinterjax.kernels.runtime.padding import on_host
 from splinterjax.schemes.lattice import LatticeSplinters, Layout, Traffic
 from splinterjax.schemes.lattice.encoding import MOST_PASSES, REMOVED, Encoding
 from splinterjax.schemes.messages import Info, NotAllowedError, OutdatedError, Request
 from splinterjax.schemes.metrics import METRICS
-from splinterjax.schemes.vectors import VectorReply, VectorSplinters
+from splinterjax.schemes.statistical.vectors import VectorReply, VectorSplinters
 
 NO_RECORD_GRADIENT = (
     "Lattice splinters give no gradient for the records. Stop it with jax.lax.stop_gradient, "

@@ -10,7 +10,7 @@ from jax import Array
 from splinterjax.core.arrays import as_floats, float_type
 from splinterjax.core.centring import centred, median_row
 from splinterjax.core.checks import is_concrete
-from splinterjax.kernels.padding import on_host
+from splinterjax.kernels.runtime.padding import on_host
 
 METRICS = ("dot", "cosine", "l2")
 _SAMPLE = 512

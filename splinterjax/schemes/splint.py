@@ -9,7 +9,7 @@ from jax import Array
 
 from splinterjax.core.arrays import ArrayLike, as_real
 from splinterjax.core.pytrees import pytree
-from splinterjax.kernels.wide import read_float64
+from splinterjax.kernels.runtime.float64 import read_float64
 from splinterjax.keys import require_secret_key
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.lattice.scheme import Lattice

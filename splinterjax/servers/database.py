@@ -14,15 +14,15 @@ from splinterjax.core.arrays import ArrayLike, as_real
 from splinterjax.core.checks import is_concrete, require_choice, require_count
 from splinterjax.core.gradients import refuse_gradient
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.kernels.meshes import automatic, move_to, splitting_mesh
-from splinterjax.kernels.padding import as_result, on_host, resize_rows
-from splinterjax.kernels.wide import float64_bits
+from splinterjax.kernels.runtime.float64 import float64_bits
+from splinterjax.kernels.runtime.meshes import automatic, move_to, splitting_mesh
+from splinterjax.kernels.runtime.padding import as_result, on_host, resize_rows
 from splinterjax.schemes.database import NO_RECORD_GRADIENT, DatabaseInfo
 from splinterjax.schemes.lattice.encoding import MOST_PASSES, REMOVED
 from splinterjax.schemes.lattice.server import answer
 from splinterjax.schemes.lattice.table import Table, append_rows, read_values, replace_rows
 from splinterjax.schemes.metrics import METRICS
-from splinterjax.schemes.vectors import VectorSplinters, answer_vectors
+from splinterjax.schemes.statistical.vectors import VectorSplinters, answer_vectors
 from splinterjax.servers.precision import passes_needed, sample_step
 from splinterjax.servers.preparation import (
     encode_added,

@@ -11,11 +11,11 @@ from jaxtyping import Int, UInt8
 
 from splinterjax.core.integers import ceil_div
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.schemes import oprf
-from splinterjax.schemes.entries import Grid, choose_grid, places_in, with_length
 from splinterjax.schemes.lattice.server import answer
 from splinterjax.schemes.lattice.table import Table, make_table, replace_rows
-from splinterjax.schemes.lookup import (
+from splinterjax.schemes.lookup import oprf
+from splinterjax.schemes.lookup.entries import Grid, choose_grid, places_in, with_length
+from splinterjax.schemes.lookup.messages import (
     BytesReply,
     Elements,
     RowsRequest,

@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import float_type, matmul
 from splinterjax.core.pytrees import pytree
-from splinterjax.kernels.dense import invert
+from splinterjax.kernels.linalg.dense import invert
 from splinterjax.schemes.matrix.messages import InverterInfo, MatrixReply, MatrixSplinters
 from splinterjax.schemes.matrix.numerics import over_batch
 

@@ -12,11 +12,11 @@ from jaxtyping import UInt8
 from splinterjax.core.arrays import ArrayLike
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.keys import secret_key
-from splinterjax.schemes import oprf
-from splinterjax.schemes.entries import with_length
-from splinterjax.schemes.items import name_of, seal
-from splinterjax.schemes.lookup import ItemTableInfo, key_bytes
-from splinterjax.schemes.members import as_indices, as_items
+from splinterjax.schemes.lookup import oprf
+from splinterjax.schemes.lookup.entries import with_length
+from splinterjax.schemes.lookup.items import name_of, seal
+from splinterjax.schemes.lookup.members import as_indices, as_items
+from splinterjax.schemes.lookup.messages import ItemTableInfo, key_bytes
 from splinterjax.servers.entries import Entries, identity_of
 
 # Room for the first additions, at about a hundredth more traffic.

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from jaxtyping import Float, Int
 
-from splinterjax.kernels.wide import read_float64
+from splinterjax.kernels.runtime.float64 import read_float64
 from splinterjax.schemes.lattice import Layout
 from splinterjax.schemes.lattice.encoding import MOST_PASSES, PASS_BITS, UNIT, Encoding
 from splinterjax.schemes.lattice.noise import CERTAIN, total_deviation

@@ -10,10 +10,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from splinterjax.core.checks import is_concrete, raise_if
-from splinterjax.kernels.meshes import spread_rows
-from splinterjax.kernels.padding import as_result, on_host, padded_size, resize_rows
-from splinterjax.kernels.threads import side_by_side
-from splinterjax.kernels.wide import (
+from splinterjax.kernels.runtime.float64 import (
     float64_bits,
     from_bits,
     keep_digits,
@@ -21,6 +18,9 @@ from splinterjax.kernels.wide import (
     wide_program,
     widen,
 )
+from splinterjax.kernels.runtime.meshes import spread_rows
+from splinterjax.kernels.runtime.padding import as_result, on_host, padded_size, resize_rows
+from splinterjax.kernels.runtime.threads import side_by_side
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.lattice import Layout
 from splinterjax.schemes.lattice.encoding import FRACTION_BITS, MOST_PASSES, NOT_FINITE, Encoding

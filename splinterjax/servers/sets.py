@@ -10,10 +10,10 @@ from jaxtyping import UInt8
 
 from splinterjax.core.integers import ceil_div
 from splinterjax.core.pytrees import pytree
-from splinterjax.schemes import oprf
-from splinterjax.schemes.lookup import ItemSetInfo, key_bytes
-from splinterjax.schemes.members import digests
-from splinterjax.schemes.sets import MEAN_BUCKET, locate
+from splinterjax.schemes.lookup import oprf
+from splinterjax.schemes.lookup.members import digests
+from splinterjax.schemes.lookup.messages import ItemSetInfo, key_bytes
+from splinterjax.schemes.lookup.sets import MEAN_BUCKET, locate
 from splinterjax.servers.entries import Entries, identity_of
 
 

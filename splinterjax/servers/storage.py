@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from splinterjax.kernels.padding import as_result, resize_rows
+from splinterjax.kernels.runtime.padding import as_result, resize_rows
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.lattice.encoding import FRACTION_BITS, Encoding
 from splinterjax.schemes.lattice.table import Rows, Table, table_of

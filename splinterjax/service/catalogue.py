@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from splinterjax.core.checks import require_choice
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.schemes.database import DatabaseInfo
-from splinterjax.schemes.lookup import ItemSetInfo, ItemTableInfo
+from splinterjax.schemes.lookup.messages import ItemSetInfo, ItemTableInfo
 from splinterjax.schemes.matrix import InverterInfo
 from splinterjax.schemes.messages import Info, Limits, Message, Request, require_at_most, size_of
 

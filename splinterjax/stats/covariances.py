@@ -8,7 +8,7 @@ from jax import Array
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.kernels import linalg
+from splinterjax.kernels.linalg import covariances as linalg
 
 Covariances = Float[Array, "k ..."]
 

@@ -10,8 +10,8 @@ from jax import Array, lax
 from splinterjax.core.arrays import ArrayLike, as_floats, as_real, float_type
 from splinterjax.core.centring import centred, median_row
 from splinterjax.core.checks import bad_rows, raise_if
-from splinterjax.kernels.distances import Finish, distance_statistic
-from splinterjax.kernels.shards import replicated
+from splinterjax.kernels.linalg.distances import Finish, distance_statistic
+from splinterjax.kernels.runtime.shards import replicated
 
 _CENTRE_ROWS = 9
 

@@ -14,9 +14,9 @@ from jax import Array, lax
 from splinterjax.core.arrays import matmul
 from splinterjax.core.checks import require_choice, require_count
 from splinterjax.core.logs import log_weighted_sum
-from splinterjax.kernels.divergences import of_pairs
-from splinterjax.kernels.linalg import traces
-from splinterjax.kernels.pairs import Table, Tabulate
+from splinterjax.kernels.gaussian.divergences import of_pairs
+from splinterjax.kernels.gaussian.pairs import Table, Tabulate
+from splinterjax.kernels.linalg.covariances import traces
 from splinterjax.stats.covariances import variances
 from splinterjax.stats.mixture import Mixture, alike, require_mixture
 

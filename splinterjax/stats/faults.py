@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from splinterjax.core.arrays import ArrayLike, as_floats
 from splinterjax.core.checks import bad_rows, is_concrete, raise_if
-from splinterjax.kernels.linalg import factor_and_whitener
+from splinterjax.kernels.linalg.covariances import factor_and_whitener
 from splinterjax.stats.covariances import symmetric, variances
 
 Faults = dict[str, Array]

@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, as_floats
 from splinterjax.core.checks import raise_if
-from splinterjax.kernels.linalg import logdets
+from splinterjax.kernels.linalg.covariances import logdets
 
 
 @jax.jit

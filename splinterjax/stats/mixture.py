@@ -16,11 +16,11 @@ from splinterjax.core.checks import is_concrete, raise_if, require_count
 from splinterjax.core.gradients import refuse_gradient
 from splinterjax.core.logs import scaled_terms
 from splinterjax.core.pytrees import pytree
-from splinterjax.kernels.densities import Whitened, log_density, responsibilities
-from splinterjax.kernels.linalg import factor_and_whitener, gram
-from splinterjax.kernels.points import Point, point_density, suits_points
-from splinterjax.kernels.sampling import draw, draw_normals
-from splinterjax.kernels.triangles import invert_lower, lower_factor
+from splinterjax.kernels.gaussian.densities import Whitened, log_density, responsibilities
+from splinterjax.kernels.gaussian.point_density import Point, point_density, suits_points
+from splinterjax.kernels.gaussian.sampling import draw, draw_normals
+from splinterjax.kernels.linalg.covariances import factor_and_whitener, gram
+from splinterjax.kernels.linalg.triangles import invert_lower, lower_factor
 from splinterjax.keys import require_key
 from splinterjax.stats import conversions, faults, summaries
 from splinterjax.stats.covariances import as_matrices, symmetric, times

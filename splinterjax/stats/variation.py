@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from splinterjax.core.checks import is_concrete, require_count
-from splinterjax.kernels.batching import bounded_under_vmap
-from splinterjax.kernels.densities import Whitened, log_ratios
-from splinterjax.kernels.sampling import choose_components, draw_noise
+from splinterjax.kernels.gaussian.densities import Whitened, log_ratios
+from splinterjax.kernels.gaussian.sampling import choose_components, draw_noise
+from splinterjax.kernels.runtime.batching import bounded_under_vmap
 from splinterjax.keys import require_key
 from splinterjax.stats.faults import Faults, hidden_faults, poison, raise_faults
 from splinterjax.stats.mixture import Mixture, join, require_mixture

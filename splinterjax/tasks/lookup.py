@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array
 
 from splinterjax.keys import secret_key
-from splinterjax.schemes import oprf
-from splinterjax.schemes.entries import STRAY, places_in, read_rows, splint_rows
-from splinterjax.schemes.lookup import (
+from splinterjax.schemes.lookup import oprf
+from splinterjax.schemes.lookup.entries import STRAY, places_in, read_rows, splint_rows
+from splinterjax.schemes.lookup.messages import (
     Elements,
     LookupInfo,
     RowsRequest,

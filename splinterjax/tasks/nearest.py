@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 
 from splinterjax.core.arrays import ArrayLike
 from splinterjax.core.checks import is_concrete, require_count
-from splinterjax.kernels.packed import Step
+from splinterjax.kernels.runtime.query_batches import Step
 from splinterjax.keys import require_secret_key
 from splinterjax.schemes.lattice.scheme import Lattice, splint_rows
 from splinterjax.schemes.protocol import Server

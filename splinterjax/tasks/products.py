@@ -14,9 +14,15 @@ from splinterjax.core.arrays import ArrayLike
 from splinterjax.core.checks import bad_rows, is_concrete, raise_if
 from splinterjax.core.gradients import refuse_gradient
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.kernels.batching import tiled_under_vmap
-from splinterjax.kernels.packed import Step, in_slices, packed_under_vmap
-from splinterjax.kernels.padding import as_result, fits_on_host, on_host, padded_size, resize_rows
+from splinterjax.kernels.runtime.batching import tiled_under_vmap
+from splinterjax.kernels.runtime.padding import (
+    as_result,
+    fits_on_host,
+    on_host,
+    padded_size,
+    resize_rows,
+)
+from splinterjax.kernels.runtime.query_batches import Step, in_slices, packed_under_vmap
 from splinterjax.keys import require_secret_key
 from splinterjax.schemes.database import NO_RECORD_GRADIENT, DatabaseInfo
 from splinterjax.schemes.lattice.scheme import NO_QUERY_GRADIENT, Lattice, splint_rows
@@ -24,7 +30,7 @@ from splinterjax.schemes.messages import Limits
 from splinterjax.schemes.metrics import orient
 from splinterjax.schemes.protocol import Server, ask, limits_of, server_info, unsplint
 from splinterjax.schemes.splint import Scheme, require_queries, require_scheme, splint_oriented
-from splinterjax.schemes.statistical import Statistical
+from splinterjax.schemes.statistical.scheme import Statistical
 
 _ANY_LENGTH = 2**31
 

@@ -8,9 +8,9 @@ from jax import Array
 from splinterjax.core.arrays import ArrayLike
 from splinterjax.core.checks import is_concrete
 from splinterjax.keys import require_secret_key
-from splinterjax.schemes.items import name_of, unseal
-from splinterjax.schemes.lookup import ItemTableInfo
-from splinterjax.schemes.members import as_indices
+from splinterjax.schemes.lookup.items import name_of, unseal
+from splinterjax.schemes.lookup.members import as_indices
+from splinterjax.schemes.lookup.messages import ItemTableInfo
 from splinterjax.schemes.messages import OutdatedError
 from splinterjax.schemes.protocol import Server, server_info
 from splinterjax.tasks.lookup import evaluate, fetch

@@ -12,10 +12,10 @@ from jax import Array
 from jaxtyping import Bool
 
 from splinterjax.keys import require_secret_key
-from splinterjax.schemes.lookup import ItemSetInfo
-from splinterjax.schemes.members import digests
+from splinterjax.schemes.lookup.members import digests
+from splinterjax.schemes.lookup.messages import ItemSetInfo
+from splinterjax.schemes.lookup.sets import locate
 from splinterjax.schemes.protocol import Server, server_info
-from splinterjax.schemes.sets import locate
 from splinterjax.tasks.lookup import evaluate, fetch
 
 

@@ -31,7 +31,7 @@ def test_the_version():
 
 def test_ctrl_c_ends_a_command_even_where_exceptions_are_ignored(tmp_path):
     prelude = (
-        "import signal, weakref; from splinterjax.service.state import State; "
+        "import signal, weakref; from splinterjax.service.server.state import State; "
         "signal.signal(signal.SIGINT, signal.default_int_handler); "
         "State.create_token = lambda *_: weakref.ref(set(), lambda _: signal.raise_signal(2))"
     )

@@ -14,11 +14,11 @@ import pytest
 from typer.testing import CliRunner
 
 import splinterjax as sj
-from benchmarks.serving import COMMAND, running
+from benchmarks.faults.serving import COMMAND, running
 from splinterjax.cli import jobs, results
 from splinterjax.cli.app import create_app
 from splinterjax.core.files import read_tensors
-from splinterjax.service.transport import Transport
+from splinterjax.service.client.transport import Transport
 
 RECORDS = np.random.default_rng(1).normal(size=(4, 3)).astype(np.float32)
 QUERIES = np.random.default_rng(2).normal(size=(3, 3))

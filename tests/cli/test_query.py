@@ -9,9 +9,9 @@ import pytest
 from typer.testing import CliRunner
 
 import splinterjax as sj
-from benchmarks.serving import running
+from benchmarks.faults.serving import running
 from splinterjax.cli.app import create_app
-from splinterjax.service.client import RemoteServer
+from splinterjax.service.client.remote import RemoteServer
 
 RECORDS = np.random.default_rng(1).normal(size=(4, 3)).astype(np.float32)
 QUERIES = np.random.default_rng(2).normal(size=(3, 3))

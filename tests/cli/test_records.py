@@ -9,9 +9,9 @@ import safetensors.numpy
 from typer.testing import CliRunner
 
 import splinterjax as sj
-from benchmarks.serving import running
+from benchmarks.faults.serving import running
 from splinterjax.cli.app import create_app
-from splinterjax.service.state import State
+from splinterjax.service.server.state import State
 
 BIG = str(2**60 + 1)
 WEIGHTS = np.random.default_rng(1).normal(size=(4, 3)).astype(np.float32)

@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from splinterjax.cli.app import create_app
-from splinterjax.service.state import State
+from splinterjax.service.server.state import State
 
 
 def run(*arguments, state):

@@ -11,11 +11,11 @@ import pytest
 from sklearn.mixture import GaussianMixture
 
 import splinterjax as sj
-from benchmarks import reference
 from splinterjax.cli import targets
 from splinterjax.cli.run_folder import RunFolder
 from splinterjax.cli.targets import LEAST_ROWS, Fitter
 from tests.cli.training import command, run_train, two_clusters, write_table
+from tests.references import gaussians as reference
 
 LAUNCH = """
 import os, resource, runpy

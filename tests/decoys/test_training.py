@@ -8,8 +8,9 @@ import optax
 import pytest
 
 import splinterjax as sj
-from benchmarks import reference, runnalls
 from tests.mixtures import mixture, moments
+from tests.references import gaussians as reference
+from tests.references import runnalls
 
 KEY = jax.random.key(0)
 

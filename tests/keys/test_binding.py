@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import splinterjax as sj
-from splinterjax.kernels.hashing import nh
+from splinterjax.kernels.crypto.hashing import nh
 from splinterjax.keys import bind_key
 
 

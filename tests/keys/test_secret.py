@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import splinterjax as sj
-from splinterjax.kernels.chacha import blocks
+from splinterjax.kernels.crypto.chacha import blocks
 from splinterjax.keys import require_key, require_secret_key
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import splinterjax as sj
-from splinterjax.schemes.vectors import VectorSplinters
+from splinterjax.schemes.statistical.vectors import VectorSplinters
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import splinterjax as sj
-from splinterjax.schemes.lookup import LookupInfo
+from splinterjax.schemes.lookup.messages import LookupInfo
 from tests.watching import Watched
 
 

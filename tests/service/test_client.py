@@ -7,8 +7,8 @@ import pytest
 
 import splinterjax as sj
 from splinterjax.schemes.matrix import MatrixSplinters
-from splinterjax.schemes.vectors import VectorSplinters
-from splinterjax.service.client import RemoteServer
+from splinterjax.schemes.statistical.vectors import VectorSplinters
+from splinterjax.service.client.remote import RemoteServer
 
 RECORDS = np.random.default_rng(1).normal(size=(50, 6)).astype(np.float32) + 3
 QUERIES = np.random.default_rng(2).normal(size=(11, 6)).astype(np.float32) + 3

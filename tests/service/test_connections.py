@@ -12,7 +12,7 @@ import pytest
 
 import splinterjax as sj
 from splinterjax.schemes.matrix import MatrixReply, MatrixSplinters
-from splinterjax.service import bodies, connections, running
+from splinterjax.service.server import bodies, connections, running
 from splinterjax.service.wire import encode
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n"

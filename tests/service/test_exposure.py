@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from splinterjax.service.exposure import Exposure
-from splinterjax.service.transport import parse_url
+from splinterjax.service.client.transport import parse_url
+from splinterjax.service.server.exposure import Exposure
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "server.invalid", "localhost.invalid"])

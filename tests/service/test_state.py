@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from splinterjax.service.state import Account, Bill, State
+from splinterjax.service.server.state import Account, Bill, State
 
 
 def bill(token, request, slots, usual, account="queries"):

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import splinterjax as sj
-from benchmarks import updates
-from splinterjax.service import journal
+from benchmarks.faults import updates
+from splinterjax.service.server import journal
 
 RECORDS = np.random.default_rng(1).normal(size=(4, 3)).astype(np.float32)
 QUERY, NEW = np.float32([1, 2, 3]), np.float32([[2, 4, 6]])

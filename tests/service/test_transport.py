@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import splinterjax as sj
-from splinterjax.schemes.entries import Grid
-from splinterjax.schemes.lookup import ItemTableInfo
+from splinterjax.schemes.lookup.entries import Grid
+from splinterjax.schemes.lookup.messages import ItemTableInfo
 from splinterjax.schemes.matrix import InverterInfo, MatrixReply, MatrixSplinters
 from splinterjax.schemes.messages import Limits
 from splinterjax.service.catalogue import Catalogue

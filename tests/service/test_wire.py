@@ -9,15 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splinterjax.schemes.database import DatabaseInfo
-from splinterjax.schemes.entries import Grid
 from splinterjax.schemes.lattice import LatticeSplinters
 from splinterjax.schemes.lattice.encoding import Encoding
-from splinterjax.schemes.lookup import ItemSetInfo, ItemTableInfo
+from splinterjax.schemes.lookup.entries import Grid
+from splinterjax.schemes.lookup.messages import ItemSetInfo, ItemTableInfo
 from splinterjax.schemes.matrix import InverterInfo, MatrixSplinters
 from splinterjax.schemes.messages import LimitError, Limits, size_of
-from splinterjax.schemes.vectors import VectorSplinters
+from splinterjax.schemes.statistical.vectors import VectorSplinters
 from splinterjax.service.catalogue import REQUESTS, Catalogue
-from splinterjax.service.client import read_reply
+from splinterjax.service.client.remote import read_reply
 from splinterjax.service.wire import FRAME_BYTES, decode, encode
 
 like = jax.ShapeDtypeStruct

@@ -8,8 +8,8 @@ import pytest
 from scipy import stats
 
 import splinterjax as sj
-from benchmarks import reference
-from splinterjax.stats.moments import em_loss
+from splinterjax.stats.em.moments import em_loss
+from tests.references import gaussians as reference
 
 KEY = jax.random.key(0)
 

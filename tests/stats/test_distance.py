@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import splinterjax as sj
-from benchmarks.reference import distance_statistics
+from tests.references.gaussians import distance_statistics
 
 
 @pytest.mark.parametrize(("rows", "dims"), [(2, (1, 1)), (1301, (7, 1)), (90, (70, 3))])

@@ -7,8 +7,8 @@ import pytest
 from sklearn.mixture import GaussianMixture
 
 import splinterjax as sj
-from benchmarks import reference
 from tests.mixtures import moments
+from tests.references import gaussians as reference
 
 KEY = jax.random.key(0)
 

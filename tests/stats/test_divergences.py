@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from scipy import integrate
 
 import splinterjax as sj
-from benchmarks import reference
 from splinterjax.stats.variation import upper_confidence
 from tests.mixtures import mixture, moments
+from tests.references import gaussians as reference
 
 FORMS = [
     *((name, {}) for name in ("kl_lower", "kl_upper", "kl_average", "kl_symmetric", "kl_coupled")),

@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 import splinterjax as sj
-from benchmarks import reference
 from tests.mixtures import mixture, moments
+from tests.references import gaussians as reference
 
 
 def test_log_prob_matches_scipy_over_many_tiles(rng):

@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import arrays
 from sklearn.datasets import load_breast_cancer
 
 import splinterjax as sj
-from benchmarks.inverse_accuracy import allowance, exact_inverse, relative_error, with_spectrum
+from benchmarks.accuracy.inverse import allowance, exact_inverse, relative_error, with_spectrum
 from splinterjax.schemes.matrix import MatrixReply
 
 SERVER = sj.Inverter()

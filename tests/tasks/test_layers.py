@@ -11,7 +11,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import splinterjax as sj
-from splinterjax.kernels.devices import Device, tracing_for
+from splinterjax.kernels.runtime.devices import Device, tracing_for
 from splinterjax.keys import require_secret_key
 from splinterjax.schemes.messages import Limits
 

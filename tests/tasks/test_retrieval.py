@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import splinterjax as sj
-from splinterjax.schemes import oprf
-from splinterjax.schemes.entries import places_in
-from splinterjax.schemes.items import name_of, padded_length, unseal
-from splinterjax.schemes.lookup import LookupInfo, to_array
+from splinterjax.schemes.lookup import oprf
+from splinterjax.schemes.lookup.entries import places_in
+from splinterjax.schemes.lookup.items import name_of, padded_length, unseal
+from splinterjax.schemes.lookup.messages import LookupInfo, to_array
 from splinterjax.schemes.messages import Limits
 from splinterjax.tasks.lookup import evaluate
 from tests.watching import Watched, damaging

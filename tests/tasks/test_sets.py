@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import splinterjax as sj
-from splinterjax.schemes import oprf, sets
-from splinterjax.schemes.entries import choose_grid, splint_rows
-from splinterjax.schemes.lookup import ItemSetInfo
-from splinterjax.schemes.members import digests
+from splinterjax.schemes.lookup import oprf, sets
+from splinterjax.schemes.lookup.entries import choose_grid, splint_rows
+from splinterjax.schemes.lookup.members import digests
+from splinterjax.schemes.lookup.messages import ItemSetInfo
 from splinterjax.tasks.lookup import evaluate
 from tests.watching import Watched, damaging
 

@@ -9,7 +9,7 @@ from splinterjax.audit.leaks.classifier import classifier_test
 from splinterjax.audit.leaks.leak import Leak
 from splinterjax.decoys import DecoyRun, fit_decoy, init_decoy
 from splinterjax.published import modified_em
-from splinterjax.stats.em import fit_mixture
+from splinterjax.stats.em.fit import fit_mixture
 from splinterjax.stats.mixture import Mixture
 
 _TAU = 0.05

@@ -9,8 +9,8 @@ from jax import Array
 
 from splinterjax.audit.leaks.leak import Leak
 from splinterjax.audit.leaks.recording import Recording
-from splinterjax.schemes.entries import places_in, read_rows, splint_rows
-from splinterjax.schemes.items import name_of, unseal
+from splinterjax.schemes.lookup.entries import places_in, read_rows, splint_rows
+from splinterjax.schemes.lookup.items import name_of, unseal
 from splinterjax.schemes.protocol import Server, ask
 from splinterjax.servers.items import ItemTable
 from splinterjax.tasks.lookup import evaluate

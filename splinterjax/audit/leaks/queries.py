@@ -11,16 +11,16 @@ from jax import Array
 from splinterjax.audit.leaks.chance import cosine_test, label_test, pairing_test
 from splinterjax.audit.leaks.leak import Leak
 from splinterjax.audit.leaks.reconstruction import every_estimate, unit_rows
-from splinterjax.kernels.ring import centred
-from splinterjax.kernels.wide import wide
+from splinterjax.kernels.crypto.ring import centred
+from splinterjax.kernels.runtime.float64 import wide
 from splinterjax.published import DecoySplinters, GaussianSplinters, MixtureSplinters
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.lattice import LatticeSplinters, Layout, ring
 from splinterjax.schemes.lattice.scheme import Lattice
 from splinterjax.schemes.protocol import ask, unsplint
 from splinterjax.schemes.splint import splint
-from splinterjax.schemes.statistical import Statistical
-from splinterjax.schemes.vectors import VectorSplinters
+from splinterjax.schemes.statistical.scheme import Statistical
+from splinterjax.schemes.statistical.vectors import VectorSplinters
 from splinterjax.servers.database import Database
 from splinterjax.stats.mixture import Mixture, random_mixture
 

@@ -12,7 +12,7 @@ from jax.scipy.linalg import cho_factor, cho_solve
 from splinterjax.audit.inputs import as_matrix
 from splinterjax.core.checks import require_count
 from splinterjax.core.pytrees import select
-from splinterjax.kernels.dense import map_loops
+from splinterjax.kernels.linalg.dense import map_loops
 
 
 def in_float64(kernel: Callable[..., Any], *arguments: Any) -> Any:

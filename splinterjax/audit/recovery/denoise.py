@@ -13,7 +13,7 @@ from splinterjax.audit.inputs import as_matrix
 from splinterjax.audit.recovery.decode import in_float64
 from splinterjax.audit.recovery.oracle import Client
 from splinterjax.core.checks import require_count
-from splinterjax.kernels.dense import map_loops
+from splinterjax.kernels.linalg.dense import map_loops
 
 _CHUNK = 8
 _MOST_MEANS = 10  # each step tries 3^count shifts

@@ -19,7 +19,7 @@ from splinterjax.published.compare.formulas import Moments, to_numpy, total_vari
 from splinterjax.published.compare.powell import Divergence
 from splinterjax.published.compare.recipes import RECIPES, Recipe
 from splinterjax.published.compare.report import Comparison, Run, environment
-from splinterjax.stats.em import fit_mixture
+from splinterjax.stats.em.fit import fit_mixture
 from splinterjax.stats.mixture import Mixture, random_mixture
 
 # Powell keeps a square matrix over a component's parameters, which grows as dim⁴.

@@ -7,8 +7,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int, UInt32
 
-from splinterjax.kernels.once import evaluated_once
-from splinterjax.kernels.ring import map_polynomials, map_products, times_ternary, to_spectrum
+from splinterjax.kernels.crypto.ring import (
+    map_polynomials,
+    map_products,
+    times_ternary,
+    to_spectrum,
+)
+from splinterjax.kernels.runtime.single_evaluation import evaluated_once
 from splinterjax.keys import bind_key
 from splinterjax.keys.secret import KEY_WORDS
 from splinterjax.schemes.lattice import ring

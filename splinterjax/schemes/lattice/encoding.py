@@ -14,8 +14,8 @@ from jax import Array, lax
 from jaxtyping import Float, Int, UInt32
 
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.kernels.sums import checksum, norms
-from splinterjax.kernels.wide import from_bits, to_bits
+from splinterjax.kernels.linalg.sums import checksum, norms
+from splinterjax.kernels.runtime.float64 import from_bits, to_bits
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.table import RECORD_BITS, Rows
 from splinterjax.schemes.messages import Message

@@ -12,7 +12,7 @@ from jaxtyping import UInt32
 
 from splinterjax.core.checks import require_count
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.kernels.sums import checksum
+from splinterjax.kernels.linalg.sums import checksum
 from splinterjax.keys.secret import KEY_WORDS
 from splinterjax.schemes.lattice.packing import Packing, choose_packing
 from splinterjax.schemes.lattice.ring import DEGREE, PACKED_WORDS

@@ -13,7 +13,7 @@ from jax import Array
 from jaxtyping import Shaped
 
 from splinterjax.core.integers import ceil_div
-from splinterjax.kernels.padding import padded_size
+from splinterjax.kernels.runtime.padding import padded_size
 from splinterjax.schemes.lattice.noise import to_hide_secret
 from splinterjax.schemes.lattice.ring import DEGREE, PACKED_WORDS
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Int, UInt32
 
-from splinterjax.kernels.ring import MODULUS_BITS
+from splinterjax.kernels.crypto.ring import MODULUS_BITS
 from splinterjax.keys.secret import Use, stream
 
 DEGREE = 2048

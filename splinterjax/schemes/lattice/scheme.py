@@ -14,9 +14,9 @@ from splinterjax.core.arrays import float_type
 from splinterjax.core.checks import is_concrete, raise_if
 from splinterjax.core.gradients import refuse_gradient
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.kernels.padding import as_result, fits_on_host, resize, resize_rows
-from splinterjax.kernels.ring import map_rows
-from splinterjax.kernels.wide import from_bits, keep_digits, to_bits, wide_program, widen
+from splinterjax.kernels.crypto.ring import map_rows
+from splinterjax.kernels.runtime.float64 import from_bits, keep_digits, to_bits, wide_program, widen
+from splinterjax.kernels.runtime.padding import as_result, fits_on_host, resize, resize_rows
 from splinterjax.keys.secret import KEY_WORDS
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.lattice import ring

@@ -12,11 +12,11 @@ from jax import Array
 from jaxtyping import UInt32
 
 from splinterjax.core.checks import is_concrete
-from splinterjax.kernels.padding import as_result, on_host, resize
-from splinterjax.kernels.ring import drop_bits, from_spectrum, map_products, to_spectrum
-from splinterjax.kernels.ring_table import Products, multiply, transform_ciphertexts
-from splinterjax.kernels.threads import side_by_side
-from splinterjax.kernels.wide import from_bits, wide_program, wide_steps
+from splinterjax.kernels.crypto.ring import drop_bits, from_spectrum, map_products, to_spectrum
+from splinterjax.kernels.crypto.ring_table import Products, multiply, transform_ciphertexts
+from splinterjax.kernels.runtime.float64 import from_bits, wide_program, wide_steps
+from splinterjax.kernels.runtime.padding import as_result, on_host, resize
+from splinterjax.kernels.runtime.threads import side_by_side
 from splinterjax.keys import bind_key, require_secret_key
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters, receipt_for

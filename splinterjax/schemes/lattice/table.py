@@ -16,11 +16,11 @@ from jaxtyping import Int, UInt32
 
 from splinterjax.core.integers import round_up
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.kernels.padding import as_result, on_host, resize_rows
-from splinterjax.kernels.ring_table import Planes, transform_table
-from splinterjax.kernels.sums import checksum
-from splinterjax.kernels.threads import side_by_side
-from splinterjax.kernels.wide import wide_program
+from splinterjax.kernels.crypto.ring_table import Planes, transform_table
+from splinterjax.kernels.linalg.sums import checksum
+from splinterjax.kernels.runtime.float64 import wide_program
+from splinterjax.kernels.runtime.padding import as_result, on_host, resize_rows
+from splinterjax.kernels.runtime.threads import side_by_side
 from splinterjax.schemes.lattice.messages import Layout
 from splinterjax.schemes.lattice.packing import Packing, padded_count
 from splinterjax.schemes.lattice.ring import DEGREE

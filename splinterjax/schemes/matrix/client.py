@@ -12,7 +12,7 @@ from jaxtyping import Float
 from splinterjax.core.arrays import ArrayLike, as_floats, matmul
 from splinterjax.core.checks import raise_if
 from splinterjax.core.pytrees import pytree
-from splinterjax.kernels.dense import nan_unless
+from splinterjax.kernels.linalg.dense import nan_unless
 from splinterjax.keys import require_secret_key
 from splinterjax.schemes.matrix.masks import Masks, mask
 from splinterjax.schemes.matrix.messages import MatrixReply, MatrixSplinters

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 
 from splinterjax.core.arrays import matmul
 from splinterjax.core.pytrees import pytree
-from splinterjax.kernels.dense import minus_product, thin_product
+from splinterjax.kernels.linalg.dense import minus_product, thin_product
 from splinterjax.keys import bind_key
 from splinterjax.schemes.matrix.messages import MatrixSplinters
 from splinterjax.schemes.matrix.numerics import over_batch

@@ -15,7 +15,7 @@ from jaxtyping import Float, UInt32
 
 from splinterjax.core.arrays import matmul
 from splinterjax.core.pytrees import pytree
-from splinterjax.kernels.dense import multiply_sides, qr
+from splinterjax.kernels.linalg.dense import multiply_sides, qr
 
 MOST_ADVANTAGE = 1e-3
 _GROUP = 16

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.pytrees import pytree, select
-from splinterjax.kernels.dense import thin_product, transposed_product
+from splinterjax.kernels.linalg.dense import thin_product, transposed_product
 
 # Leaving the rows and columns as they are may multiply an entry's error by this much.
 _MOST_SPREAD = 32

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from splinterjax.kernels.dense import thin_product, transposed_product
+from splinterjax.kernels.linalg.dense import thin_product, transposed_product
 from splinterjax.schemes.matrix.numerics import Linear
 
 PROBES = 32

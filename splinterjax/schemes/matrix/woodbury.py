@@ -6,7 +6,7 @@ from jax import Array
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.kernels.dense import invert, minus_product
+from splinterjax.kernels.linalg.dense import invert, minus_product
 from splinterjax.schemes.matrix.messages import MatrixReply, MatrixSplinters
 from splinterjax.schemes.matrix.numerics import refine
 

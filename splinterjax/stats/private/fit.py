@@ -16,8 +16,8 @@ from jaxtyping import Float
 from splinterjax.core.arrays import ArrayLike, as_real, float_type
 from splinterjax.core.checks import require_choice, require_count, require_finite_rows
 from splinterjax.core.gradients import refuse_gradient
-from splinterjax.kernels.group_sums import group_sums
-from splinterjax.kernels.meshes import jit_on_any_mesh
+from splinterjax.kernels.linalg.group_sums import group_sums
+from splinterjax.kernels.runtime.meshes import jit_on_any_mesh
 from splinterjax.keys import bind_key, key_from_words, require_secret_key
 from splinterjax.stats.covariances import as_matrices, from_variances, outer
 from splinterjax.stats.mixture import Mixture

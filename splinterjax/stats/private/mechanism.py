@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from splinterjax.core.checks import is_concrete
-from splinterjax.kernels.group_sums import LongSum
+from splinterjax.kernels.linalg.group_sums import LongSum
 
 # Rounding in the clipping and in the sums may raise the sensitivity by up to this factor.
 ROUNDING_MARGIN = 1.01

@@ -13,7 +13,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from splinterjax.core.arrays import einsum, matmul
-from splinterjax.kernels.dense import eigh
+from splinterjax.kernels.linalg.dense import eigh
 from splinterjax.stats.covariances import outer, variances
 from splinterjax.stats.mixture import Mixture
 

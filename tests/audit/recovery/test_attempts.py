@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.recovery import cells, measure, sparse_records
+from benchmarks.accuracy.recovery import cells, measure, sparse_records
 from splinterjax.audit import recovery
 from splinterjax.audit.recovery import Oracle, attempt, scaled
 

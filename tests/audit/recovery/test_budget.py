@@ -4,7 +4,7 @@ import pytest
 from sklearn.datasets import load_digits
 
 import splinterjax as sj
-from benchmarks.recovery import sparse_records
+from benchmarks.accuracy.recovery import sparse_records
 from splinterjax.audit import audit_budget
 from splinterjax.audit.recovery import Attempt
 from splinterjax.audit.recovery.budget import _until_recovered

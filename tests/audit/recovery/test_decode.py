@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy.optimize import linprog
 
-from benchmarks.recovery import sparse_records
+from benchmarks.accuracy.recovery import sparse_records
 from splinterjax.audit.recovery import basis_pursuit, subspace_pursuit
 
 

@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 import splinterjax as sj
-from splinterjax.kernels.wide import to_bits
+from splinterjax.kernels.runtime.float64 import to_bits
 from splinterjax.schemes.lattice import ring, server
 from tests.schemes.lattice.peeking import opened
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import splinterjax as sj
-from benchmarks.inverse_accuracy import allowance, matrices, relative_error, with_spectrum
+from benchmarks.accuracy.inverse import allowance, matrices, relative_error, with_spectrum
 from splinterjax.schemes.matrix import MatrixReply, MatrixSplinters, woodbury
 from splinterjax.schemes.matrix.messages import padded_size
 from splinterjax.schemes.matrix.verification import PROBES, Operator, probes_from, verify

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import splinterjax as sj
-from benchmarks.inverse_accuracy import matrices, with_spectrum
+from benchmarks.accuracy.inverse import matrices, with_spectrum
 from splinterjax.schemes.matrix.rotations import Rotation, rotate
 
 N = 257

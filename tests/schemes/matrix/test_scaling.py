@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sklearn.datasets import load_wine
 
 import splinterjax as sj
-from benchmarks.inverse_accuracy import allowance, exact_inverse, relative_error, with_spectrum
+from benchmarks.accuracy.inverse import allowance, exact_inverse, relative_error, with_spectrum
 
 N = 13
 KEYS = jax.random.split(sj.secret_key(bytes(32)), 10)

@@ -7,7 +7,7 @@ from dp_accounting import GaussianDpEvent, get_sigma_gaussian
 from dp_accounting.pld import PLDAccountant
 from scipy import stats
 
-from splinterjax.kernels.group_sums import LongSum
+from splinterjax.kernels.linalg.group_sums import LongSum
 from splinterjax.stats.private import rounds
 from splinterjax.stats.private.fit import schedule
 from splinterjax.stats.private.mechanism import release, signal_for

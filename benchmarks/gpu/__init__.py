@@ -1,0 +1,1 @@
+"""Timings on a GPU, and counts from compiling for one."""

@@ -1,0 +1,1 @@
+"""ChaCha20, a universal hash, and products of polynomials."""

@@ -1,0 +1,1 @@
+"""The densities, moments, divergences and draws of Gaussian mixtures."""

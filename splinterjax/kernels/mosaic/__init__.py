@@ -1,0 +1,1 @@
+"""Kernels for NVIDIA GPUs, written with Pallas's Mosaic."""

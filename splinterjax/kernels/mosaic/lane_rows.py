@@ -1,0 +1,164 @@
+"""Mosaic kernels over rows, with one row in each lane and the mixture read as scalars.
+
+Arrays have a tuned form's batch axis. Points are stored by column, as (batch, p, n).
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from splinterjax.core.integers import ceil_div
+from splinterjax.kernels.mosaic import launch as mosaic
+from splinterjax.kernels.mosaic.lane_algebra import (
+    as_symmetric,
+    lower_entries,
+    lower_times,
+    triangle,
+    whitened_square,
+)
+from splinterjax.kernels.runtime.dispatch import batch_length
+from splinterjax.kernels.runtime.lanes import Lanes, pad_lanes
+
+# Two rows to a thread share each load of the mixture.
+_WIDTH = 2 * mosaic.THREADS
+# Enough blocks to fill a GPU, and few enough that their partial sums are small.
+_SUMMING_BLOCKS, _MIN_SUMMED_TILES = 512, 16
+_LOWEST = float(jnp.finfo(jnp.float32).min)
+
+
+def pack(matrices: Array, means: Array, *scalars: Array) -> Array:
+    """Each component's triangle, its mean and any scalars, in a row of (batch, k, entries)."""
+    parts = [lower_entries(matrices), means, *(scalar[..., None] for scalar in scalars)]
+    count = batch_length(parts)
+    return jnp.concatenate([jnp.broadcast_to(x, (count, *x.shape[1:])) for x in parts], axis=2)
+
+
+@dataclasses.dataclass
+class _Member:
+    """A block's view of one operand: its own member of the batch, or the one that all share."""
+
+    reference: Any
+    number: Array
+
+    def __getitem__(self, index: Any) -> Array:
+        return self.reference[(self.number if self.reference.shape[0] > 1 else 0, *index)]
+
+    def scalars(self, row: Array) -> Lanes:
+        return [self[row, j] for j in range(self.reference.shape[2])]
+
+    def lanes(self, tile: Any) -> Lanes:
+        return [self[j, tile] for j in range(self.reference.shape[1])]
+
+
+def _log_density(
+    mixture: _Member, dim: int, offsets: Callable[[Lanes], Lanes], keep: Any = None
+) -> Array:
+    """log Σ exp of the components' terms, in one pass. `keep(component, term)` may store them."""
+
+    def add(component: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        *entries, constant = mixture.scalars(component)
+        term = constant - 0.5 * whitened_square(entries[:-dim], offsets(entries[-dim:]))
+        if keep:
+            keep(component, term)
+        peak = jnp.maximum(state[0], term)
+        return peak, state[1] * jnp.exp(state[0] - peak) + jnp.exp(term - peak)
+
+    start = mosaic.spread(_LOWEST, _WIDTH), mosaic.spread(0.0, _WIDTH)
+    peak, scaled = lax.fori_loop(0, mixture.reference.shape[1], add, start)
+    return peak + jnp.log(scaled)
+
+
+def _less(point: Lanes, mean: Lanes) -> Lanes:
+    return [x - centre for x, centre in zip(point, mean, strict=True)]
+
+
+def log_densities(mixture: Array, columns: Array, keep_terms: bool = False) -> list[Array]:
+    """The log density of each point as (batch, 1, n), and if asked each component's term.
+
+    `mixture` is packed from the whiteners, the means and each term's constant.
+    """
+    count, (_, dim, n) = batch_length(mixture, columns), columns.shape
+
+    def body(place: list[Array], *references: Any) -> None:
+        member, mine = place[0], mosaic.tile(place[1], _WIDTH)
+        own, points = (_Member(reference, member) for reference in references[:2])
+        point = points.lanes(mine)
+
+        def keep(component: Array, term: Array) -> None:
+            references[3][member, component, mine] = term
+
+        density = _log_density(own, dim, lambda mean: _less(point, mean), keep_terms and keep)
+        references[2][member, 0, mine] = density
+
+    tiles = ceil_div(n, _WIDTH)
+    shapes = [(count, rows, tiles * _WIDTH) for rows in (1, mixture.shape[1])][: 1 + keep_terms]
+    results = mosaic.launch(body, [count, tiles], shapes, mixture, pad_lanes(columns, _WIDTH))
+    return [result[..., :n] for result in results]
+
+
+def log_ratios(f: Array, g: Array, colours: Array, chosen: Array, normals: Array) -> Array:
+    """log g − log f at draws of f. `colours` is packed from f's factors and means."""
+    count, (_, dim, n) = batch_length(f, g, colours, chosen, normals), normals.shape
+
+    def body(place: list[Array], *references: Any) -> None:
+        member, mine = place[0], mosaic.tile(place[1], _WIDTH)
+        f, g, colours, chosen, normals = (_Member(each, member) for each in references[:-1])
+        (picked,), noise = chosen.lanes(mine), normals.lanes(mine)
+
+        def choose(component: Array, found: Lanes) -> Lanes:
+            entries = colours.scalars(component)
+            own = lower_times(entries[:-dim], noise) + entries[-dim:]
+            is_picked = picked == component
+            return [jnp.where(is_picked, new, old) for new, old in zip(own, found, strict=True)]
+
+        zeros = [mosaic.spread(0.0, _WIDTH)] * (2 * dim)
+        draw = lax.fori_loop(0, colours.reference.shape[1], choose, zeros)
+
+        def offsets(mean: Lanes) -> Lanes:
+            return [x + y for x, y in zip(_less(draw[dim:], mean), draw[:dim], strict=True)]
+
+        ratios = _log_density(g, dim, offsets) - _log_density(f, dim, offsets)
+        references[-1][member, mine] = ratios
+
+    tiles = ceil_div(n, _WIDTH)
+    noise = (pad_lanes(x, _WIDTH) for x in (chosen[:, None].astype(jnp.int32), normals))
+    shapes = [(count, tiles * _WIDTH)]
+    return mosaic.launch(body, [count, tiles], shapes, f, g, colours, *noise)[0][:, :n]
+
+
+def weighted_sums(means: Array, columns: Array, terms: Array, scales: Array) -> tuple[Array, Array]:
+    """Each component's Σr and Σr·[d, 1]·dᵀ, where `scales` holds s and w of r = w·exp(term − s).
+
+    A block owns one component and a run of tiles, and each thread sums its rows in registers.
+    """
+    count, (_, dim, n), k = batch_length(means, columns, terms), columns.shape, means.shape[1]
+    tiles = ceil_div(n, mosaic.THREADS)
+    runs = min(ceil_div(_SUMMING_BLOCKS, count * k), ceil_div(tiles, _MIN_SUMMED_TILES))
+    run, entries = ceil_div(tiles, runs), triangle(dim) + dim + 1
+
+    def body(place: list[Array], *references: Any) -> None:
+        member, number, component = place
+        means, points, terms, scales = (_Member(each, member) for each in references[:-1])
+        mean = means.scalars(component)
+
+        def add(step: Array, totals: Lanes) -> Lanes:
+            mine = mosaic.tile(jnp.minimum(number * run + step, tiles - 1))
+            shift, weight = scales.lanes(mine)
+            share = weight * jnp.exp(terms[component, mine] - shift)
+            share = jnp.where(number * run + step < tiles, share, 0.0)
+            offset = _less(points.lanes(mine), mean)
+            weighted = [share * x for x in offset]
+            new = [weighted[i] * offset[j] for i in range(dim) for j in range(i + 1)]
+            return [a + b for a, b in zip(totals, [*new, *weighted, share], strict=True)]
+
+        for entry, total in enumerate(lax.fori_loop(0, run, add, [mosaic.spread(0.0)] * entries)):
+            references[-1][member, component, entry, mosaic.tile(number)] = total
+
+    padded = (pad_lanes(x, mosaic.THREADS) for x in (columns, terms, scales))
+    shapes = [(count, k, entries, runs * mosaic.THREADS)]
+    sums = mosaic.launch(body, [count, runs, k], shapes, means, *padded)[0].sum(axis=3)
+    scatter = as_symmetric(sums[..., : -dim - 1]), sums[:, :, None, -dim - 1 : -1]
+    return sums[..., -1], jnp.concatenate(scatter, axis=2)

@@ -1,0 +1,1 @@
+"""How any kernel runs: choosing its form, and tiles, sharding, padding and float64."""

@@ -1,0 +1,244 @@
+"""Choosing a tuned form when a program is lowered, which is when its device is first known.
+
+`lax.platform_dependent` would trace every device's form on every device, and a GPU's unrolled
+forms take seconds to trace. So a tuned function is one JAX primitive, whose lowering traces it.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.interpreters import ad, batching, mlir
+
+from splinterjax.core.pytrees import merge, pick
+from splinterjax.kernels.runtime.devices import (
+    Device,
+    device,
+    is_device_known,
+    kind_of,
+    tracing_for,
+)
+from splinterjax.kernels.runtime.shards import on_shards
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Nested `vmap`s repeat an argument that only one of them maps. This bounds the copies.
+_MOST_REPEATED_BYTES = 2**27
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, Array | np.ndarray | np.generic)
+
+
+@dataclasses.dataclass(frozen=True)
+class _OfArrays:
+    """A function with all but its array arguments filled in. Equal ones share their traces."""
+
+    function: Callable[..., Any]
+    structure: Any
+    is_array: tuple[bool, ...]
+    statics: tuple[Any, ...]
+
+    def __call__(self, *arrays: Array) -> Any:
+        leaves = merge(self.is_array, arrays, self.statics)
+        args, kwargs = jax.tree.unflatten(self.structure, leaves)
+        return self.function(*args, **kwargs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Forms:
+    """`plain` gives the shapes and the derivatives, and `tuned` is what runs.
+
+    With `joins`, arrays have a leading batch axis, which `tuned` takes and `plain` does not.
+    """
+
+    plain: Callable[..., Any]
+    tuned: Callable[..., Any]
+    joins: bool
+    x64: bool
+
+    def call(self, form: Callable[..., Any], kind: Device, *arrays: Array) -> Any:
+        with tracing_for(kind), jax.enable_x64(self.x64), jax.disable_jit(False):
+            return _traced_once(form, *arrays)
+
+    def call_plain(self, kind: Device, *arrays: Array) -> list[Array]:
+        plain = partial(self.call, self.plain, kind)
+        return jax.tree.leaves(each_item(plain, *arrays) if self.joins else plain(*arrays))
+
+
+@jax.jit(static_argnums=0)
+def _traced_once(function: Callable[..., Any], *arrays: Array) -> Any:
+    return function(*arrays)
+
+
+def batch_length(*args: Any) -> int:
+    """The length of a tuned form's batch. An argument that all items share has length 1."""
+    return max(len(leaf) for leaf in jax.tree.leaves(args) if _is_array(leaf))
+
+
+def each_item(function: Callable[..., Any], *args: Any) -> Any:
+    """`function` of each item of a tuned form's batch. A batch of one needs no `vmap`."""
+    items = jax.tree.map(lambda leaf: leaf[0] if len(leaf) == 1 else leaf, args)
+    if batch_length(args) == 1:
+        return jax.tree.map(lambda leaf: leaf[None], function(*items))
+    return jax.vmap(function, jax.tree.map(lambda x: None if len(x) == 1 else 0, args))(*items)
+
+
+_tuned_p = jax.extend.core.Primitive("splinterjax_tuned")
+_tuned_p.multiple_results = True
+
+
+@jax.jit(static_argnums=0)
+def _bind(forms: _Forms, *arrays: Array) -> list[Array]:
+    return _tuned_p.bind(*arrays, forms=forms)
+
+
+@_tuned_p.def_impl
+def _run(*arrays: Array, forms: _Forms) -> list[Array]:
+    with jax.disable_jit(False):
+        return _bind(forms, *arrays)
+
+
+@_tuned_p.def_effectful_abstract_eval
+def _result_types(*types: Any, forms: _Forms) -> tuple[Any, Any]:
+    def alike(*arrays: Array) -> list[Array]:
+        if not forms.joins:
+            return forms.call_plain(device(), *arrays)
+        first = forms.call_plain(device(), *(array[:1] for array in arrays))
+        return [jnp.broadcast_to(x, (batch_length(arrays), *x.shape[1:])) for x in first]
+
+    with jax.enable_x64(forms.x64):
+        traced = jax.make_jaxpr(alike)(*types)
+    return traced.out_avals, traced.effects
+
+
+def _lowered_for(platform: str, context: Any) -> Device:
+    backend = context.module_context.backend
+    meshes = [jax.sharding.get_abstract_mesh(), *(t.sharding.mesh for t in context.avals_in)]
+    # XLA cannot split a Mosaic kernel among devices, so only `shard_map` may hold one on a mesh.
+    is_split = any(mesh.auto_axes or mesh.explicit_axes for mesh in meshes)
+    return kind_of(platform, [] if backend is None or is_split else backend.devices())
+
+
+def _lower(platform: str, context: Any, *values: Any, forms: _Forms) -> Any:
+    kind = _lowered_for(platform, context)
+    with jax.enable_x64(forms.x64):
+        lower = mlir.lower_fun(lambda *xs: jax.tree.leaves(forms.call(forms.tuned, kind, *xs)))
+        return lower(context, *values)
+
+
+def either(on_cpu: Callable[..., R], elsewhere: Callable[..., R], *args: Any) -> R:
+    """One of two functions, by device. Unless that is known, both are traced now.
+
+    It suits short functions, and derivatives, which JAX must see in order to transpose them.
+    """
+    if not is_device_known():
+        return lax.platform_dependent(*args, cpu=on_cpu, default=elsewhere)
+    return (on_cpu if device() is Device.CPU else elsewhere)(*args)
+
+
+def _differentiate(primals: Sequence[Array], tangents: Sequence[Any], forms: _Forms) -> Any:
+    moving = [type(tangent) is not ad.Zero for tangent in tangents]
+    fixed = pick(moving, primals, False)
+
+    def on(kind: Device, *pair: Any) -> Any:
+        with tracing_for(kind):
+            return jax.jvp(lambda *free: forms.call_plain(kind, *merge(moving, free, fixed)), *pair)
+
+    on_cpu, elsewhere = partial(on, Device.CPU), partial(on, Device.GPU)
+    return either(on_cpu, elsewhere, pick(moving, primals), pick(moving, tangents))
+
+
+def _join(forms: _Forms, mapped: list[bool], outer: list[Array], fixed: list[Array]) -> list[Array]:
+    """The results for a `vmap` axis that is merged with the batch axis behind it."""
+    count = len(outer[0])
+    inner = max([x.shape[1] for x in outer] + [len(x) for x in fixed])
+    repeated = [x[0] for x in outer if x.shape[1] < inner] + [x for x in fixed if len(x) > 1]
+    most = _MOST_REPEATED_BYTES // max(sum(inner * x[0].nbytes for x in repeated), 1)
+    if repeated and count > max(most, 1):
+        return lax.map(lambda x: _bind(forms, *merge(mapped, x, fixed)), outer, batch_size=most)
+
+    def merged(array: Array) -> Array:
+        rest = array.shape[2:]
+        return jnp.broadcast_to(array, (count, inner, *rest)).reshape(count * inner, *rest)
+
+    fixed = [x if len(x) == 1 else merged(x[None]) for x in fixed]
+    results = _tuned_p.bind(*merge(mapped, [merged(x) for x in outer], fixed), forms=forms)
+    return [x.reshape(count, inner, *x.shape[1:]) for x in results]
+
+
+def _batch(arrays: Sequence[Array], axes: Sequence[int | None], forms: _Forms) -> Any:
+    mapped = [axis is not None for axis in axes]
+    outer = [jnp.moveaxis(x, a, 0) for x, a in zip(arrays, axes, strict=True) if a is not None]
+    with jax.enable_x64(forms.x64):
+        if not len(outer[0]):
+            results = jax.vmap(partial(forms.call_plain, device()), tuple(axes))(*arrays)
+        elif forms.joins:
+            results = on_shards(partial(_join, forms, mapped), outer, pick(mapped, arrays, False))
+        else:
+            pair = forms.plain, forms.tuned
+            plain, tuned = (jax.vmap(partial(_traced_once, form), tuple(axes)) for form in pair)
+            results = _tuned_p.bind(*arrays, forms=_Forms(plain, tuned, False, forms.x64))
+    return results, [0] * len(results)
+
+
+ad.primitive_jvps[_tuned_p] = _differentiate
+batching.primitive_batchers[_tuned_p] = _batch
+mlir.register_lowering(_tuned_p, partial(_lower, "other"))
+for _platform in ("cpu", "cuda", "tpu"):
+    mlir.register_lowering(_tuned_p, partial(_lower, _platform), platform=_platform)
+
+
+def _dispatch(plain: Callable[..., R], tuned: Callable[..., Any], joins: bool, given: Any) -> R:
+    leaves, structure = jax.tree.flatten(given)
+    is_array = tuple(map(_is_array, leaves))
+    filled = structure, is_array, tuple(pick(is_array, leaves, False))
+    x64 = jax.config.values["jax_enable_x64"]
+    forms = _Forms(_OfArrays(plain, *filled), _OfArrays(tuned, *filled), joins, x64)
+    arrays = [jnp.asarray(leaf) for leaf in pick(is_array, leaves)]
+    like = jax.eval_shape(partial(forms.call, forms.plain, device()), *arrays)
+    results = _tuned_p.bind(*(array[None] if joins else array for array in arrays), forms=forms)
+    return jax.tree.unflatten(jax.tree.structure(like), [x[0] if joins else x for x in results])
+
+
+def per_device(function: Callable[P, R]) -> Callable[P, R]:
+    """`function`, within which `device()` is the device that the program is lowered for.
+
+    It is traced for the default device, and again only if lowered for another. It must close over
+    no traced value, and its results' shapes must not depend on the device. Leaves of its
+    arguments that are not arrays are static.
+    """
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if is_device_known():
+            return function(*args, **kwargs)
+        return _dispatch(function, function, False, (args, kwargs))
+
+    return call
+
+
+def kernel(plain: Callable[P, R]) -> Callable[[Callable[..., Any]], Callable[P, R]]:
+    """Make the decorated function the tuned form of `plain`, which gives shapes and derivatives.
+
+    The tuned form is traced only when the program is lowered, so it alone may launch Mosaic
+    kernels. Its arrays and results have one more leading axis, into which every `vmap` is merged.
+    Each device gets its own part of a sharded batch. Arguments are as for `per_device`.
+    """
+
+    def decorate(tuned: Callable[..., Any]) -> Callable[P, R]:
+        @functools.wraps(tuned)
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            return _dispatch(plain, tuned, True, (args, kwargs))
+
+        return call
+
+    return decorate

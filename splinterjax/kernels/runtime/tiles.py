@@ -1,0 +1,138 @@
+"""Cutting work into tiles that fit a CPU's cache or bound an accelerator's memory.
+
+`scan_tiles` is the one loop. Lengths depend on the device, so choose them inside a function that
+`dispatch` traces for its device.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from splinterjax.core.integers import ceil_div, round_up
+from splinterjax.core.pytrees import batch_size
+from splinterjax.kernels.runtime.devices import on_cpu
+from splinterjax.kernels.runtime.dispatch import per_device
+
+# The size of a tile's largest array on a CPU. Work that passes over its tile in place is faster
+# in the shared cache, and work that is tiled again inside only needs to fit the memory.
+CORE_CACHE, SHARED_CACHE, MEMORY = 2**19, 2**21, 2**28
+# Work holds up to ten arrays of a tile's size, which stays under 4 GB.
+_ACCELERATOR_TILE_BYTES = 3 * 2**27
+LANES = 16  # float32 values in a CPU's widest vector register
+
+
+def tile_length(count: int, item_bytes: int, multiple: int = LANES, fit: int = CORE_CACHE) -> int:
+    """How many of `count` items to take at a time; a divisor if one is near, to save padding."""
+    budget = fit if on_cpu() else _ACCELERATOR_TILE_BYTES
+    longest = max(budget // max(item_bytes, 1) // multiple, 1) * multiple
+    if count <= longest:
+        return max(count, 1)
+    tiles = ceil_div(count, longest)
+    even = (count // n for n in range(tiles, 2 * tiles) if count % (n * multiple) == 0)
+    return next(even, round_up(ceil_div(count, tiles), multiple))
+
+
+def scan_tiles(
+    step: Callable[[Any, Array, Any], tuple[Any, Any]],
+    carry: Any,
+    count: int,
+    length: int,
+    per_tile: Any = None,
+) -> tuple[Any, Any]:
+    """`lax.scan` of `step(carry, first, part)` over the tiles of `count` items.
+
+    `first` is the tile's first item, and `part` is its row of `per_tile`.
+    """
+    if count <= length:
+        carry, result = step(carry, jnp.int32(0), jax.tree.map(lambda leaf: leaf[0], per_tile))
+        return carry, jax.tree.map(lambda leaf: leaf[None], result)
+
+    def advance(state: tuple[Any, Array], part: Any) -> tuple[tuple[Any, Array], Any]:
+        carry, result = step(*state, part)
+        return (carry, state[1] + length), result
+
+    (carry, _), results = lax.scan(
+        advance, (carry, jnp.int32(0)), per_tile, ceil_div(count, length)
+    )
+    return carry, results
+
+
+def take_tile(items: Any, first: Array, length: int, axis: int = 0) -> Any:
+    """`length` items from `first`, stepping back to fit. `is_new` marks those not repeated."""
+    take = partial(lax.dynamic_slice_in_dim, axis=axis, allow_negative_indices=False)
+    return jax.tree.map(lambda leaf: take(leaf, first, length), items)
+
+
+def is_new(first: Array, length: int, count: int) -> Array:
+    """Which items of `take_tile`'s were in no earlier tile."""
+    return jnp.arange(length) >= first - (count - length)
+
+
+def in_tiles(function: Callable[[Array, int], Any], count: int, longest: int, axis: int = 0) -> Any:
+    """Join the arrays of `function(start, length)` along an axis.
+
+    The last tile overlaps, so unlike `map_tiles` this pads and copies no input. Do not
+    differentiate it: each slice's gradient would be as large as the whole.
+    """
+    if count <= longest:
+        return function(jnp.int32(0), count)
+    length = ceil_div(count, ceil_div(count, longest))
+    length = min(round_up(length, LANES), longest) if length > LANES else length
+    tile = jax.jit(lambda start: function(start, length))
+
+    def step(joined: Any, first: Array, _: None) -> tuple[Any, None]:
+        start = jnp.minimum(first, count - length)
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=axis)
+        return jax.tree.map(put, joined, tile(start)), None
+
+    def whole(part: Any) -> Array:
+        return lax.empty((*part.shape[:axis], count, *part.shape[axis + 1 :]), part.dtype)
+
+    return scan_tiles(step, jax.tree.map(whole, tile.eval_shape(jnp.int32(0))), count, length)[0]
+
+
+def map_tiles(function: Callable[[Any], Any], items: Any, length: int) -> Any:
+    """Apply a batched `function` to `length` items at a time. It can be differentiated."""
+    count = batch_size(items)
+    if count <= length:
+        return function(items)
+    spare = -count % length
+
+    def cut(leaf: Array) -> Array:
+        # Real items fill the last tile, since zeros could put NaN into a gradient.
+        whole = jnp.concatenate([leaf, leaf[:spare]]) if spare else leaf
+        return whole.reshape((count + spare) // length, length, *leaf.shape[1:])
+
+    def step(_: None, first: Array, tile: Any) -> tuple[None, Any]:
+        # Fused into the store of its result, a tile's last step would not be vectorised.
+        return None, materialise(function(tile))
+
+    _, tiles = scan_tiles(step, None, count, length, jax.tree.map(cut, items))
+    return jax.tree.map(lambda leaf: leaf.reshape(count + spare, *leaf.shape[2:])[:count], tiles)
+
+
+@jax.jit
+def through_idle_loop(tree: Any) -> Any:
+    """The same arrays. On a CPU a barrier alone does not stop fusion, but even this loop does."""
+    never = lax.optimization_barrier(np.False_)
+    blank = partial(jax.tree.map, jnp.zeros_like)
+    return lax.optimization_barrier(lax.while_loop(lambda now: now[0], blank, (never, tree))[1])
+
+
+@per_device
+def _materialise(tree: Any) -> Any:
+    return through_idle_loop(tree) if on_cpu() else tree
+
+
+@jax.custom_jvp
+def materialise(tree: Any) -> Any:
+    """The same arrays. A CPU stores them here, where fusing would stop XLA from vectorising."""
+    return _materialise(tree)
+
+
+materialise.defjvp(lambda primals, tangents: (materialise(*primals), *tangents))

@@ -1,0 +1,1 @@
+"""Fetching an item by its index, and testing whether a set holds an item."""

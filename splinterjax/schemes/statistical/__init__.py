@@ -1,0 +1,1 @@
+"""Statistical splinters, which hide a query perfectly from a server of public records."""

@@ -1,0 +1,1 @@
+"""Fitting a mixture to rows by expectation-maximisation."""

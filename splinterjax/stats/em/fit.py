@@ -1,0 +1,245 @@
+"""Fitting a mixture to rows by expectation-maximisation."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from splinterjax.core.arrays import ArrayLike, as_floats, as_real, float_type
+from splinterjax.core.checks import (
+    is_concrete,
+    raise_if,
+    require_choice,
+    require_count,
+    require_finite_rows,
+)
+from splinterjax.core.gradients import refuse_gradient
+from splinterjax.core.pytrees import pytree, select, static
+from splinterjax.kernels.runtime.shards import take_rows
+from splinterjax.kernels.runtime.single_evaluation import evaluated_once
+from splinterjax.keys import require_key
+from splinterjax.stats.covariances import variances
+from splinterjax.stats.em.columns import COLUMN_ROWS, Columns, describe, sample_rows
+from splinterjax.stats.em.fixed_point import at_fixed_point
+from splinterjax.stats.em.host_rows import HostRows
+from splinterjax.stats.em.moments import (
+    COVARIANCE_TYPES,
+    DIAGONAL_TYPES,
+    likelihood,
+    maximise,
+    moments,
+)
+from splinterjax.stats.em.seeding import kmeans_start, start_rows
+from splinterjax.stats.mixture import Mixture, require_mixture
+
+
+class MixtureFit(NamedTuple):
+    """A fitted mixture, and its mean log-likelihood per row."""
+
+    mixture: Mixture
+    log_likelihood: Array
+    steps: Array
+    converged: Array
+
+
+class _Progress(NamedTuple):
+    mixture: Mixture
+    previous: Array  # the log-likelihood before the last step
+    change: Array
+    steps: Array
+
+
+@pytree
+class _Options:
+    key: Array
+    init: Mixture | None
+    max_steps: int
+    tol: float
+    components: int = static()
+    covariance: str = static()
+    restarts: int = static()
+
+
+class _Table(NamedTuple):
+    """Centred rows, wherever they are held, and the kind of loop that can read them."""
+
+    length: int
+    weights: Array | None
+    offsets: Array | np.ndarray
+    take: Callable[[Any], Array]
+    total: Callable[[Callable[..., Any], Mixture], Any]
+    loop: Callable[..., Any]
+
+    def sample(self, size: int) -> tuple[Array, Array]:
+        indices, weights = sample_rows(self.length, self.weights, size)
+        return self.take(indices), weights
+
+    def score(self, mixture: Mixture) -> Array:
+        return jnp.divide(*self.total(likelihood, mixture))
+
+
+def _python_while(go_on: Callable, step: Callable, state: Any) -> Any:
+    while go_on(state):
+        state = step(state)
+    return state
+
+
+def _start(table: _Table, columns: Columns, options: _Options, attempt: Any) -> Mixture:
+    init, components, covariance = options.init, options.components, options.covariance
+    if init is None:
+        key, sample = jax.random.fold_in(options.key, attempt), table.sample(start_rows(components))
+        return kmeans_start(key, *sample, columns, components, covariance)
+    is_diagonal = covariance in DIAGONAL_TYPES
+    spreads = variances(init.covariances) if is_diagonal else init.as_full().covariances
+    start = Mixture(init.weights, init.means - columns.offsets[None], spreads)
+    return jax.tree.map(lambda leaf: leaf.astype(columns.gaps.dtype), start)
+
+
+def _iterate(table: _Table, columns: Columns, options: _Options, attempt: Any) -> _Progress:
+    def step(state: _Progress) -> _Progress:
+        sums = table.total(moments, state.mixture)
+        score, means = sums.mean_log_likelihood, state.mixture.means
+        mixture = maximise(means, sums.totals, sums.scatter, columns, options.covariance)
+        return _Progress(mixture, score, jnp.abs(score - state.previous), state.steps + 1)
+
+    def go_on(state: _Progress) -> Array:
+        return (state.steps < options.max_steps) & (state.change >= options.tol)
+
+    never = jnp.array(jnp.inf, columns.gaps.dtype)
+    start = _start(table, columns, options, attempt)
+    return table.loop(go_on, step, _Progress(start, -never, never, jnp.array(0, jnp.int32)))
+
+
+def _best_run(table: _Table, options: _Options) -> tuple[_Progress, Columns]:
+    columns = describe(*table.sample(COLUMN_ROWS), table.offsets)
+    iterate = partial(_iterate, table, columns, options)
+    if options.restarts == 1:
+        return iterate(0), columns
+
+    def attempt(state: tuple) -> tuple:
+        number, best = state[0], state[1:]
+        run = iterate(number)
+        score = table.score(run.mixture)
+        return number + 1, *select((score > best[0]) | jnp.isnan(best[0]), (score, run), best)
+
+    # A placeholder of the right shapes, so that the run is compiled once.
+    k, dim, nan = options.components, len(columns.gaps), jnp.array(jnp.nan, columns.gaps.dtype)
+    shapes = (k,), (k, dim), (k, dim) if options.covariance in DIAGONAL_TYPES else (k, dim, dim)
+    blank = _Progress(Mixture(*(jnp.full(s, nan) for s in shapes)), nan, nan, jnp.int32(0))
+    last = table.loop(lambda state: state[0] < options.restarts, attempt, (0, nan, blank))
+    return last[2], columns
+
+
+def _finish(table: _Table, run: _Progress, tol: float) -> MixtureFit:
+    """Put the offsets back. That rounds the means, so the score is taken afterwards."""
+    offsets, before = table.offsets[None], lax.stop_gradient(run.mixture.means)
+    means, rounding = (
+        run.mixture.means + offsets,
+        evaluated_once(before + offsets) - offsets - before,
+    )
+    score = table.score(dataclasses.replace(run.mixture, means=run.mixture.means + rounding))
+    is_still = (run.change < tol) | (jnp.abs(score - run.previous) < tol)
+    mixture = dataclasses.replace(run.mixture, means=means)
+    return MixtureFit(mixture, score, run.steps, is_still & jnp.isfinite(score))
+
+
+def _fit_in_blocks(host: HostRows, options: _Options) -> MixtureFit:
+    table = _Table(len(host.rows), host.weights, host.offsets, host.take, host.total, _python_while)
+    return _finish(table, _best_run(table, options)[0], options.tol)
+
+
+@jax.jit
+def _fit_on_device(
+    rows: Array, weights: Array | None, offsets: Array, options: _Options
+) -> MixtureFit:
+    def table(rows: Array, weights: Array | None) -> _Table:
+        def total(sums: Callable[..., Any], mixture: Mixture) -> Any:
+            return sums(mixture, rows, weights)
+
+        return _Table(len(rows), weights, offsets, partial(take_rows, rows), total, lax.while_loop)
+
+    run, columns = _best_run(table(*lax.stop_gradient((rows, weights))), lax.stop_gradient(options))
+    mixture = at_fixed_point(options.covariance, run.mixture, columns, rows, weights)
+    return _finish(table(rows, weights), run._replace(mixture=mixture), options.tol)
+
+
+@partial(jax.jit, static_argnums=1)
+def _relative(weights: Array, dtype: Any) -> tuple[Array, Array]:
+    bad = ~((weights >= 0) & jnp.isfinite(weights))
+    return jnp.where(bad, jnp.nan, weights / lax.stop_gradient(weights.max())).astype(dtype), bad
+
+
+def _checked_weights(sample_weights: ArrayLike, count: int, dtype: Any) -> Array:
+    weights = as_floats(sample_weights, "sample_weights")
+    if weights.shape != (count,):
+        raise ValueError(f"`sample_weights` must have shape ({count},), not {weights.shape}.")
+    weights, bad = _relative(weights, dtype)
+    raise_if(bad, "Entry {index} of `sample_weights` is negative or not finite.")
+    raise_if(jnp.isnan(weights).all(), "`sample_weights` are all zero.")
+    return weights
+
+
+def fit_mixture(
+    key: Array,
+    data: ArrayLike,
+    components: int,
+    sample_weights: ArrayLike | None = None,
+    init: Mixture | None = None,
+    max_steps: int = 100,
+    tol: float = 1e-3,
+    *,
+    covariance: str = "full",
+    restarts: int = 1,
+) -> MixtureFit:
+    """Fit a mixture to the rows of `data` by EM.
+
+    `covariance` is "full", "diag", "tied" (one matrix for all components) or "spherical".
+    It starts from `init`, or keeps the best of `restarts` runs from k-means. A run stops when the
+    mean log-likelihood changes by less than `tol`; `tol=0` runs every step. Sharded rows stay on
+    their devices, and a large NumPy array or memory map is streamed in blocks.
+
+    The gradient in `data` and `sample_weights` is that of the fixed point at which EM settles.
+
+    >>> data = np.array([0.0, 1.0, 5.0])
+    >>> fit = sj.fit_mixture(jax.random.key(0), data, 1, sample_weights=[3, 1, 0])
+    >>> print(f"{fit.mixture.means[0, 0]:.2f}")
+    0.25
+    """
+    rows = as_real(data, "data")
+    rows = rows[:, None] if rows.ndim == 1 else rows
+    if rows.ndim != 2 or not rows.size:
+        raise ValueError(f"`data` must have shape (rows, dim), not {rows.shape}.")
+    (count, dim), dtype = rows.shape, float_type(rows)
+    if require_count(components, "components") > count:
+        raise ValueError(f"`components` is {components}, but `data` has only {count} rows.")
+    if init is not None and require_mixture(init, "init", dim).components != components:
+        raise ValueError(f"`init` has {init.components} components, not {components}.")
+    if is_concrete(max_steps, tol) and not (require_count(max_steps, "max_steps", 0) >= 0 <= tol):
+        raise ValueError(f"`tol` must be zero or more, not {tol}.")
+    weights = None if sample_weights is None else _checked_weights(sample_weights, count, dtype)
+    require_choice(covariance, "covariance", COVARIANCE_TYPES)
+    if require_count(restarts, "restarts") > 1 and init is not None:
+        raise ValueError("Every restart from `init` would be the same. Leave out one of the two.")
+    if is_concrete(max_steps) and not max_steps:
+        message = "With `max_steps=0` the fit is no fixed point of EM, so it has no gradient."
+        rows, weights, init = refuse_gradient((rows, weights, init), message)
+    options = _Options(require_key(key), init, max_steps, tol, components, covariance, restarts)
+
+    host = HostRows(rows, weights, dtype) if isinstance(rows, np.ndarray) else None
+    # Under jit even a new constant is traced, and a Python loop could not stop.
+    if host and host.is_large and is_concrete(weights, options, jnp.zeros(())):
+        fit = _fit_in_blocks(host, options)
+    elif host:
+        fit = _fit_on_device(host.take(slice(None)), weights, host.offsets, options)
+    else:
+        fit = _fit_on_device(as_floats(rows, "data"), weights, np.zeros(dim, dtype), options)
+
+    if is_concrete(fit, rows) and not np.isfinite(fit.log_likelihood):
+        require_finite_rows(rows, "data")
+        raise ValueError(f"The fit left the range of {dtype}. Rescale `data`, or check `init`.")
+    return fit
