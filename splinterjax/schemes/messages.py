@@ -23,6 +23,14 @@ class OutdatedError(ValueError):
     """A request cannot be answered, since the data has changed. One from a newer `info` can."""
 
 
+class ContentError(ValueError):
+    """A reply failed a check that depends on what was privately asked.
+
+    The server must not learn of it. So a task raises this only after its last request, and a
+    caller with more requests to send sends them first.
+    """
+
+
 class NotAllowedError(PermissionError, ValueError):
     """A request is of a kind that the owner of the data has not allowed."""
 

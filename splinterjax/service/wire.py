@@ -17,7 +17,7 @@ import safetensors.numpy
 
 from splinterjax.schemes.messages import Message
 
-VERSION = 2
+VERSION = 3
 MEDIA_TYPE = "application/octet-stream"
 # The most that a body holds beside its arrays.
 FRAME_BYTES = 4096

@@ -68,7 +68,7 @@ BAD_BODIES = {
     "truncated": (400, body()[:-1]),
     "end within the header": (400, body()[:40]),
     "not safetensors": (400, b'{"queries": [1, 2, 3]}'),
-    "protocol version 1.*same release": (400, body().replace(b'version\\":2', b'version\\":1')),
+    "protocol version 1.*same release": (400, body().replace(b'version\\":3', b'version\\":1')),
     "not int32": (400, body().replace(b"U32", b"I32")),
     "not float32": (400, body().replace(b"U32", b"F32")),
     "not 'LatticeReply'": (400, encode(LatticeReply(EYE, EYE, EYE))),

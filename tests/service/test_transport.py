@@ -66,7 +66,7 @@ def test_a_closed_connection_and_a_busy_server_are_tried_again(script, key):
         (http(encode(MatrixReply(EYE[:1], EYE))), ValueError, r"must be float32\[2, 2\]"),
         (http(encode(MatrixReply(EYE.astype(float), EYE))), ValueError, "not float64"),
         (http(encode(REQUEST)), ValueError, "type MatrixReply"),
-        (http(REPLY.replace(b'version\\":2', b'version\\":1')), ValueError, "version 1"),
+        (http(REPLY.replace(b'version\\":3', b'version\\":1')), ValueError, "version 1"),
         (http(REPLY[:-1]), ValueError, "truncated"),
         (http(bytes(10**5)), ValueError, "too long"),
         (http(gzip.compress(REPLY), extra="Content-Encoding: gzip\r\n"), ValueError, "safetensors"),
