@@ -1,0 +1,197 @@
+"""Tables whose cells are stored with their types: frames, Parquet, NumPy's files and workbooks."""
+
+import csv
+import datetime
+import decimal as decimals
+import io
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from splinterjax.core.limits import require_memory
+from splinterjax.core.names import listed
+from splinterjax.tables.files.delimited import Delimited
+from splinterjax.tables.files.numbers import MARKS, Column, Decimal
+
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_STORED = (".npy", ".npz", ".parquet", ".pq")
+_TICKS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+
+def is_stored(source: Any) -> bool:
+    """Whether `read_stored` opens it. Otherwise it is a text file or a workbook."""
+    return not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() in _STORED
+
+
+def unique_names(names: Iterable[Any]) -> list[str]:
+    """An unnamed third column becomes "column_2", and a second "x" becomes "x.1"."""
+    given = [str(name) if str(name).strip() else f"column_{c}" for c, name in enumerate(names)]
+    reserved, taken, copies = set(given), [], dict.fromkeys(given, 0)
+    for name in given:
+        while copies[name] and f"{name}.{copies[name]}" in reserved:
+            copies[name] += 1
+        taken.append(f"{name}.{copies[name]}" if copies[name] else name)
+        copies[name] += 1
+    return taken
+
+
+def _cell_text(cell: Any, decimal: Decimal) -> str:
+    """Text that means what the cell does, or "" for a missing one."""
+    if isinstance(cell, str):
+        return cell if cell.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", cell)
+    if isinstance(cell, float | np.floating | decimals.Decimal):
+        # A fourth decimal keeps 1.125 from ever being read as over a thousand.
+        text = re.sub(r"(\.\d{3})$", r"\g<1>0", str(cell).removesuffix(".0"))
+        return "" if text.lower() == "nan" else text.replace(".", MARKS[decimal][0])
+    if isinstance(cell, bytes):
+        return cell.decode(errors="replace")
+    if isinstance(cell, datetime.timedelta):
+        return _cell_text(cell.total_seconds(), decimal)
+    if isinstance(cell, int) and cell.bit_length() > 1024:
+        return ""  # past any float, and perhaps too long for Python to print
+    text = str(cell.tolist() if isinstance(cell, np.ndarray) else cell)
+    return "" if cell is None or text in ("<NA>", "NaT") else _cell_text(text, decimal)
+
+
+def _as_text(cells: Iterable[Any], decimal: Decimal) -> pa.Array:
+    return pa.array([_cell_text(cell, decimal) or None for cell in cells], pa.string())
+
+
+def _plain(column: Column, decimal: Decimal) -> Column:
+    """The column as strings, numbers, booleans, dates, times, or something nested."""
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        # Arrow cannot look up a dictionary of Polars' string views.
+        values = pa.string() if pa.types.is_string_view(kind.value_type) else kind.value_type
+        return _plain(column.cast(pa.dictionary(pa.int64(), values)).cast(values), decimal)
+    if pa.types.is_duration(kind):
+        return pc.divide(column.cast(pa.int64()).cast(pa.float64(), safe=False), _TICKS[kind.unit])
+    if pa.types.is_decimal(kind):
+        return column.cast(pa.string()).cast(pa.float64()) if kind.scale else column.cast("string")
+    if kind in (pa.string(), pa.large_string(), pa.string_view(), pa.null()):
+        try:
+            column.validate(full=True)
+        except pa.ArrowInvalid:
+            return _as_text(column.cast(pa.large_binary()).to_pylist(), decimal)
+        return column.cast(pa.string())
+    if pa.types.is_primitive(kind) or pa.types.is_nested(kind):
+        return column
+    return _as_text(column.to_pylist(), decimal)
+
+
+def _to_arrow(values: Any, decimal: Decimal) -> Column:
+    """One column. Python's objects have no type in common, so each becomes text by itself."""
+    if isinstance(values, Column):
+        return _plain(values, decimal)
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise TypeError(f"A column must be a sequence of cells, not {type(values).__name__}.")
+    dtype = getattr(values, "dtype", np.dtype(object))
+    if isinstance(values, np.ndarray) and values.ndim > 1:
+        if values.ndim > 2 or not values.shape[1]:
+            raise ValueError(f"a table has rows and columns, but one has shape {values.shape}.")
+        return pa.FixedSizeListArray.from_arrays(
+            _to_arrow(values.ravel(), decimal), values.shape[1]
+        )
+    if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
+        return pa.array(np.asarray(values, dtype.newbyteorder("=")))
+    if hasattr(values, "to_arrow"):  # Polars
+        return _plain(values.to_arrow(), decimal)
+    if getattr(dtype, "kind", "") in tuple("biufMm") or getattr(dtype, "storage", "") == "pyarrow":
+        return _plain(pa.array(values), decimal)
+    return _as_text(values.tolist() if hasattr(values, "tolist") else values, decimal)
+
+
+def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
+    """The matrix of a .npy or .npz file, or its named arrays. A .npy file is mapped, not loaded."""
+    try:
+        if path.suffix.lower() == ".npy":
+            array: np.ndarray = np.lib.format.open_memmap(path, mode="r")
+        else:
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+                size = sum(member.file_size for member in archive.zip.infolist())  # type: ignore[union-attr]
+                require_memory(2 * size, "unpacking it", "Save it as .npy.")
+                arrays = {name: np.atleast_1d(array) for name, array in archive.items()}
+            if len(arrays) != 1:
+                return arrays
+            (array,) = arrays.values()
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise ValueError(f"it is not a whole {path.suffix} file ({error}).") from None
+    if array.dtype.names:
+        return {name: array[name] for name in array.dtype.names}
+    if array.ndim not in (1, 2):
+        raise ValueError(f"a table has rows and columns, but the array has shape {array.shape}.")
+    return array[:, None] if array.ndim == 1 else array
+
+
+def _read_parquet(path: Path) -> pa.Table:
+    import pyarrow.parquet as pq
+
+    try:
+        with pq.ParquetFile(path) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            parts = (group.column(c) for group in groups for c in range(group.num_columns))
+            size = sum(max(part.total_uncompressed_size, 4 * part.num_values) for part in parts)
+            require_memory(3 * size, "unpacking it", "Save it as .npy, or in several files.")
+            table = file.read()
+    except pa.ArrowException as error:
+        raise ValueError(f"it is not a whole Parquet file ({error})") from None
+    return table.drop_columns([n for n in table.column_names if n.startswith("__index_level_")])
+
+
+def read_stored(source: Any, decimal: Decimal) -> dict[str, Column]:
+    """The columns of a frame, an Arrow table, a mapping, a matrix, or a file of one of those."""
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        source = read_arrays(path) if path.suffix.lower() in _STORED[:2] else _read_parquet(path)
+    if isinstance(source, np.ndarray) and source.ndim == 2:
+        require_memory(2 * source.nbytes, "parting it into columns", "Use fewer rows.")
+        pairs = [("", column) for column in source.T]
+    elif hasattr(source, "items"):  # a mapping, or pandas
+        pairs = list(source.items())
+        if not isinstance(source, Mapping):
+            levels = [(c, name) for c, name in enumerate(source.index.names) if name is not None]
+            pairs = [(name, source.index.get_level_values(c)) for c, name in levels] + pairs
+    elif hasattr(source, "__arrow_c_stream__"):
+        table = source if isinstance(source, pa.Table) else pa.table(source)
+        pairs = list(zip(table.column_names, table.columns, strict=True))
+    else:
+        raise TypeError(
+            "A table must be a path, a pandas or Polars frame, an Arrow table, a matrix or a dict "
+            f"of columns, not {type(source).__name__}."
+        )
+    columns = [_to_arrow(values, decimal) for _, values in pairs]
+    if len(set(map(len, columns))) > 1:
+        raise ValueError("its columns differ in their numbers of rows.")
+    return dict(zip(unique_names(name for name, _ in pairs), columns, strict=True))
+
+
+def read_sheet(path: Path, decimal: Decimal) -> tuple[Delimited, str]:
+    """The first visible sheet that holds anything, as text, and a note of which one it is."""
+    import python_calamine as calamine
+
+    require_memory(40 * path.stat().st_size, "unpacking it", "Save it as CSV or Parquet.")
+    try:
+        with calamine.load_workbook(path) as book:
+            visible = calamine.SheetVisibleEnum.Visible
+            names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == visible]
+            sheets = (book.get_sheet_by_name(name, load_merged_cells=False) for name in names)
+            sheet = next((sheet for sheet in sheets if sheet.height), None)
+            if sheet is None:
+                raise ValueError("its sheets are empty.")
+            rows = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+    except calamine.CalamineError as error:
+        raise ValueError(f"it is not a workbook that can be opened ({error}).") from None
+    writer = csv.writer(text := io.StringIO())
+    for row in rows:
+        cells = [c.value if isinstance(c, calamine.CellError) else c for c in row]
+        writer.writerow([] if row == [""] else [_cell_text(cell, decimal) for cell in cells])
+    note = f"sheet {listed([sheet.name])}" + (f" of {len(names)}" if len(names) > 1 else "")
+    return Delimited(text.getvalue().encode(), ",", is_sheet=True), note

@@ -1,0 +1,159 @@
+import datetime
+import decimal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from splinterjax.tables.files import TableError, parse_numbers, read_private
+
+ROWS = [f"{1.7 + n / 1000:.3f},Zürich,{n}".encode() for n in range(30)]
+ODD_ROWS = [
+    b'"1,75",Bern,1',
+    b"1.7,Z\xfcrich,1",
+    b"1.7,\xe2\x82,1",
+    b"height,town,number",
+    b"a;b;c;d;e;f;g",
+    b"1\t2",
+    b"1,2,3,4",
+    b'1,5" disk,3',
+    b"1,\0,3",
+    b"@relation x",
+    b",,",
+    b"1," + b"x" * 3_000_000 + b",3",
+]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="t.csv", **options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_private(tmp_path / name, **options)
+
+    return read
+
+
+@pytest.mark.parametrize("header", [None, False])
+@pytest.mark.parametrize("odd", ODD_ROWS, ids=range(len(ODD_ROWS)))
+def test_no_row_changes_how_another_is_read(read, odd, header):
+    top = [b"height,town,number"] if header is None else []
+    clean = read(b"\n".join(top + ROWS), header=header).cells
+    assert clean.to_pylist()[1] == dict(
+        zip(clean.column_names, ["1.701", "Zürich", "1"], strict=True)
+    )
+    for place in (0, 7, 30):
+        cells = read(b"\n".join([*top, *ROWS[:place], odd, *ROWS[place:]]), header=header).cells
+        if len(cells) > len(clean):
+            cells = cells.take(np.delete(np.arange(31), place))
+        assert cells.equals(clean)
+
+
+def test_no_bytes_below_the_header_are_an_error(read, rng):
+    pieces = [b",", b'"', b"\n", b"\r", b" ", b"\xff", b"\0", b"a", b"1", b"\\", b"\xef\xbb\xbf"]
+    for _ in range(300):
+        body = b"".join(pieces[i] for i in rng.integers(len(pieces), size=rng.integers(12)))
+        assert read(b"a,b\n" + body).cells.schema == pa.schema({"a": "string", "b": "string"})
+
+
+def test_it_counts_what_it_could_not_read(read):
+    table = read(b"a,b\n1,\xff\n1\n\n 2 , \n1,2,3\n")
+    assert table.cells.to_pydict() == {"a": ["1", "2"], "b": ["\ufffd", None]}
+    assert (table.ragged_rows, table.damaged_cells) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("a;b\né;2\n", {}),
+        ("sep=;\na;b\né;2", {}),
+        ("\n\na\tb\r\né\t2\r\n".encode("utf-16"), {}),
+        ("a|b\ré|2\r".encode("cp1252"), {"encoding": "cp1252"}),
+        ('\ufeffa, b\n"é", "2"\n', {}),
+        ("Sales in May\n\na,b\né,2\n", {"skip": 1}),
+        ("a,id,b\né,7,2\n", {"ignore": ["ID"]}),
+        ("# a b\n  é   2 \n", {"header": True, "name": "t.txt"}),
+        ("% x\n@relation r\n@attribute a string\n@attribute b real\n@data\n%\n'é', 2\n", {}),
+    ],
+)
+def test_ways_to_save_a_table_agree(read, content, options):
+    assert read(content, **options).cells.to_pydict() == {"a": ["é"], "b": ["2"]}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("Sales in May", "'Sales in May', looks like a title"),
+        ("Sales,,", "'Sales', looks like a title"),
+        ("Ann,39,x", "may be a row"),
+        ('a,"b,c', "opens a quote"),
+    ],
+)
+def test_a_first_line_that_may_not_be_the_header_is_refused(read, line, message):
+    for rows in ("", "\nx,y,z\n1,2,3\n"):
+        with pytest.raises(TableError, match=message) as caught:
+            read(line + rows)
+        assert "header" in caught.value.options
+
+
+def test_names_are_unique_and_no_column_is_dropped(read):
+    cells = read(",x,x,x.1,2020\n0,,,,\n", header=True).cells
+    assert cells.column_names == ["column_0", "x", "x.2", "x.1", "2020"]
+    assert read("a,b").cells.shape == (0, 2)
+
+
+@pytest.mark.parametrize("mark", ["point", "comma"])
+def test_a_stored_number_means_the_same_beside_text(tmp_path, mark):
+    frame = pd.DataFrame({"x": [1.125, 2.0, 1e-7, "n/a"], "y": [1, 2, 3, 4]})
+    frame.to_excel(tmp_path / "t.xlsx", index=False)
+    for source in (frame, tmp_path / "t.xlsx", {"x": list(frame.x)}):
+        values = parse_numbers(read_private(source, decimal=mark).cells["x"], mark)
+        np.testing.assert_array_equal(values, [1.125, 2, 1e-7, np.nan])
+
+
+def test_a_note_beside_a_sheet_adds_no_column(tmp_path):
+    rows = [["a", "b", None], [1, 2, "note"], [3, 4, None]]
+    pd.DataFrame(rows).to_excel(tmp_path / "t.xlsx", index=False, header=False)
+    assert read_private(tmp_path / "t.xlsx").cells.to_pydict() == {"a": ["1", "3"], "b": ["2", "4"]}
+
+
+def test_frames_keep_their_types_and_hide_their_dictionaries(tmp_path):
+    day = datetime.date(2020, 1, 2)
+    frame = pd.DataFrame(
+        {
+            "kind": pd.Categorical(["u", None], ["secret", "u"]),
+            "count": pd.array([1, None], "Int64"),
+            "flag": [True, False],
+            "when": pd.to_datetime([day, None]),
+            "wait": pd.to_timedelta([1.5, None], "s"),
+            "price": [decimal.Decimal("1.50"), None],
+            "text": ["a", None],
+        }
+    )
+    frame.set_axis([5, 3]).to_parquet(tmp_path / "t.parquet")
+    for source in (frame, pa.table(frame), tmp_path / "t.parquet"):
+        cells = read_private(source).cells
+        assert cells.column_names == list(frame)
+        assert cells["kind"].type == pa.string()
+        assert cells["kind"].to_pylist() == ["u", None]
+        assert cells["when"].to_pylist() == [datetime.datetime(2020, 1, 2), None]
+        assert [parse_numbers(cells[name])[0] for name in ("count", "wait", "price")] == [
+            1,
+            1.5,
+            1.5,
+        ]
+
+
+def test_no_object_is_an_error():
+    objects = ["\ud800", b"\xff", 10**5000, pd.NA, pd.NaT, np.nan, [1], 2**70, True]
+    expected = ["\ufffd", "\ufffd", None, None, None, None, "[1]", str(2**70), "True"]
+    assert read_private({"x": objects}).cells["x"].to_pylist() == expected
+    damaged = pa.array([b"\xff", b"a"]).view(pa.string())
+    assert read_private(pa.table({"x": damaged})).cells["x"].to_pylist() == ["\ufffd", "a"]
+
+
+def test_only_a_stored_width_spreads_vectors(tmp_path):
+    np.savez(tmp_path / "t.npz", x=np.eye(2), y=["u", "v"])
+    assert read_private(tmp_path / "t.npz").cells.column_names == ["x[0]", "x[1]", "y"]
+    with pytest.raises(TableError, match="only its rows could tell its width"):
+        read_private(pa.table({"x": [[1.0], [2.0]]}))
