@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxtyping import UInt32
 
 from splinterjax.core.integers import ceil_div
+from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.batching import batch_in_tiles
 from splinterjax.kernels.runtime.devices import on_cpu
 from splinterjax.kernels.runtime.dispatch import batch_length, kernel
@@ -49,7 +50,7 @@ def blocks(key: UInt32[Array, "8 #n"], inputs: UInt32[Array, "4 n"]) -> UInt32[A
     parts = _CONSTANTS, key, inputs
     start = jnp.concatenate([jnp.broadcast_to(x, (len(x), inputs.shape[1])) for x in parts])
     # In pairs, rounds alternate between two buffers and copy nothing.
-    return lax.scan(one_round, start, length=20, unroll=2)[0] + start
+    return loops.scan(one_round, start, length=20, unroll=2)[0] + start
 
 
 def _lane_block(start: Lanes, unroll: bool = False) -> Lanes:
@@ -106,7 +107,7 @@ def keystream(keys: Array, nonces: Array, count: int) -> Array:
 
 
 def _cascade(keys: UInt32[Array, "8 n"], inputs: UInt32[Array, "steps 4 n"]) -> Array:
-    return lax.scan(lambda keys, each: (blocks(keys, each)[:8], None), keys, inputs)[0]
+    return loops.scan(lambda keys, each: (blocks(keys, each)[:8], None), keys, inputs)[0]
 
 
 def plain_cascade(key: UInt32[Array, " 8"], inputs: UInt32[Array, "steps 4"]) -> Array:

@@ -11,6 +11,7 @@ from splinterjax.core.arrays import einsum, matmul
 from splinterjax.core.integers import ceil_div, round_up
 from splinterjax.kernels.gaussian.diagonal import mended
 from splinterjax.kernels.mosaic.lane_algebra import total
+from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.tiles import map_tiles, materialise
 
 TILE_ROWS = 512
@@ -85,6 +86,6 @@ def sparse_scatter(
             return sums[0] + matmul(weighted.T, offsets), sums[1] + matmul(chosen, offsets)
 
         zeros = jnp.zeros((dim, dim), rows.dtype), jnp.zeros(dim, rows.dtype)
-        return jnp.vstack(lax.fori_loop(0, -(-ranks[-1] // length), add_chunk, zeros))
+        return jnp.vstack(loops.fori_loop(0, -(-ranks[-1] // length), add_chunk, zeros))
 
     return lax.map(of_component, (means, shares, ranks))

@@ -31,6 +31,6 @@ def cluster_scatter(
 ) -> Array:
     """The scatter of `weighted_sums` about the centres, where a row has a share in one cluster."""
     if not is_diagonal:
-        return map_items(_matrix_sums, rows.nbytes, (centres, shares), rows.T)
+        return map_items(_matrix_sums, (centres, shares), rows.T)
     offsets = rows - matmul((shares.T > 0).astype(rows.dtype), centres)
     return jnp.stack([matmul(shares, offsets**2), matmul(shares, offsets)], axis=1)

@@ -19,6 +19,7 @@ from splinterjax.kernels.runtime.batching import batch_in_tiles
 from splinterjax.kernels.runtime.devices import on_gpu
 from splinterjax.kernels.runtime.dispatch import batch_length, each_item, kernel, per_device
 from splinterjax.kernels.runtime.lanes import has_mosaic
+from splinterjax.kernels.runtime.references import needs_reference, tuned_form_of
 from splinterjax.kernels.runtime.shards import on_shards
 from splinterjax.kernels.runtime.tiles import map_tiles, materialise, tile_length
 
@@ -66,7 +67,9 @@ def _whitened_squares(whiteners: Array, offsets: Array, spelt_dim: int) -> Float
         if dim > _LANE_DIM:
             return jnp.sum((whiteners[:, :, None] * offsets) ** 2, axis=1)
         return materialise(total((whiteners[:, j, None] * offsets[:, j]) ** 2 for j in range(dim)))
-    if dim > (_LANE_DIM if on_gpu() else spelt_dim if offsets.shape[2] >= 256 else TINY_DIM):
+    if needs_reference(offsets) or dim > (
+        _LANE_DIM if on_gpu() else spelt_dim if offsets.shape[2] >= 256 else TINY_DIM
+    ):
         return jnp.sum(matmul(whiteners, offsets) ** 2, axis=1)
     entries = [whiteners[:, i, j, None] for i in range(dim) for j in range(i + 1)]
     return materialise(whitened_square(entries, list(offsets.swapaxes(0, 1))))
@@ -88,7 +91,7 @@ def _log_terms(
     mixture: Whitened, columns: Float[Array, "p n"], nudges: Array | None = None
 ) -> Float[Array, "k n"]:
     """Each component's log density at `columns + nudges.T`, whose sum would lose digits."""
-    if mixture.suits_products:
+    if mixture.suits_products and not needs_reference(columns):
         expansion = diagonal.expand(*mixture[:3])
         squares = diagonal.squares(expansion, diagonal.powers(expansion, columns.T, nudges))
         return mixture.log_scales[:, None] - squares / 2
@@ -161,11 +164,13 @@ def _at_rows(function: Callable[..., Array], mixture: Whitened, rows: Array) -> 
     return on_shards(partial(_in_row_tiles, function), *arguments)
 
 
+@tuned_form_of(lambda mixture, rows: plain_log_density(mixture, rows.T))
 def log_density(mixture: Whitened, rows: Float[Array, "n p"]) -> Float[Array, " n"]:
     """`plain_log_density` at each row, in bounded memory. Sharded rows stay on their devices."""
     return _at_rows(_log_density, mixture, rows)
 
 
+@tuned_form_of(lambda mixture, rows: plain_responsibilities(mixture, rows.T))
 def responsibilities(mixture: Whitened, rows: Float[Array, "n p"]) -> Float[Array, "n k"]:
     """`plain_responsibilities` at each row, in the same way."""
     return _at_rows(plain_responsibilities, mixture, rows)

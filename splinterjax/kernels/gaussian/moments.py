@@ -24,6 +24,7 @@ from splinterjax.kernels.gaussian.densities import (
     row_tile_length,
     suits_lanes,
 )
+from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.batching import batch_in_tiles
 from splinterjax.kernels.runtime.devices import on_cpu
 from splinterjax.kernels.runtime.dispatch import batch_length, each_item, kernel, per_device
@@ -119,7 +120,7 @@ def _in_bands(mixture: Whitened, cut: bands.Bands, rows: Array, weights: Array) 
         columns, shares = _as_columns(rows, shares.T)
         return weighted_sums(columns[None] - mixture.means[:, :, None], shares)[1]
 
-    scatter = lax.cond(
+    scatter = loops.cond(
         bands.counted(shares).mean() < _MAX_SPARSE_FRACTION,
         lambda: bands.sparse_scatter(mixture.means, rows, shares),
         lambda: _add_tiles(dense_tile, (rows, shares.T), bands.TILE_ROWS)[0],

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from splinterjax.core.arrays import matmul
+from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.devices import on_cpu
 from splinterjax.kernels.runtime.dispatch import per_device
 from splinterjax.kernels.runtime.tiles import (
@@ -74,7 +75,7 @@ def minus_product(
 
 def nan_unless(keep: Bool[Array, ""], matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """`jnp.where(keep, matrix, nan)`. A loop of at most one step needs no second n×n buffer."""
-    return lax.fori_loop(0, jnp.where(keep, 0, 1), lambda _, x: x * jnp.nan, matrix)
+    return loops.fori_loop(0, jnp.where(keep, 0, 1), lambda _, x: x * jnp.nan, matrix)
 
 
 @per_device

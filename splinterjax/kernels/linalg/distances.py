@@ -7,12 +7,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
 from splinterjax.core.integers import ceil_div, round_up
+from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.devices import on_cpu
 from splinterjax.kernels.runtime.dispatch import per_device
 from splinterjax.kernels.runtime.tiles import LANES, materialise, scan_tiles
@@ -53,7 +54,7 @@ def squared_distances(a: Float[Array, "dim m"], b: Float[Array, "dim n"]) -> Flo
     whole = len(a) // _UNROLLED_COLUMNS * _UNROLLED_COLUMNS if len(a) > _UNROLLED_COLUMNS else 0
     if whole:
         groups = [side[:whole].reshape(-1, _UNROLLED_COLUMNS, side.shape[1]) for side in (a, b)]
-        total, _ = lax.scan(add, total, (groups[0], groups[1]))
+        total, _ = loops.scan(add, total, (groups[0], groups[1]))
     return add(total, (a[whole:], b[whole:]))[0]
 
 
@@ -113,7 +114,7 @@ def squared_statistics(x: Tile, y: Tile, n: int) -> tuple[Float[Array, " 3"], li
             new = jnp.stack([jnp.sum(u * v, axis=1) for u, v in ((a, b), (a, a), (b, b))])
             return sums, products + (1 + mirrored) * new
 
-        return lax.fori_loop(i, count, block, (sums, jnp.zeros_like(sums, shape=(3, length))))
+        return loops.fori_loop(i, count, block, (sums, jnp.zeros_like(sums, shape=(3, length))))
 
     length = x.shift.shape[1]
     start = jnp.zeros((count, 2, length), x.shift.dtype)

@@ -15,6 +15,7 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
 from splinterjax.core.integers import ceil_div, round_up
+from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.tiles import (
     SHARED_CACHE,
     in_tiles,
@@ -66,7 +67,7 @@ def _sweep(matrices: Matrices) -> _Parts:
         return (table, pick(table, index + 1)), (scaled, pivot)
 
     table = jnp.moveaxis(matrices, 0, -1)
-    (table, _), found = lax.scan(step, (table, pick(table, axis[0])), axis)
+    (table, _), found = loops.scan(step, (table, pick(table, axis[0])), axis)
     rows, pivots = found
     # Row j holds column j of the factor after the diagonal, and minus the whitener's row up to it.
     rows = jnp.moveaxis(rows, -1, 0)
@@ -100,7 +101,7 @@ def _block_sweep(matrices: Matrices) -> _Parts:
         return (table, pick(table, start + width)), rows
 
     table = jnp.pad(matrices, ((0, 0), (0, spare), (0, spare))) + jnp.diag(axis >= dim)[None]
-    (table, _), rows = lax.scan(step, (table, pick(table, axis[0])), axis[::width])
+    (table, _), rows = loops.scan(step, (table, pick(table, axis[0])), axis[::width])
     upper, lower, pivots = (
         part.swapaxes(0, 1).reshape(count, len(axis), *part.shape[3:])[:, :dim] for part in rows
     )

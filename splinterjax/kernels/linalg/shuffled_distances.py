@@ -13,6 +13,7 @@ from splinterjax.kernels.linalg.distances import (
     squared_statistics,
     tile_at,
 )
+from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.dispatch import per_device
 from splinterjax.kernels.runtime.tiles import materialise, scan_tiles
 
@@ -54,7 +55,7 @@ def shuffled_statistics(
             # A block off the diagonal also stands for its mirror image.
             return total + (1 + (j > i)) * lax.map(product, (shuffled[i], shuffled[j]))
 
-        return sums + lax.fori_loop(i, count, block, jnp.zeros_like(sums)), None
+        return sums + loops.fori_loop(i, count, block, jnp.zeros_like(sums)), None
 
     crossed = scan_tiles(tile_row, jnp.zeros(len(orders), rows.dtype), n, length)[0] / n / n
     return jax.vmap(lambda cross: finish(squared.at[0].set(cross)))(crossed)

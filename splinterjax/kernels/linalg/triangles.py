@@ -2,10 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float
 
 from splinterjax.kernels.linalg.covariances import product
+from splinterjax.kernels.runtime import loops
 
 
 @jax.custom_jvp
@@ -21,7 +22,7 @@ def invert_lower(factors: Float[Array, "*batch p p"]) -> Float[Array, "*batch p 
         return table - column[:, None] * table[index][None], None
 
     identity = jnp.broadcast_to(jnp.eye(dim, dtype=factors.dtype)[:, :, None], columns.shape)
-    table, _ = lax.scan(eliminate, identity, (jnp.arange(dim), columns))
+    table, _ = loops.scan(eliminate, identity, (jnp.arange(dim), columns))
     return (jnp.moveaxis(table, 2, 0) / pivots[:, :, None]).reshape(factors.shape)
 
 
@@ -39,5 +40,5 @@ def lower_factor(roots: Float[Array, "k m p"]) -> Float[Array, "k m m"]:
         column = jnp.sum(rest * unit[:, None], axis=2)
         return rest - column[:, :, None] * unit[:, None], column
 
-    _, columns = lax.scan(project, roots, jnp.arange(roots.shape[1]))
+    _, columns = loops.scan(project, roots, jnp.arange(roots.shape[1]))
     return jnp.tril(jnp.moveaxis(columns, 0, 2))

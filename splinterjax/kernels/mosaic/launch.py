@@ -13,6 +13,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from splinterjax.kernels.runtime.loops import vary_together
+
 THREADS = 128  # in a block
 # Tests set this to run the kernels on a CPU.
 interpret: Any = None
@@ -37,7 +39,7 @@ def launch(
         body([lax.rem(lax.div(number, stride), jnp.int32(n)) for stride, n in pairs], *references)
 
     with jax.enable_x64(False):
-        return plgpu.kernel(
+        results = plgpu.kernel(
             block,
             out_type=[jax.ShapeDtypeStruct(shape, operands[0].dtype) for shape in shapes],
             grid=(math.prod(grid),),
@@ -46,6 +48,7 @@ def launch(
             compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
             interpret=interpret,
         )(*operands)
+    return vary_together((results, operands))[0]
 
 
 def tile(number: Array, width: int = THREADS) -> Any:

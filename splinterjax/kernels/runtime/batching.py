@@ -1,18 +1,22 @@
 """Rules for `jax.vmap` that keep a large batch in cache, in bounded memory and on its devices."""
 
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.custom_batching import custom_vmap
+from jax.extend.core import jaxprs_in_params
 
 from splinterjax.core.checks import is_concrete
 from splinterjax.core.pytrees import batch_size, merge, pick, select
+from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.devices import device, tracing_for
 from splinterjax.kernels.runtime.dispatch import batch_length, each_item, kernel, per_device
+from splinterjax.kernels.runtime.references import needs_reference
 from splinterjax.kernels.runtime.tiles import (
     CORE_CACHE,
     MEMORY,
@@ -26,11 +30,29 @@ from splinterjax.kernels.runtime.tiles import (
 Leaves = list[Array]
 
 
-def flattened(function: Callable[..., Any], *args: Any) -> tuple[Callable[[Leaves], Any], Leaves]:
-    """`function` of one flat list, and that list: any traced values in its closure, then `args`.
+class Flat(NamedTuple):
+    """A call as a kernel takes it, which cannot see into a closure.
 
-    A kernel cannot see into a closure.
+    `leaves` has any traced values in the function's closure, and then its arguments.
+    `item_bytes` is the most that any one of its operations writes.
     """
+
+    function: Callable[[Leaves], Any]
+    leaves: Leaves
+    item_bytes: int
+
+
+def _most_written(jaxpr: Any) -> int:
+    most = 0
+    for equation in jaxpr.eqns:
+        types = [result.aval for result in equation.outvars]
+        written = sum(math.prod(each.shape) * each.dtype.itemsize for each in types)
+        most = max(most, written, *map(_most_written, jaxprs_in_params(equation.params)))
+    return most
+
+
+def flattened(function: Callable[..., Any], *args: Any) -> Flat:
+    """Trace `function(*args)`, to find what it closes over and how much memory it needs."""
     leaves, structure = jax.tree.flatten(args)
     leaves = [jnp.asarray(leaf) for leaf in leaves]
 
@@ -40,15 +62,15 @@ def flattened(function: Callable[..., Any], *args: Any) -> tuple[Callable[[Leave
 
     with tracing_for(device()):  # as a kernel will trace it, so that this trace is reused
         traced, shapes = jax.make_jaxpr(evaluate, return_shape=True)(leaves)
+    split, item_bytes = len(traced.consts), _most_written(traced.jaxpr)
     if is_concrete(traced.consts):
-        return evaluate, leaves  # a jaxpr is tied to its mesh; a function can be traced again
-    split = len(traced.consts)
+        return Flat(evaluate, leaves, item_bytes)  # unlike a jaxpr, it is not tied to one mesh
 
     def replay(leaves: Leaves) -> Any:
         outputs = jax.core.eval_jaxpr(traced.jaxpr, leaves[:split], *leaves[split:])
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
-    return replay, [*traced.consts, *leaves]
+    return Flat(replay, [*traced.consts, *leaves], item_bytes)
 
 
 def batch_in_tiles(
@@ -76,30 +98,36 @@ def _in_tiles(function: Callable[[Leaves], Any], item_bytes: int, fit: int, leav
 
 
 def tiled_under_vmap(
-    function: Callable[..., Any], item_bytes: int, fit: int = CORE_CACHE
+    function: Callable[..., Any], item_bytes: int | None = None, fit: int = CORE_CACHE
 ) -> Callable[..., Any]:
     """`function` of arrays, made to take a `vmap` batch a tile at a time, on each of its devices.
 
-    `item_bytes` is the size of one item's largest array. Its derivatives are not tiled.
+    It must be our own, since it runs inside a kernel. Its derivatives are not tiled. Tiles are
+    sized from its trace, so give `item_bytes` only if a batch shares its largest arrays.
     """
 
     def call(*args: Any) -> Any:
-        evaluate, leaves = flattened(function, *args)
-        return _in_tiles(evaluate, item_bytes, fit, leaves)
+        if needs_reference(args):
+            return function(*args)
+        flat = flattened(function, *args)
+        return _in_tiles(flat.function, item_bytes or flat.item_bytes, fit, flat.leaves)
 
     return call
 
 
-def bounded_under_vmap(function: Callable[..., Any], item_bytes: int) -> Callable[..., Any]:
+def bounded_under_vmap(function: Callable[..., Any], _: int = 0) -> Callable[..., Any]:
     """`tiled_under_vmap` in tiles as long as memory allows, for work that is tiled again inside."""
-    return tiled_under_vmap(function, item_bytes, MEMORY)
+    return tiled_under_vmap(function, fit=MEMORY)
 
 
 @per_device
-def map_items(function: Callable[..., Any], item_bytes: int, items: Any, *shared: Any) -> Any:
+def map_items(function: Callable[..., Any], items: Any, *shared: Any) -> Any:
     """`jax.vmap` of `function(item, *shared)` over `items`, in bounded memory."""
-    length = tile_length(batch_size(items), item_bytes, multiple=1)
-    return map_tiles(jax.vmap(lambda item: function(item, *shared)), items, length)
+    if isinstance(items, int):
+        items, shared = shared[0], shared[1:]
+    one = jax.jit(lambda item: function(item, *shared))
+    item_bytes = flattened(one, jax.tree.map(lambda leaf: leaf[0], items)).item_bytes
+    return map_tiles(jax.vmap(one), items, tile_length(batch_size(items), item_bytes, multiple=1))
 
 
 @custom_vmap
@@ -114,5 +142,5 @@ def _(size: int, varying: list[bool], flags: Array) -> tuple[Array, bool]:
 
 def when(condition: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
     """`compute()` if `condition`. Under `vmap` it is skipped unless some member needs it."""
-    computed = lax.cond(_any_in_batch(condition), compute, lambda: otherwise)
+    computed = loops.cond(_any_in_batch(condition), compute, lambda: otherwise)
     return select(condition, computed, otherwise)

@@ -25,6 +25,8 @@ from splinterjax.kernels.runtime.devices import (
     kind_of,
     tracing_for,
 )
+from splinterjax.kernels.runtime.loops import vary_together
+from splinterjax.kernels.runtime.references import needs_reference, tuned_form_of
 from splinterjax.kernels.runtime.shards import on_shards
 
 P = ParamSpec("P")
@@ -103,7 +105,8 @@ def _bind(forms: _Forms, *arrays: Array) -> list[Array]:
 
 @_tuned_p.def_impl
 def _run(*arrays: Array, forms: _Forms) -> list[Array]:
-    with jax.disable_jit(False):
+    # To find a NaN's source, JAX would run `_bind` without `jit`, and so come back here for ever.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         return _bind(forms, *arrays)
 
 
@@ -175,18 +178,30 @@ def _join(forms: _Forms, mapped: list[bool], outer: list[Array], fixed: list[Arr
     return [x.reshape(count, inner, *x.shape[1:]) for x in results]
 
 
+def _map(forms: _Forms, mapped: list[bool], outer: list[Array], fixed: list[Array]) -> list[Array]:
+    """The results for a `vmap` axis of forms that take no batch."""
+    axes = tuple(0 if is_mapped else None for is_mapped in mapped)
+    plain, tuned = (jax.vmap(partial(_traced_once, f), axes) for f in (forms.plain, forms.tuned))
+
+    def bind(outer: list[Array], fixed: list[Array]) -> list[Array]:
+        both = _Forms(plain, tuned, False, forms.x64)
+        return _tuned_p.bind(*merge(mapped, outer, fixed), forms=both)
+
+    # The forms may take the batch in turn, which an explicitly sharded axis does not allow.
+    is_explicit = any(jax.typeof(x).sharding.spec[0] for x in outer)
+    return on_shards(bind, outer, fixed) if is_explicit else bind(outer, fixed)
+
+
 def _batch(arrays: Sequence[Array], axes: Sequence[int | None], forms: _Forms) -> Any:
     mapped = [axis is not None for axis in axes]
     outer = [jnp.moveaxis(x, a, 0) for x, a in zip(arrays, axes, strict=True) if a is not None]
     with jax.enable_x64(forms.x64):
-        if not len(outer[0]):
+        if needs_reference(arrays) or not len(outer[0]):
             results = jax.vmap(partial(forms.call_plain, device()), tuple(axes))(*arrays)
         elif forms.joins:
             results = on_shards(partial(_join, forms, mapped), outer, pick(mapped, arrays, False))
         else:
-            pair = forms.plain, forms.tuned
-            plain, tuned = (jax.vmap(partial(_traced_once, form), tuple(axes)) for form in pair)
-            results = _tuned_p.bind(*arrays, forms=_Forms(plain, tuned, False, forms.x64))
+            results = _map(forms, mapped, outer, pick(mapped, arrays, False))
     return results, [0] * len(results)
 
 
@@ -204,6 +219,8 @@ def _dispatch(plain: Callable[..., R], tuned: Callable[..., Any], joins: bool, g
     x64 = jax.config.values["jax_enable_x64"]
     forms = _Forms(_OfArrays(plain, *filled), _OfArrays(tuned, *filled), joins, x64)
     arrays = [jnp.asarray(leaf) for leaf in pick(is_array, leaves)]
+    if joins:  # or under `shard_map`, a gradient within a form would be summed over devices
+        arrays = vary_together(arrays)
     like = jax.eval_shape(partial(forms.call, forms.plain, device()), *arrays)
     results = _tuned_p.bind(*(array[None] if joins else array for array in arrays), forms=forms)
     return jax.tree.unflatten(jax.tree.structure(like), [x[0] if joins else x for x in results])
@@ -219,7 +236,7 @@ def per_device(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if is_device_known():
+        if is_device_known() or needs_reference(args, kwargs):
             return function(*args, **kwargs)
         return _dispatch(function, function, False, (args, kwargs))
 
@@ -235,10 +252,9 @@ def kernel(plain: Callable[P, R]) -> Callable[[Callable[..., Any]], Callable[P, 
     """
 
     def decorate(tuned: Callable[..., Any]) -> Callable[P, R]:
-        @functools.wraps(tuned)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
             return _dispatch(plain, tuned, True, (args, kwargs))
 
-        return call
+        return functools.wraps(tuned)(tuned_form_of(plain)(call))
 
     return decorate

@@ -55,7 +55,7 @@ def _run_on_host(function: Callable[..., Any], arguments: Any, static: dict[str,
         return function(*jax.tree.map(moved, arguments), **static)
 
 
-def wide(function: Callable[..., Any], *arguments: Any, **static: Any) -> Any:
+def in_float64(function: Callable[..., Any], *arguments: Any, **static: Any) -> Any:
     """Call `function` with 64-bit types. Its arguments and results are of the caller's types."""
 
     # Each item of a `vmap` is already a large batch of polynomials, so they take turns.
@@ -69,7 +69,7 @@ def wide(function: Callable[..., Any], *arguments: Any, **static: Any) -> Any:
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     def program(*arguments: Any, static: tuple[tuple[str, Any], ...]) -> Any:
-        return wide(function, *arguments, **dict(static))
+        return in_float64(function, *arguments, **dict(static))
 
     program.__name__ = function.__name__
     compiled = jit_on_any_mesh(program, static_argnames="static")
@@ -90,14 +90,14 @@ def _eager_or_traced(
     return call
 
 
-def wide_program(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` as one compiled call of `wide`. Its keyword arguments are static."""
+def float64_program(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` as one compiled call of `in_float64`. Its keyword arguments are static."""
     compiled = _compiled(function)
     return _eager_or_traced(function, compiled, compiled)
 
 
-def wide_steps(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, which calls several wide programs and may pass float64 between them.
+def float64_steps(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, which calls several float64 programs and may pass float64 between them.
 
     They are compiled apart, so that shapes which recur share programs. A trace makes them one.
     """
@@ -113,7 +113,7 @@ def to_bits(floats: Any) -> Any:
 
 
 def from_bits(bits: UInt32[Array | np.ndarray, "..."], dtype: Any = np.float64) -> Any:
-    """The inverse of `to_bits`. A traced float64 needs `wide` or x64."""
+    """The inverse of `to_bits`. A traced float64 needs `in_float64` or x64."""
     if not isinstance(bits, np.ndarray):
         return lax.bitcast_convert_type(bits, dtype)
     shape = bits.shape[:-1] if dtype == np.float64 else bits.shape
@@ -121,7 +121,7 @@ def from_bits(bits: UInt32[Array | np.ndarray, "..."], dtype: Any = np.float64) 
 
 
 def keep_digits(rows: Any) -> Any:
-    """Real rows in a form that reaches a wide program with all of its digits."""
+    """Real rows in a form that reaches a float64 program with all of its digits."""
     if isinstance(rows, np.ndarray) and rows.dtype != np.float32:
         return to_bits(rows.astype(np.float64, copy=False))
     return rows
@@ -132,18 +132,18 @@ def widen(rows: Array) -> Array:
     return from_bits(rows) if rows.ndim == 3 else rows.astype(jnp.float64)
 
 
-@wide_program
+@float64_program
 def _narrowed(bits: Array, *, dtype: Any) -> Array:
     return from_bits(bits).astype(dtype)
 
 
-@wide_program
+@float64_program
 def _widened(values: Array) -> Array:
     return to_bits(values.astype(jnp.float64))
 
 
 def float64_bits(values: Any) -> Any:
-    """The bits of any real array as float64, inside `wide` or not."""
+    """The bits of any real array as float64, inside `in_float64` or not."""
     if is_concrete(values):
         return to_bits(np.array(values, np.float64))
     return _widened(lax.stop_gradient(values))
@@ -154,3 +154,6 @@ def read_float64(bits: Any) -> Any:
     if bits is None or is_concrete(bits):
         return None if bits is None else from_bits(np.asarray(bits))
     return _narrowed(bits, dtype=jax.dtypes.canonicalize_dtype(np.float64))
+
+
+wide, wide_program, wide_steps = in_float64, float64_program, float64_steps

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.batching import Leaves, flattened
 from splinterjax.kernels.runtime.dispatch import batch_length, each_item, kernel
 from splinterjax.kernels.runtime.tiles import SHARED_CACHE, tile_length
@@ -20,7 +21,7 @@ _WIDE = 256
 
 def _plain_loop(turn: Turn, item_bytes: int, fixed: Leaves, state: Leaves) -> Leaves:
     start = state, jnp.array(True)
-    return lax.while_loop(lambda last: last[1], lambda last: turn(fixed + last[0]), start)[0]
+    return loops.while_loop(lambda last: last[1], lambda last: turn(fixed + last[0]), start)[0]
 
 
 @kernel(_plain_loop)
@@ -46,7 +47,7 @@ def _take_turns(turn: Turn, item_bytes: int, fixed: Leaves, state: Leaves) -> Le
         def busy(carry: tuple[Leaves, Array]) -> Array:
             return jnp.isfinite(carry[1]).sum() > leave
 
-        return lax.while_loop(busy, partial(advance, width), carry)
+        return loops.while_loop(busy, partial(advance, width), carry)
 
     state = [jnp.broadcast_to(leaf, (count, *leaf.shape[1:])) for leaf in state]
     carry = state, jnp.zeros(count, jnp.float32)  # infinite turns mark a finished member
@@ -58,12 +59,12 @@ def _take_turns(turn: Turn, item_bytes: int, fixed: Leaves, state: Leaves) -> Le
 
 
 def pooled_loop(
-    turn: Callable[[Any, State], tuple[State, Array]], inputs: Any, state: State, item_bytes: int
+    turn: Callable[[Any, State], tuple[State, Array]], inputs: Any, state: State, _: int = 0
 ) -> State:
     """Repeat `state, again = turn(inputs, state)` until `again` is false.
 
-    Under `vmap`, devices run their own members and exchange nothing. `item_bytes` is the size of
-    the largest array in one member's turn.
+    Under `vmap`, devices run their own members and exchange nothing. `turn` must be our own,
+    since it runs inside a kernel.
     """
     start, structure = jax.tree.flatten(state)
 
@@ -71,6 +72,6 @@ def pooled_loop(
         state, again = turn(inputs, state)
         return jax.tree.leaves(state), again
 
-    evaluate, leaves = flattened(flat_turn, inputs, state)
+    evaluate, leaves, item_bytes = flattened(flat_turn, inputs, state)
     fixed, start = leaves[: -len(start)], leaves[-len(start) :]
     return jax.tree.unflatten(structure, _take_turns(evaluate, item_bytes, fixed, start))

@@ -9,6 +9,7 @@ import jax
 
 from splinterjax.core.checks import is_concrete
 from splinterjax.kernels.runtime.devices import on_cpu
+from splinterjax.kernels.runtime.references import needs_reference
 
 R = TypeVar("R")
 
@@ -18,7 +19,7 @@ def side_by_side(function: Callable[..., R], calls: Sequence[tuple[Any, ...]]) -
 
     A CPU runs one thread's programs in turn, and most of their loops on a single core.
     """
-    if len(calls) < 2 or not (is_concrete(calls) and on_cpu()):
+    if len(calls) < 2 or needs_reference() or not (is_concrete(calls) and on_cpu()):
         return [function(*call) for call in calls]
     device, x64 = jax.default_device.value, jax.enable_x64.value
 

@@ -15,8 +15,10 @@ from jax import Array, lax
 
 from splinterjax.core.integers import ceil_div, round_up
 from splinterjax.core.pytrees import batch_size
+from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.devices import on_cpu
 from splinterjax.kernels.runtime.dispatch import per_device
+from splinterjax.kernels.runtime.references import needs_reference, tuned_form_of
 
 # The size of a tile's largest array on a CPU. Work that passes over its tile in place is faster
 # in the shared cache, and work that is tiled again inside only needs to fit the memory.
@@ -28,6 +30,8 @@ LANES = 16  # float32 values in a CPU's widest vector register
 
 def tile_length(count: int, item_bytes: int, multiple: int = LANES, fit: int = CORE_CACHE) -> int:
     """How many of `count` items to take at a time; a divisor if one is near, to save padding."""
+    if needs_reference() or jax.export.is_symbolic_dim(count * item_bytes):
+        return jax.core.max_dim(count, 1)
     budget = fit if on_cpu() else _ACCELERATOR_TILE_BYTES
     longest = max(budget // max(item_bytes, 1) // multiple, 1) * multiple
     if count <= longest:
@@ -56,7 +60,7 @@ def scan_tiles(
         carry, result = step(*state, part)
         return (carry, state[1] + length), result
 
-    (carry, _), results = lax.scan(
+    (carry, _), results = loops.scan(
         advance, (carry, jnp.int32(0)), per_tile, ceil_div(count, length)
     )
     return carry, results
@@ -121,7 +125,7 @@ def through_idle_loop(tree: Any) -> Any:
     """The same arrays. On a CPU a barrier alone does not stop fusion, but even this loop does."""
     never = lax.optimization_barrier(np.False_)
     blank = partial(jax.tree.map, jnp.zeros_like)
-    return lax.optimization_barrier(lax.while_loop(lambda now: now[0], blank, (never, tree))[1])
+    return lax.optimization_barrier(loops.while_loop(lambda now: now[0], blank, (never, tree))[1])
 
 
 @per_device
@@ -129,10 +133,11 @@ def _materialise(tree: Any) -> Any:
     return through_idle_loop(tree) if on_cpu() else tree
 
 
-@jax.custom_jvp
+_stored = jax.custom_jvp(lambda tree: _materialise(tree))
+_stored.defjvp(lambda primals, tangents: (_stored(*primals), *tangents))
+
+
+@tuned_form_of(lambda tree: tree)
 def materialise(tree: Any) -> Any:
     """The same arrays. A CPU stores them here, where fusing would stop XLA from vectorising."""
-    return _materialise(tree)
-
-
-materialise.defjvp(lambda primals, tangents: (materialise(*primals), *tangents))
+    return _stored(loops.vary_together(tree))

@@ -1,0 +1,90 @@
+"""`lax`'s control flow, made to work inside `jax.shard_map`.
+
+There an array's type says along which mesh axes it varies, and a loop's carry must keep its type.
+A carry that starts as a constant does not vary until the first step, so these cast it beforehand.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+T = TypeVar("T")
+Axes = frozenset[Any]
+
+
+def _varying(tree: Any) -> list[Axes]:
+    return [jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(tree)]
+
+
+def _cast(tree: T, wanted: list[Axes]) -> T:
+    leaves, structure = jax.tree.flatten(tree)
+    # JAX's own error is clearer for a step whose result has the wrong structure.
+    for index, (axes, own) in enumerate(zip(wanted, _varying(leaves), strict=False)):
+        leaves[index] = lax.pcast(leaves[index], tuple(axes - own), to="varying")
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _is_tracked() -> bool:
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    return bool(axes) and any(_varying(lax.pcast(0, axes, to="varying")))
+
+
+def _varying_results(function: Callable[..., Any], *args: Any) -> list[Axes]:
+    return [kind.manual_axis_type.varying for kind in jax.make_jaxpr(function)(*args).out_avals]
+
+
+def _settled(step: Callable[[T], T], carry: T) -> T:
+    """`carry`, with the types that it has after any number of steps."""
+    before = None
+    while _is_tracked() and before != (before := _varying(carry)):
+        carry = _cast(carry, _varying_results(step, carry))
+    return carry
+
+
+def vary_together(tree: T) -> T:
+    """The same arrays, each marked as varying along every mesh axis that any of them does."""
+    own = _varying(tree)
+    return _cast(tree, [frozenset().union(*own)] * len(own))
+
+
+def while_loop(go_on: Callable[[T], Any], step: Callable[[T], T], start: T) -> T:
+    """`lax.while_loop`."""
+    return lax.while_loop(go_on, lambda now: _cast(step(now), _varying(now)), _settled(step, start))
+
+
+def fori_loop(lower: Any, upper: Any, step: Callable[[Any, T], T], start: T) -> T:
+    """`lax.fori_loop`."""
+    lower, upper = vary_together((lower, upper))
+    start = _settled(lambda now: step(jnp.asarray(lower), now), start)
+    return lax.fori_loop(lower, upper, lambda i, now: _cast(step(i, now), _varying(now)), start)
+
+
+def scan(
+    step: Callable[[T, Any], tuple[T, Any]],
+    start: T,
+    items: Any = None,
+    length: int | None = None,
+    **options: Any,
+) -> tuple[T, Any]:
+    """`lax.scan`."""
+
+    def advance(now: T, item: Any) -> tuple[T, Any]:
+        after, result = step(now, item)
+        return _cast(after, _varying(now)), result
+
+    def first_step(now: T) -> T:
+        return step(now, jax.tree.map(lambda x: lax.index_in_dim(x, 0, keepdims=False), items))[0]
+
+    return lax.scan(advance, _settled(first_step, start), items, length, **options)
+
+
+def cond(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    """`lax.cond`, whose branches must also agree on how their results vary."""
+    if not _is_tracked():
+        return lax.cond(condition, if_true, if_false)
+    both = zip(_varying_results(if_true), _varying_results(if_false), strict=True)
+    wanted = [a | b | _varying(condition)[0] for a, b in both]
+    return lax.cond(condition, lambda: _cast(if_true(), wanted), lambda: _cast(if_false(), wanted))
