@@ -6,6 +6,7 @@ import dataclasses
 import gzip
 import io
 import itertools
+import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from splinterjax.core.limits import require_memory
-from splinterjax.tables.files.errors import TableError
+from splinterjax.tables.files.errors import TableError, naming
 
 Record = tuple[int, list[str]]  # the line on which it starts, and its cells
 
@@ -82,6 +83,20 @@ def read_text(path: Path, encoding: str | None = None, private: bool = False) ->
     return text.removeprefix("\ufeff"), encoding
 
 
+def read_lines(path: str | os.PathLike, encoding: str | None = None) -> list[str]:
+    """Each line of a text file, empty ones too, without its ending.
+
+    Args:
+        path: The file, which may be packed as .gz.
+        encoding: That of text with no byte-order mark. The default is UTF-8, or else Windows-1252.
+    """
+    with naming(path):
+        text, _ = read_text(Path(path), encoding)
+    # A lone carriage return ends a line only in a file that has no line feeds.
+    lines = [line.removesuffix("\r") for line in text.split("\n" if "\n" in text else "\r")]
+    return lines if lines[-1] else lines[:-1]
+
+
 @dataclasses.dataclass(frozen=True)
 class Delimited:
     """UTF-8 text, and the way in which its cells are parted."""
@@ -90,7 +105,7 @@ class Delimited:
     separator: str = ONE_COLUMN
     is_padded: bool = False  # whether spaces after a separator belong to no cell
     is_arff: bool = False
-    is_sheet: bool = False  # a workbook's rows count as lines, whatever their cells hold
+    is_sheet: bool = False  # made from a workbook, so that all rows have one width
 
     @property
     def _quoting(self) -> tuple[str, str | None]:
@@ -129,12 +144,13 @@ class Delimited:
         """The lines after the first `skip`, without the padding that Arrow cannot pass over."""
         start = sum(len(line.encode()) for line in itertools.islice(self.lines(), skip))
         body = b"".join([b"\n", memoryview(self.data)[start:], b"\n"])
-        quoted = "({0}[^{0}\r\n]*{0})".format(self._quoting[0])
+        quoted = r"'(?:[^'\\]|\\.|'')*+'" if self.is_arff else '"(?:[^"]|"")*+"'
+        padding = f"(?<=[{self.separator}\r\n]) *+({quoted})?"
         if self.separator == " ":
-            if any(padding in body for padding in (b"  ", b" \n", b" \r", b"\n ", b"\r ")):
-                body = re.sub(f"{quoted}| +(?=[\r\n])|(?<=[ \r\n]) +".encode(), rb"\1", body)
-        elif self.is_padded:
-            body = re.sub(f"{quoted}|(?<=[{self.separator}]) +".encode(), rb"\1", body)
+            if any(spaces in body for spaces in (b"  ", b" \n", b" \r", b"\n ", b"\r ")):
+                body = re.sub(f" ++(?=[\r\n])|{padding}".encode(), rb"\1", body)
+        elif self.is_padded and b" " in body:
+            body = re.sub(f"(?s){padding}".encode(), rb"\1", body)
         return body
 
     def parse(self, skip: int, width: int) -> tuple[list[pa.ChunkedArray], int]:

@@ -1,6 +1,7 @@
 """Numbers as people and spreadsheets spell them."""
 
 import contextlib
+import re
 from typing import Literal
 
 import numpy as np
@@ -23,6 +24,9 @@ def spelling(decimal: Decimal) -> str:
     return f"[-+\u2212]?({whole}([{mark}][0-9]*)?|[{mark}][0-9]+)([eE][-+]?[0-9]+)?"
 
 
+NUMBER = re.compile(f"{spelling('point')}|{spelling('comma')}")
+
+
 def is_text(column: Column) -> bool:
     """Whether the column holds strings."""
     return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
@@ -30,11 +34,14 @@ def is_text(column: Column) -> bool:
 
 def _parse_text(column: Column, decimal: Decimal) -> Column:
     pattern, (mark, group) = spelling(decimal), MARKS[decimal]
-    if decimal == "point":
-        # Arrow's own parser reads a column of plain numbers ten times as fast, and agrees on each.
-        with contextlib.suppress(pa.ArrowInvalid):
-            column.slice(0, 64).cast(pa.float64())  # failing on every cell would be slow
-            return column.cast(pa.float64())
+    plain = column
+    if decimal == "comma":
+        plain = pc.replace_substring(pc.replace_substring(column, ".", "?"), ",", ".")
+    # Arrow's own parser reads a column of plain numbers ten times as fast, and agrees on each.
+    with contextlib.suppress(pa.ArrowInvalid):
+        if len(plain) > 1000:
+            plain.slice(0, 64).cast(pa.float64())  # failing on every cell would be slow
+        return plain.cast(pa.float64())
     text = pc.utf8_trim_whitespace(column)
     text = pc.if_else(pc.match_substring_regex(text, f"^{pattern}$"), text, None)
     text = pc.replace_substring_regex(text, f"[+{group}{_SPACING}]", "")

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from splinterjax.core.names import find_column
 from splinterjax.tables.files.delimited import ONE_COLUMN, Delimited, as_arff, read_text
 from splinterjax.tables.files.errors import TableError, naming
-from splinterjax.tables.files.numbers import Column, Decimal, is_text, spelling
+from splinterjax.tables.files.numbers import NUMBER, Column, Decimal, is_text
 from splinterjax.tables.files.stored import (
     WORKBOOKS,
     is_stored,
@@ -25,7 +25,6 @@ from splinterjax.tables.files.stored import (
     unique_names,
 )
 
-_NUMBER = re.compile(f"{spelling('point')}|{spelling('comma')}")
 _SHAPE_LINES = 25
 
 
@@ -94,7 +93,7 @@ def _read_header(
     given, shown = list(filter(None, names)), reprlib.repr(line.strip(",; \t\r\n"))
     if not is_sure and len(given) == 1 and (len(names) > 2 or " " in given[0]):
         raise TableError(f"line {number}, {shown}, looks like a title.", "skip", "header")
-    if not is_sure and any(map(_NUMBER.fullmatch, given)):
+    if not is_sure and any(map(NUMBER.fullmatch, given)):
         raise TableError(
             f"line {number} holds a number, so it may be a row and not the columns' names, "
             "which are public.",

@@ -17,7 +17,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from splinterjax.core.limits import require_memory
-from splinterjax.core.names import listed
 from splinterjax.tables.files.delimited import Delimited
 from splinterjax.tables.files.numbers import MARKS, Column, Decimal
 
@@ -173,8 +172,8 @@ def read_stored(source: Any, decimal: Decimal) -> dict[str, Column]:
     return dict(zip(unique_names(name for name, _ in pairs), columns, strict=True))
 
 
-def read_sheet(path: Path, decimal: Decimal) -> tuple[Delimited, str]:
-    """The first visible sheet that holds anything, as text, and a note of which one it is."""
+def read_sheet(path: Path, decimal: Decimal) -> tuple[Delimited, str, int]:
+    """The first visible sheet that holds anything, as text; its name; and the count of sheets."""
     import python_calamine as calamine
 
     require_memory(40 * path.stat().st_size, "unpacking it", "Save it as CSV or Parquet.")
@@ -193,5 +192,4 @@ def read_sheet(path: Path, decimal: Decimal) -> tuple[Delimited, str]:
     for row in rows:
         cells = [c.value if isinstance(c, calamine.CellError) else c for c in row]
         writer.writerow([] if row == [""] else [_cell_text(cell, decimal) for cell in cells])
-    note = f"sheet {listed([sheet.name])}" + (f" of {len(names)}" if len(names) > 1 else "")
-    return Delimited(text.getvalue().encode(), ",", is_sheet=True), note
+    return Delimited(text.getvalue().encode(), ",", is_sheet=True), sheet.name, len(names)

@@ -1,5 +1,6 @@
 """Writing tables, with text that stays text in a spreadsheet."""
 
+import codecs
 import contextlib
 import itertools
 import os
@@ -11,12 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from splinterjax.core.files import atomically
-from splinterjax.tables.files.numbers import Column, spelling
+from splinterjax.tables.files.numbers import NUMBER, Column
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None, ".pq": None}
 _BLOCK_CELLS = 2**20
 _FORMULA = "^\\s*[-=+@\uff0d\uff1d\uff0b\uff20]"  # some spreadsheets also run the full-width signs
-_HARMLESS = f"^([-+]+|{spelling('point')}|{spelling('comma')})$"
+_HARMLESS = f"^([-+]+|{NUMBER.pattern})$"
 
 
 def check_writable(path: str | os.PathLike) -> None:
@@ -111,9 +112,13 @@ def write_table(
                 for table in itertools.chain([first], rest):
                     writer.write_table(table)
             return
-        file.write(
-            separator.join(_cells(pa.array(first.column_names)).to_pylist()).encode() + b"\n"
+        header = separator.join(_cells(pa.array(first.column_names)).to_pylist()).encode() + b"\n"
+        blocks = (
+            _lines(block.columns, separator)
+            for table in itertools.chain([first], rest)
+            for block in table.to_batches(1 + _BLOCK_CELLS // table.num_columns)
         )
-        for table in itertools.chain([first], rest):
-            for block in table.to_batches(1 + _BLOCK_CELLS // table.num_columns):
-                file.write(_lines(block.columns, separator))
+        start = header + bytes(next(blocks, b""))
+        # Excel takes a file for UTF-8 only if it starts with this mark.
+        file.write(start if start.isascii() else codecs.BOM_UTF8 + start)
+        file.writelines(blocks)

@@ -1,0 +1,235 @@
+"""A table's numbers as one matrix, with the labels and texts that go with its rows."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from splinterjax.core.names import counted, find_column, folded, listed
+from splinterjax.tables.files.columns import Cells, opened, parse_text_columns
+from splinterjax.tables.files.errors import TableError, naming
+from splinterjax.tables.files.layout import VECTOR
+from splinterjax.tables.files.numbers import NUMBER, Column, Decimal, is_text, parse_numbers
+from splinterjax.tables.files.stored import read_arrays
+
+_FAULTS_SHOWN = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class NumberTable:
+    """The numeric columns with their names, and the other columns that were asked for.
+
+    Attributes:
+        values: The numbers, of shape (rows, columns). A column of vectors gives several columns.
+        names: The name of each column of `values`.
+        labels: Each row's label, if asked for. Those of a named column are text in lower case.
+        label_name: The name of the column of labels.
+        texts: The columns that were asked for as texts, just as they are stored.
+        notes: How the file was understood, and what was set aside.
+        has_names: Whether the file names its columns. If not, `names` are positions.
+    """
+
+    values: np.ndarray
+    names: list[str]
+    labels: np.ndarray | None
+    label_name: str | None
+    texts: list[np.ndarray]
+    notes: list[str]
+    has_names: bool = True
+
+    def summary(self) -> str:
+        """One line that lets the user check the reading."""
+        size = f"{counted(len(self.values), 'row')} of {counted(len(self.names), 'column')}"
+        return "; ".join([f"{size} ({listed(self.names)})", *self.notes])
+
+
+class _Request(NamedTuple):
+    """The columns that the user named, which need not be numeric."""
+
+    label: str | None
+    ignore: Sequence[str]
+    texts: Sequence[str]
+
+    def find(
+        self, names: list[str], has_row_names: bool = False
+    ) -> tuple[list[int], int | None, list[int], list[str]]:
+        """The places of the numeric columns, the label and the texts, and a note of the rest."""
+        label = None if self.label is None else find_column(self.label, names)
+        texts = [find_column(column, names) for column in self.texts]
+        aside = {0: "row names"} if has_row_names else {}
+        aside |= {place: names[place] for place in (find_column(c, names) for c in self.ignore)}
+        aside |= {place: f"{names[place]} (text)" for place in texts}
+        aside |= {} if label is None else {label: f"{names[label]} (label)"}
+        if not (numeric := [place for place in range(len(names)) if place not in aside]):
+            raise ValueError("it has no columns of numbers left.")
+        notes = [f"set aside {listed([aside[place] for place in sorted(aside)])}"] if aside else []
+        return numeric, label, texts, notes
+
+
+def _from_matrix(matrix: np.ndarray, request: _Request) -> NumberTable:
+    if matrix.dtype.kind not in "fiub":
+        raise ValueError(f"the array must hold real numbers, not {matrix.dtype}.")
+    used, label, texts, notes = request.find([str(place) for place in range(matrix.shape[1])])
+    # A slice leaves a mapped file on the disk.
+    is_run = used[-1] - used[0] == len(used) - 1
+    values = matrix[:, used[0] : used[-1] + 1] if is_run else matrix[:, used]
+    labels, label_name = (None, None) if label is None else (matrix[:, label], str(label))
+    names, kept = list(map(str, used)), [matrix[:, place] for place in texts]
+    return NumberTable(values, names, labels, label_name, kept, notes, has_names=False)
+
+
+def _one_table(arrays: dict[str, np.ndarray], request: _Request) -> dict[str, np.ndarray]:
+    """A .npz file may hold several tables of any lengths, if all but one are ignored."""
+    names = list(arrays)
+    used, label, texts, _ = request.find(names)
+    if len(tables := [names[c] for c in used if arrays[names[c]].ndim > 1]) > 1:
+        raise TableError(f"it holds several tables: {listed(tables)}.", "ignore")
+    needed, blank = {*used, label, *texts}, np.zeros(len(arrays[names[used[0]]]))
+    return {name: arrays[name] if c in needed else blank for c, name in enumerate(names)}
+
+
+def _stored_numbers(column: Column) -> np.ndarray:
+    """Numbers keep their stored type. Any other cell becomes NaN."""
+    is_real = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+    if is_real or (column.type == pa.bool_() and not column.null_count):
+        return column.to_numpy(zero_copy_only=False)
+    return parse_numbers(column, booleans=True)
+
+
+def _holds_vectors(column: Column) -> bool:
+    if is_text(column):
+        return bool(VECTOR.fullmatch(column[0].as_py() or ""))
+    return isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _vectors(cells: Cells, name: str) -> np.ndarray:
+    column = cells.columns[name]
+    if is_text(column):
+        entries = pc.ascii_trim(pc.replace_substring(column, ",", " "), "[] \t\r\n")
+        column = pc.ascii_split_whitespace(entries)
+    lengths = np.asarray(pc.list_value_length(column).fill_null(0))
+    if (is_odd := (lengths != lengths[0]) | (lengths == 0)).any():
+        found = cells.describe(name, is_odd.argmax())
+        raise ValueError(f"{found}, where a list of {lengths[0] or 'some'} numbers belongs.")
+    return _stored_numbers(pc.list_flatten(column)).reshape(len(lengths), -1)
+
+
+def _require_finite(cells: Cells, parts: dict[str, np.ndarray], decimal: Decimal) -> None:
+    """One error names every column that holds something else."""
+    good = {
+        name: np.isfinite(part).reshape(len(part), -1).all(axis=1) for name, part in parts.items()
+    }
+    faults = {name: int(rows.argmin()) for name, rows in good.items() if not rows.all()}
+    for name, row in faults.items():
+        cell = cells.columns[name][row].as_py()
+        if isinstance(cell, str) and NUMBER.fullmatch(cell.strip()) and "e" not in cell.lower():
+            found = cells.describe(name, row)
+            raise TableError(f"{found}, but the file's decimal mark is a {decimal}.", "decimal")
+    if faults:
+        found = "; ".join(cells.describe(*fault) for fault in list(faults.items())[:_FAULTS_SHOWN])
+        others = listed(list(faults)[_FAULTS_SHOWN:])
+        found += f"; and likewise in {others}" if others else ""
+        raise TableError(f"{found}, where a finite number belongs.", "ignore", "label")
+
+
+def _has_row_names(cells: Cells) -> bool:
+    """pandas and R put them in a first column with no name. They never have fractions."""
+    name, column = next(iter(cells.columns.items()), ("", None))
+    if not (cells.layout and cells.layout.header_line and name in ("column_0", "Unnamed: 0")):
+        return False
+    is_unnamed = "column_0" not in cells.layout.names
+    return is_unnamed and not pc.any(pc.match_substring_regex(column, r"\d[.,]\d*[1-9]")).as_py()
+
+
+def _from_cells(cells: Cells, request: _Request, decimal: Decimal | None) -> NumberTable:
+    has_names = cells.layout is None or cells.layout.header_line is not None
+    if not has_names:
+        by_position = {str(c): column for c, column in enumerate(cells.columns.values())}
+        cells = cells._replace(columns=by_position)
+    names, columns = list(cells.columns), list(cells.columns.values())
+    used, label, texts, notes = request.find(names, _has_row_names(cells))
+    if not len(columns[0]):
+        raise ValueError("it has no rows.")
+    parts = {names[c]: _vectors(cells, names[c]) for c in used if _holds_vectors(columns[c])}
+    spelled = [names[c] for c in used if is_text(columns[c]) and names[c] not in parts]
+    parsed, decimal = parse_text_columns(cells, spelled, decimal, booleans=True)
+    parts |= parsed
+    parts = {
+        names[c]: parts[names[c]] if names[c] in parts else _stored_numbers(columns[c])
+        for c in used
+    }
+    _require_finite(cells, parts, decimal)
+    spread: list[str] = []
+    for name, part in parts.items():
+        spread += [name] if part.ndim == 1 else [f"{name}[{i}]" for i in range(part.shape[1])]
+
+    def as_stored(place: int) -> np.ndarray:
+        column = columns[place].fill_null("") if cells.layout else columns[place]
+        if column.null_count:
+            raise ValueError(f"{cells.describe(names[place], np.argmax(column.is_null()))}.")
+        return column.to_numpy(zero_copy_only=False)
+
+    labels, label_name = None, None
+    if label is not None:
+        given = list(map(str, as_stored(label).tolist()))
+        forms = {each: folded(each) for each in set(given)}
+        labels, label_name = np.array([forms[each] for each in given]), names[label]
+    notes = [*cells.notes, *notes, *(["decimal commas"] if decimal == "comma" else [])]
+    values = np.column_stack(list(parts.values()))
+    return NumberTable(
+        values, spread, labels, label_name, list(map(as_stored, texts)), notes, has_names
+    )
+
+
+def read_numbers(
+    source: Any,
+    *,
+    label: str | None = None,
+    ignore: Sequence[str] = (),
+    texts: Sequence[str] = (),
+    header: bool | None = None,
+    decimal: Decimal | None = None,
+    skip: int = 0,
+    encoding: str | None = None,
+) -> NumberTable:
+    """Read a table in which every cell is a finite number, but for the columns that are named.
+
+    True and false count as 1 and 0. A .npy file stays on the disk, unless a middle column is set
+    aside. The rows decide how the file is read, so this is not private.
+
+    Args:
+        source: A path, a pandas or Polars frame, an Arrow table, a matrix or a dict of columns.
+        label: The column of labels, by name or position.
+        ignore: Columns to leave out.
+        texts: Columns to return as they are stored, such as IDs.
+        header: Whether a line names the columns. By default the first lines show it.
+        decimal: The decimal mark, "point" or "comma". By default the cells show it.
+        skip: How many lines to pass over. Titles that are plainly so are passed over anyway.
+        encoding: That of text with no byte-order mark. The default is UTF-8, or else Windows-1252.
+
+    Raises:
+        TableError: If the file is damaged, can be read in two ways, or holds anything else where a
+            number belongs. It names the line.
+
+    >>> read_numbers({"x": [1.5, 2], "kind": ["u", "v"]}, label="kind").summary()
+    '2 rows of 1 column (x); set aside kind (label)'
+    """
+    request = _Request(label, ignore, texts)
+    with naming(source):
+        if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in (
+            ".npy",
+            ".npz",
+        ):
+            source = read_arrays(Path(source))
+            source = _one_table(source, request) if isinstance(source, dict) else source
+        if isinstance(source, np.ndarray) and source.ndim == 2:
+            if not len(source):
+                raise ValueError("it has no rows.")
+            return _from_matrix(source, request)
+        with opened(source, header, decimal, skip, encoding) as cells:
+            return _from_cells(cells, request, decimal)
