@@ -21,7 +21,7 @@ import splinterjax as sj
 from benchmarks.gpu import kernels
 from benchmarks.harness import HEADER, Row, cells, environment, print_cells, race, timed
 from benchmarks.speed import divergences, inverse, lattice
-from splinterjax.kernels.mosaic import lane_tables
+from splinterjax.kernels.mosaic import component_kernels
 from splinterjax.kernels.runtime.devices import Device, device
 from splinterjax.kernels.runtime.dispatch import each_item
 
@@ -160,8 +160,8 @@ def main():
     rows = list(first_calls())
     sizes = [(3, 5, 9)] if is_small else [(3, 20_003, 70_001), (14, 2003, 70_001)]
     cases = [case for size in sizes for case in kernels.cases(*size).values()]
-    if device() is not Device.HOPPER:  # which alone uses the kernels over pairs
-        cases = [case for case in cases if case.kernel.__module__ != lane_tables.__name__]
+    if device() is not Device.MOSAIC:  # which alone uses the kernels over pairs
+        cases = [case for case in cases if case.kernel.__module__ != component_kernels.__name__]
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         print(f"{len(list(threads.map(check, cases)))} kernels agree with their references.\n")
     for line in (HEADER, ["---"] * len(HEADER), *map(cells, rows)):

@@ -1,35 +1,54 @@
-"""Compiling for an H100 that is not there, and adding up the launches and bytes of the result.
+"""Compiling for a GPU that is not there, and adding up the launches and bytes of the result.
 
-This needs `jax[cuda13]` 0.11 or later, and no GPU.
+Compiling needs `jax[cuda13]` 0.11 or later, and no GPU.
 """
 
 import collections
 import dataclasses
 import math
-import os
 import re
-
-os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
+from typing import NamedTuple
 
 import jax
 from jax.experimental import topologies
 
+
+class Card(NamedTuple):
+    """What XLA must know of a GPU. Its other limits are taken to be an H100's."""
+
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    gibibytes: int
+    gigabytes_per_second: int
+    shared_kibibytes: int
+
+
+CARDS = {
+    "t4": Card("Tesla T4", (7, 5), 40, 15, 320, 64),
+    "a100": Card("NVIDIA A100-SXM4-80GB", (8, 0), 108, 79, 2039, 163),
+    "l4": Card("NVIDIA L4", (8, 9), 58, 22, 300, 99),
+    "h100": Card("NVIDIA H100 80GB HBM3", (9, 0), 132, 79, 3350, 227),
+    "b200": Card("NVIDIA B200", (10, 0), 148, 178, 7672, 227),
+    "rtx5090": Card("NVIDIA GeForce RTX 5090", (12, 0), 170, 31, 1792, 99),
+}
 _DESCRIPTION = """
     platform_name: "CUDA"
-    device_description_str: "NVIDIA H100 80GB HBM3"
-    runtime_version { major: 13 }
-    dnn_version_info { major: 9 minor: 22 }
-    gpu_device_info {
-        cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
-        core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
-        device_memory_size: 84825604096  memory_bandwidth: 3350000000000  l2_cache_size: 52428800
-        shared_memory_per_core: 233472
-        shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
+    device_description_str: "{card.name}"
+    runtime_version {{ major: 13 }}
+    dnn_version_info {{ major: 9 minor: 22 }}
+    gpu_device_info {{
+        cuda_compute_capability {{
+            major: {card.capability[0]}  minor: {card.capability[1]}  feature_extension: {features}
+        }}
+        core_count: {card.multiprocessors}  fpus_per_core: 128  clock_rate_ghz: 1.98
+        device_memory_size: {memory}  memory_bandwidth: {bandwidth}  l2_cache_size: 52428800
+        shared_memory_per_core: {shared_per_core}
+        shared_memory_per_block: 49152  shared_memory_per_block_optin: {shared}
         registers_per_core_limit: 65536  registers_per_block_limit: 65536
         threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
         block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-    }
+    }}
 """
 _NO_LAUNCH = "after-all bitcast constant get-tuple-element opt-barrier parameter tuple"
 _LINE = re.compile(
@@ -38,18 +57,33 @@ _LINE = re.compile(
 _NAME = r"%([\w.-]+)"
 
 
-def compile_for_h100(function, *arguments):
-    """`function`, compiled for arguments of these shapes and types."""
-    found = topologies.get_topology_desc(
-        "h100", "cuda", target_config=_DESCRIPTION, topology="1x1x1"
+def absent_devices(name, count=1):
+    """Devices of the card with this name, for which JAX can compile but not run."""
+    card = CARDS[name]
+    description = _DESCRIPTION.format(
+        card=card,
+        features="ACCELERATED_FEATURES" if card.capability >= (9, 0) else "NONE",
+        memory=card.gibibytes * 2**30,
+        bandwidth=card.gigabytes_per_second * 10**9,
+        shared=card.shared_kibibytes * 1024,
+        shared_per_core=(card.shared_kibibytes + 1) * 1024,
     )
-    where = jax.sharding.SingleDeviceSharding(found.devices[0])
+    shape = f"1x1x{count}"
+    return topologies.get_topology_desc(
+        name, "cuda", target_config=description, topology=shape
+    ).devices
+
+
+def compile_for(device, function, *arguments):
+    """`function`, compiled for arguments of these shapes and types."""
+    where = jax.sharding.SingleDeviceSharding(device)
     placed = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), arguments
     )
+    with jax.default_device(device):  # for whose card Mosaic generates code
+        lowered = jax.jit(function).lower(*placed)
     # Autotuning would have to run the products.
-    options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-    return jax.jit(function).lower(*placed).compile(options)
+    return lowered.compile({"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False})
 
 
 def _size(type_text):
@@ -66,6 +100,7 @@ class _Program:
 
     computations: dict
     sizes: dict
+    use_expected: bool
 
     def moved(self, line):
         reads = [self.sizes[name] for name in re.findall(_NAME, line["operands"])]
@@ -76,14 +111,22 @@ class _Program:
             return 2 * written
         return sum(reads) + written
 
+    def of_loop(self, rest):
+        once = self.total(re.search("body=" + _NAME, rest)[1])
+        steps = re.search(r'"known_trip_count":\{"n":"(\d+)"', rest)
+        if self.use_expected and not steps:
+            steps = re.search(r'expected_(\d+)_steps\)*/while"', rest)
+        if not steps:
+            return once + collections.Counter(open_loops=1)
+        repeated = {name: int(steps[1]) * once[name] for name in ("launches", "bytes")}
+        return collections.Counter(repeated, open_loops=once["open_loops"])
+
     def of_line(self, line):
-        rest = line["rest"].partition("metadata=")[0]
         if line["opcode"] == "while":
-            trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', line["rest"])
-            once = self.total(re.search("body=" + _NAME, rest)[1])
-            return {name: count * (int(trips[1]) if trips else 1) for name, count in once.items()}
+            return self.of_loop(line["rest"])
         if line["opcode"] in ("call", "conditional"):
-            branches = [name for name in re.findall(_NAME, rest) if name in self.computations]
+            named = re.findall(_NAME, line["rest"].partition("metadata=")[0])
+            branches = [name for name in named if name in self.computations]
             return max(map(self.total, branches), key=lambda counts: counts["bytes"])
         return {"launches": 1, "bytes": self.moved(line)}
 
@@ -95,18 +138,18 @@ class _Program:
         return counts
 
 
-def launches_and_bytes(compiled):
-    """What one call launches, and what those launches read and write.
+def count(text, use_expected=True):
+    """The "launches" of one call of a compiled program, their "bytes", and its "open_loops".
 
-    A loop of unknown length counts once, a branch as its dearest side, and a call of cuSOLVER,
-    cuBLAS or cuFFT as one launch that reads its operands once.
+    A loop is multiplied by its length, or with `use_expected` by the length that `loops` was told
+    to expect. Any other is open, and counts once. A branch counts as its dearest side, and a call
+    of cuSOLVER, cuBLAS or cuFFT as one launch that reads its operands once.
     """
-    program, current = _Program(collections.defaultdict(list), {}), None
-    for text in compiled.as_text().splitlines():
-        if heading := re.match(r"(ENTRY )?%(\S+) \(", text):
+    program, current = _Program(collections.defaultdict(list), {}, use_expected), None
+    for row in text.splitlines():
+        if heading := re.match(r"(ENTRY )?%(\S+) \(", row):
             current = "entry" if heading[1] else heading[2]
-        elif line := _LINE.search(text):
+        elif line := _LINE.search(row):
             program.computations[current].append(line)
             program.sizes[line["name"]] = _size(line["type"])
-    counts = program.total("entry")
-    return counts["launches"], counts["bytes"]
+    return program.total("entry")

@@ -1,13 +1,16 @@
-"""Print each main program's launches, bytes and temporary memory on an H100. It needs no GPU."""
+"""Print each main program's launches, bytes and temporary memory on a card. It needs no GPU."""
 
 import argparse
+import os
+import time
 from functools import partial
 
-from benchmarks.gpu import cards as h100  # isort: skip  (it sets JAX's environment)
+os.environ.update(JAX_PLATFORMS="cpu", JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1")
 
 import jax
 
 import splinterjax as sj
+from benchmarks.gpu import cards
 from benchmarks.harness import print_cells
 from benchmarks.speed.lattice import three_steps
 
@@ -65,6 +68,28 @@ def log_prob(rows, dim, components):
     return work, sj.Mixture.log_prob, mixture(components, dim), floats((rows, dim))
 
 
+def gradient(rows, dim, components):
+    def function(mixture, rows):
+        return jax.value_and_grad(lambda each: each.log_prob(rows).mean())(mixture)
+
+    work = f"`log_prob` and gradient, {rows:,} rows of {dim}, {components} components"
+    return work, function, mixture(components, dim), floats((rows, dim))
+
+
+def many_fits(tables, rows, dim):
+    function = jax.vmap(partial(sj.fit_mixture, components=2, max_steps=1))
+    work = f"`fit_mixture`, one step, {tables:,} tables of {rows} × {dim}, 2 components"
+    return work, function, keys(tables), floats((tables, rows, dim))
+
+
+def private_fit(rows, dim, components):
+    def function(key, data):
+        return sj.fit_private_mixture(key, data, components, bounds=(-9, 9), epsilon=1, delta=1e-6)
+
+    work = f"`fit_private_mixture`, {rows:,} rows of {dim}, {components} components"
+    return work, function, sj.secret_key(), floats((rows, dim))
+
+
 def logdet(count, dim):
     return f"`logdet`, {count:,} matrices, p = {dim}", sj.logdet, floats((count, dim, dim))
 
@@ -81,32 +106,48 @@ def query(count, dim):
 
 
 SIZES = {
-    average: [(8192, 4), (1024, 14), (128, 32), (32, 64), (1000, 7, 40), (300, 20)],
+    average: [(1024, 14), (8192, 4), (128, 32), (32, 64), (1000, 7, 40), (300, 20)],
     logdet: [(2**18, 14), (100_003, 20)],
     step: [(4096, 10, 8)],
     certificate: [(4096, 10, 8), (1000, 19, 3)],
-    em: [(2**21, 14, 8), (1_000_003, 5, 40)],
-    log_prob: [(2**21, 14, 16)],
+    em: [(2**21, 14, 8), (1_000_003, 5, 40), (200_000_000, 14, 8)],
+    many_fits: [(20_000, 256, 20)],
+    log_prob: [(2**21, 14, 16), (200_000_000, 14, 16)],
+    gradient: [(2**21, 14, 16)],
+    private_fit: [(2**20, 14, 8)],
     words: [(2**26,)],
     query: [(8192, 384)],
     training: [(16_384, 10, 8), (200_003, 14, 8)],
 }
+HEADER = ["Program", "Launches", "MB moved", "Temporary MB", "Open loops", "Seconds to compile"]
+
+
+def counted(device, use_expected, work, *call):
+    start = time.perf_counter()
+    compiled = cards.compile_for(device, *call)
+    seconds, counts = time.perf_counter() - start, cards.count(compiled.as_text(), use_expected)
+    megabytes = counts["bytes"] / 1e6, compiled.memory_analysis().temp_size_in_bytes / 1e6
+    figures = counts["launches"], *megabytes, counts["open_loops"], seconds
+    return [work, *(f"{figure:,.0f}" for figure in figures)]
 
 
 def main():
     names = [program.__name__ for program in SIZES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.counts", description=__doc__)
     parser.add_argument("programs", nargs="*", choices=[*names, []], help="default: all")
-    wanted = parser.parse_args().programs or names
-    print_cells(["Program", "Launches", "MB moved", "Temporary MB"])
-    print_cells(["---"] * 4)
+    parser.add_argument("--card", choices=cards.CARDS, default="h100")
+    parser.add_argument("--first", action="store_true", help="only each program's first size")
+    parser.add_argument(
+        "--once", action="store_true", help="count each loop once unless XLA knows its length"
+    )
+    options = parser.parse_args()
+    (device,) = cards.absent_devices(options.card)
+    print_cells(HEADER)
+    print_cells(["---"] * len(HEADER))
     for program, sizes in SIZES.items():
-        for size in sizes if program.__name__ in wanted else []:
-            work, *call = program(*size)
-            compiled = h100.compile_for_h100(*call)
-            launches, moved = h100.launches_and_bytes(compiled)
-            temporary = compiled.memory_analysis().temp_size_in_bytes
-            print_cells([work, f"{launches:,}", f"{moved / 1e6:,.0f}", f"{temporary / 1e6:,.0f}"])
+        if program.__name__ in (options.programs or names):
+            for size in sizes[:1] if options.first else sizes:
+                print_cells(counted(device, not options.once, *program(*size)))
 
 
 if __name__ == "__main__":

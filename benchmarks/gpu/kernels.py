@@ -13,8 +13,8 @@ import numpy as np
 from splinterjax.kernels.crypto import chacha
 from splinterjax.kernels.gaussian import densities, moments
 from splinterjax.kernels.gaussian.densities import Whitened
-from splinterjax.kernels.linalg import decompositions
-from splinterjax.kernels.mosaic import lane_algebra, lane_tables
+from splinterjax.kernels.linalg import decompositions, lane_algebra
+from splinterjax.kernels.mosaic import component_kernels
 
 
 class Case(NamedTuple):
@@ -66,9 +66,9 @@ def _pair_cases(rng, dim, count):
     packed = np.concatenate([lower, normal(3, dim)], axis=2)
     entries, weights = packed.shape[2], normal(2, 2)
     inverted = np.concatenate([packed[::-1], normal(3, 1)], axis=2)
-    each = partial(Case, lane_tables.each, lane_tables.plain_each)
-    table = partial(Case, lane_tables.table, lane_tables.plain_table)
-    sums = partial(Case, lane_tables.sums, lane_tables.plain_sums)
+    each = partial(Case, component_kernels.each, component_kernels.plain_each)
+    table = partial(Case, component_kernels.table, component_kernels.plain_table)
+    sums = partial(Case, component_kernels.sums, component_kernels.plain_sums)
     programs = lane_algebra
     return {
         "inverses": each((packed,), _first(programs.inverted, entries + 1)),

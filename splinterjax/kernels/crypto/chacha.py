@@ -1,8 +1,17 @@
-"""The ChaCha20 block function of RFC 8439: key streams, and keys that select the next key."""
+"""The ChaCha20 block function of RFC 8439: key streams, and keys that select the next key.
 
+A kernel that gave zeros would leave every answer right and hide nothing. So no form of the block
+function is used on a device until it has given the RFC's test vector there.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import chain
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -11,10 +20,14 @@ from jaxtyping import UInt32
 from splinterjax.core.integers import ceil_div
 from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.batching import batch_in_tiles
-from splinterjax.kernels.runtime.devices import on_cpu
+from splinterjax.kernels.runtime.devices import Device, device, local_devices, on_cpu, tracing_for
 from splinterjax.kernels.runtime.dispatch import batch_length, kernel
-from splinterjax.kernels.runtime.lanes import Lanes, has_mosaic, lanewise
+from splinterjax.kernels.runtime.lanes import Lanes, lanewise
 from splinterjax.kernels.runtime.tiles import in_tiles, tile_length
+
+# From keys (8, n), counters (steps, n) and nonces (steps, 3, n), the last block of each chain, as
+# (16, n). Keys and nonces may have one column that all share.
+Form = Callable[[Array, Array, Array], Array]
 
 _CONSTANTS = np.frombuffer(b"expand 32-byte k", "<u4")[:, None]
 # The words of each quarter round: the four columns, and then the four diagonals.
@@ -23,8 +36,14 @@ _QUARTERS = [
 ]
 # Word i of row r moves to place r − i, which turns columns into diagonals, and back again.
 _TURN = np.array([4 * row + (row - i) % 4 for row in range(4) for i in range(4)], np.int32)
-# XLA takes seconds to compile unrolled rounds, and only long streams repay that.
-_MIN_UNROLLED_BLOCKS = 2**20
+
+# The test vector of the RFC's section 2.3.2, whose counter is 1.
+_TEST_KEY, _TEST_NONCE = bytes(range(32)), bytes.fromhex("000000090000004a00000000")
+_TEST_BLOCK = bytes.fromhex(
+    "10f1e7e4d13b5915500fdd1fa32071c4c7d1f4c733c068030422aa9ac3d46c4e"
+    "d2826446079faa0914c2d705d98b02a2b5129cd1de164eb9cbd083e8a2503c4e"
+)
+_TEST_LANES = 130  # a whole block of a GPU's threads, and a part of the next
 
 
 def _rotate(words: Array, bits: int) -> Array:
@@ -53,7 +72,16 @@ def blocks(key: UInt32[Array, "8 #n"], inputs: UInt32[Array, "4 n"]) -> UInt32[A
     return loops.scan(one_round, start, length=20, unroll=2)[0] + start
 
 
-def _lane_block(start: Lanes, unroll: bool = False) -> Lanes:
+def _by_xla(keys: Array, counters: Array, nonces: Array) -> Array:
+    steps, count = counters.shape
+    inputs = jnp.hstack([counters[:, None], jnp.broadcast_to(nonces, (steps, 3, count))])
+    if steps == 1:
+        return blocks(keys, inputs[0])
+    start = jnp.tile(jnp.broadcast_to(keys, (8, count)), (2, 1))
+    return loops.scan(lambda last, each: (blocks(last[:8], each), None), start, inputs)[0]
+
+
+def _by_mosaic(keys: Array, counters: Array, nonces: Array) -> Array:
     def two_rounds(_: Array, state: Lanes) -> Lanes:
         state = list(state)
         for a, b, c, d in _QUARTERS:
@@ -61,12 +89,50 @@ def _lane_block(start: Lanes, unroll: bool = False) -> Lanes:
             state[a], state[b], state[c], state[d] = words
         return state
 
-    mixed = lax.fori_loop(0, 10, two_rounds, start, unroll=unroll)
-    return [first + last for first, last in zip(start, mixed, strict=True)]
+    def program(constants: Lanes, block: Lanes, counters: Lanes, nonces: Lanes) -> Lanes:
+        for step, counter in enumerate(counters):
+            start = [*constants, *block[:8], counter, *nonces[3 * step : 3 * step + 3]]
+            block = list(map(jnp.add, start, lax.fori_loop(0, 10, two_rounds, start)))
+        return block
+
+    return lanewise(
+        program, 16, jnp.asarray(_CONSTANTS), keys, counters, lax.collapse(nonces, 0, 2)
+    )
 
 
-def _inputs(counters: Array, nonces: Array) -> UInt32[Array, "4 n"]:
-    return jnp.vstack([counters, jnp.broadcast_to(nonces, (3, len(counters)))])
+def _gives_test_block(form: Form, kind: Device, where: Any) -> bool:
+    key, nonce, block = (
+        np.frombuffer(each, "<u4")[:, None] for each in (_TEST_KEY, _TEST_NONCE, _TEST_BLOCK)
+    )
+    inputs = jax.device_put((key, np.ones((1, _TEST_LANES), np.uint32), nonce[None]), where)
+    with tracing_for(kind):
+        return bool(np.all(np.asarray(jax.jit(form)(*inputs)) == block))
+
+
+@functools.cache
+def _checked_form(kind: Device) -> Form:
+    """The fastest form that is right on each of this process's devices of that kind."""
+
+    def is_right(form: Form) -> bool:
+        # This is called in the middle of a trace or a lowering. A new thread is outside both.
+        with ThreadPoolExecutor(1) as thread:
+            return all(thread.map(partial(_gives_test_block, form, kind), local_devices(kind)))
+
+    if kind is Device.MOSAIC:
+        if is_right(_by_mosaic):
+            return _by_mosaic
+        message = "The Mosaic kernel for ChaCha20 failed its test on this GPU, so XLA's will run."
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    if not is_right(_by_xla):
+        raise RuntimeError(
+            "ChaCha20 does not give RFC 8439's known answer on this device, so nothing can be "
+            "hidden with it. Use another device, or another version of jax."
+        )
+    return _by_xla
+
+
+def _plain_form() -> Form:
+    return _checked_form(Device.GPU if device() is Device.MOSAIC else device())
 
 
 def plain_keystream(key: UInt32[Array, " 8"], nonce: UInt32[Array, " 3"], count: int) -> Array:
@@ -74,7 +140,7 @@ def plain_keystream(key: UInt32[Array, " 8"], nonce: UInt32[Array, " 3"], count:
     if count > 2**35:
         raise ValueError("One draw is limited to 128 GiB of random bits; split the key.")
     counters = jnp.arange(ceil_div(count, 16), dtype=jnp.uint32)
-    return blocks(key[:, None], _inputs(counters, nonce[:, None])).T.reshape(-1)[:count]
+    return _plain_form()(key[:, None], counters[None], nonce[None, :, None]).T.reshape(-1)[:count]
 
 
 def _some_blocks(keys: Array, nonces: Array, start: Array, length: int) -> Array:
@@ -82,12 +148,7 @@ def _some_blocks(keys: Array, nonces: Array, start: Array, length: int) -> Array
     streams = batch_length(keys, nonces)
     keys, nonces = (x.T if len(x) == 1 else jnp.repeat(x.T, length, 1) for x in (keys, nonces))
     counters = jnp.tile(start.astype(jnp.uint32) + jnp.arange(length, dtype=jnp.uint32), streams)
-    if on_cpu():
-        words = blocks(keys, _inputs(counters, nonces))
-    else:
-        unroll = len(counters) >= _MIN_UNROLLED_BLOCKS and not has_mosaic(keys)
-        parts = jnp.asarray(_CONSTANTS), keys, counters[None], nonces
-        words = lanewise(lambda *start: _lane_block([*chain(*start)], unroll), 16, *parts)
+    words = _checked_form(device())(keys, counters[None], nonces[None])
     return words.T.reshape(streams, length, 16)
 
 
@@ -106,26 +167,14 @@ def keystream(keys: Array, nonces: Array, count: int) -> Array:
     return batch_in_tiles(streams, (keys, nonces), total * block_bytes)
 
 
-def _cascade(keys: UInt32[Array, "8 n"], inputs: UInt32[Array, "steps 4 n"]) -> Array:
-    return loops.scan(lambda keys, each: (blocks(keys, each)[:8], None), keys, inputs)[0]
-
-
 def plain_cascade(key: UInt32[Array, " 8"], inputs: UInt32[Array, "steps 4"]) -> Array:
     """The last of a chain of keys. Each is the start of the previous key's block at one input."""
-    return _cascade(key[:, None], inputs[:, :, None])[:, 0]
+    return _plain_form()(key[:, None], inputs[:, :1], inputs[:, 1:, None])[:8, 0]
 
 
 @kernel(plain_cascade)
 def cascade(keys: Array, inputs: Array) -> Array:
-    """`plain_cascade`, with one chain in each lane. On a recent GPU it is a single launch."""
-    count = batch_length(keys, inputs)
-    keys, inputs = (jnp.broadcast_to(x, (count, *x.shape[1:])) for x in (keys, inputs))
-    if on_cpu():
-        return _cascade(keys.T, jnp.moveaxis(inputs, 0, -1)).T
-
-    def program(constants: Lanes, key: Lanes, words: Lanes) -> Lanes:
-        for start in range(0, len(words), 4):
-            key = _lane_block(constants + key + words[start : start + 4])[:8]
-        return key
-
-    return lanewise(program, 8, jnp.asarray(_CONSTANTS), keys.T, inputs.reshape(count, -1).T).T
+    """`plain_cascade`, with one chain in each lane. With Mosaic it is a single launch."""
+    inputs = jnp.broadcast_to(inputs, (batch_length(keys, inputs), *inputs.shape[1:]))
+    inputs = jnp.moveaxis(inputs, 0, -1)
+    return _checked_form(device())(keys.T, inputs[:, 0], inputs[:, 1:])[:8].T

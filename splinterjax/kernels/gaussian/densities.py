@@ -14,7 +14,7 @@ from splinterjax.core.logs import LOG_2PI, log_weighted_sum, scaled_terms
 from splinterjax.kernels.gaussian import diagonal
 from splinterjax.kernels.gaussian.sampling import colour
 from splinterjax.kernels.linalg.covariances import TINY_DIM
-from splinterjax.kernels.mosaic.lane_algebra import total, whitened_square
+from splinterjax.kernels.linalg.lane_algebra import total, whitened_square
 from splinterjax.kernels.runtime.batching import batch_in_tiles
 from splinterjax.kernels.runtime.devices import on_gpu
 from splinterjax.kernels.runtime.dispatch import batch_length, each_item, kernel, per_device
@@ -123,8 +123,8 @@ def row_tile_length(mixture: Whitened, count: int, multiple: int = 128) -> int:
 
 
 def packed(mixture: Whitened) -> Array:
-    """A batch of mixtures as `lane_rows` reads them."""
-    from splinterjax.kernels.mosaic.lane_rows import pack
+    """A batch of mixtures as `row_kernels` reads them."""
+    from splinterjax.kernels.mosaic.row_kernels import pack
 
     constants = mixture.log_scales + jnp.log(mixture.weights)
     return pack(mixture.whiteners, mixture.means, constants)
@@ -139,9 +139,9 @@ def plain_log_density(mixture: Whitened, columns: Float[Array, "p n"]) -> Float[
 def _log_density(mixture: Whitened, columns: Array) -> Array:
     rows = columns.shape[-1]
     if suits_lanes(mixture, rows, batch_length(mixture, columns)):
-        from splinterjax.kernels.mosaic import lane_rows
+        from splinterjax.kernels.mosaic import row_kernels
 
-        return lane_rows.log_densities(packed(mixture), columns)[0][:, 0]
+        return row_kernels.log_densities(packed(mixture), columns)[0][:, 0]
     item_bytes = rows * row_bytes(mixture, in_lanes=False)
     return batch_in_tiles(partial(each_item, plain_log_density), (mixture, columns), item_bytes)
 
@@ -203,9 +203,9 @@ def log_ratios(f: Whitened, g: Whitened, factors: Array, chosen: Array, normals:
     """`plain_log_ratios`, in bounded memory."""
     args, draws = (f, g, factors, chosen, normals), chosen.shape[1]
     if suits_lanes(f, draws, batch_length(args)):
-        from splinterjax.kernels.mosaic import lane_rows
+        from splinterjax.kernels.mosaic import row_kernels
 
-        colours = lane_rows.pack(factors, f.means)
-        return lane_rows.log_ratios(packed(f), packed(g), colours, chosen, normals.mT)
+        colours = row_kernels.pack(factors, f.means)
+        return row_kernels.log_ratios(packed(f), packed(g), colours, chosen, normals.mT)
     item_bytes = draws * (row_bytes(f, False) + row_bytes(g, False))
     return batch_in_tiles(partial(each_item, _log_ratios_in_tiles), args, item_bytes)

@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from splinterjax.core.pytrees import merge, pick
 from splinterjax.kernels.gaussian.pairs import Gaussians, MatrixPairs, Tabulate, general_form
-from splinterjax.kernels.mosaic import lane_pairs
+from splinterjax.kernels.mosaic import pair_tables
 from splinterjax.kernels.runtime.batching import Leaves, batch_in_tiles
 from splinterjax.kernels.runtime.dispatch import batch_length, each_item, kernel
 from splinterjax.kernels.runtime.lanes import has_mosaic
@@ -43,10 +43,10 @@ def _tuned(
 
     @kernel(partial(once, general))
     def tuned(*args: Any) -> Any:
-        is_many = batch_length(args) >= _MIN_LANE_MIXTURES and sizes.dim <= lane_pairs.MAX_DIM
+        is_many = batch_length(args) >= _MIN_LANE_MIXTURES and sizes.dim <= pair_tables.MAX_DIM
         form, item_bytes = general, sizes.matrix_bytes
         if is_many and general is MatrixPairs and all(map(has_mosaic, jax.tree.leaves(args))):
-            form, item_bytes = partial(lane_pairs.LanePairs, moving=moving), sizes.lane_bytes
+            form, item_bytes = partial(pair_tables.LanePairs, moving=moving), sizes.lane_bytes
         return batch_in_tiles(
             partial(each_item, partial(once, form)), args, item_bytes, SHARED_CACHE
         )

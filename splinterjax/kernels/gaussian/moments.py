@@ -129,12 +129,12 @@ def _in_bands(mixture: Whitened, cut: bands.Bands, rows: Array, weights: Array) 
 
 
 def _in_lanes(mixture: Whitened, columns: Array, weights: Array) -> Moments:
-    from splinterjax.kernels.mosaic import lane_rows
+    from splinterjax.kernels.mosaic import row_kernels
 
     weights = jnp.broadcast_to(weights, (batch_length(mixture, columns, weights), weights.shape[1]))
-    densities, terms = lane_rows.log_densities(packed(mixture), columns, keep_terms=True)
+    densities, terms = row_kernels.log_densities(packed(mixture), columns, keep_terms=True)
     scales = jnp.stack(jnp.broadcast_arrays(densities[:, 0], weights), axis=1)
-    sums = lane_rows.weighted_sums(mixture.means, columns, terms, scales)
+    sums = row_kernels.weighted_sums(mixture.means, columns, terms, scales)
     return Moments(*sums, jnp.sum(weights * densities[:, 0], axis=1), weights.sum(axis=1))
 
 

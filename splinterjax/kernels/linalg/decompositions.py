@@ -8,9 +8,9 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
+from splinterjax.kernels.linalg import lane_algebra
 from splinterjax.kernels.linalg.elimination import Matrices, eliminate, sum_of_logs
-from splinterjax.kernels.mosaic import lane_algebra
-from splinterjax.kernels.mosaic.lane_algebra import as_symmetric, lower_entries, sweep, triangle
+from splinterjax.kernels.linalg.lane_algebra import as_symmetric, lower_entries, sweep, triangle
 from splinterjax.kernels.runtime.batching import batch_in_tiles
 from splinterjax.kernels.runtime.devices import on_gpu
 from splinterjax.kernels.runtime.dispatch import batch_length, kernel

@@ -1,6 +1,6 @@
 """Launching Pallas's Mosaic GPU kernels, in which each thread holds its own items in registers.
 
-Import this only where `device()` is `HOPPER`: Pallas takes half a second to load.
+Import this only where `device()` is `MOSAIC`: Pallas takes half a second to load.
 """
 
 import math

@@ -2,22 +2,21 @@
 
 import contextlib
 import enum
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 
-MOSAIC_SETTING = "SPLINTERJAX_MOSAIC"
+from splinterjax.kernels.runtime.mosaic_support import supports_mosaic
 
 
 class Device(enum.Enum):
-    """`HOPPER` is a GPU that may run Mosaic kernels. `GPU` is any other, and runs XLA's alone."""
+    """`MOSAIC` is a GPU that may run Mosaic kernels. `GPU` is any other, and runs XLA's alone."""
 
     CPU = enum.auto()
     TPU = enum.auto()
     GPU = enum.auto()
-    HOPPER = enum.auto()
+    MOSAIC = enum.auto()
 
 
 # Unlike a plain variable, this is part of the key of `jax.jit`'s caches.
@@ -37,26 +36,33 @@ def is_device_known() -> bool:
     return _traced_for.value is not None
 
 
-def kind_of(platform: str, devices: Sequence[Any]) -> Device:
-    """The kind of a platform's `devices`, which are empty where nobody knows them yet.
+def _default_device() -> Any:
+    chosen = jax.default_device.value
+    return chosen if hasattr(chosen, "platform") else jax.local_devices(backend=chosen)[0]
 
-    A Mosaic kernel aborts the process on a GPU older than Hopper, so any doubt means `GPU`.
-    """
+
+def kind_of(platform: str, devices: Sequence[Any]) -> Device:
+    """The kind of a platform's `devices`, which are empty where nobody knows them yet."""
     if platform in ("cpu", "tpu"):
         return Device[platform.upper()]
-    majors = [str(getattr(each, "compute_capability", "")).partition(".")[0] for each in devices]
-    is_recent = majors and all(major.isdigit() and int(major) >= 9 for major in majors)
-    is_allowed = platform in ("cuda", "gpu") and os.environ.get(MOSAIC_SETTING) != "0"
-    return Device.HOPPER if is_recent and is_allowed else Device.GPU
+    has_mosaic = platform in ("cuda", "gpu") and supports_mosaic(devices, _default_device())
+    return Device.MOSAIC if has_mosaic else Device.GPU
 
 
 def device() -> Device:
     """The device that is being traced for. Outside `dispatch`'s functions it is only a guess."""
     if is_device_known():
         return _traced_for.value
-    chosen = jax.default_device.value or jax.default_backend()
-    platform = getattr(chosen, "platform", chosen)
-    return kind_of(platform, jax.devices(platform))
+    default = _default_device()
+    return kind_of(default.platform, default.client.devices())
+
+
+def local_devices(kind: Device) -> list[Any]:
+    """This process's devices of a kind. It has none if it only exports or compiles for them."""
+    try:
+        return jax.local_devices(backend="gpu" if kind is Device.MOSAIC else kind.name.lower())
+    except RuntimeError:
+        return []
 
 
 def on_cpu() -> bool:
@@ -65,5 +71,5 @@ def on_cpu() -> bool:
 
 
 def on_gpu() -> bool:
-    """Whether `device()` is a GPU of any age."""
-    return device() in (Device.GPU, Device.HOPPER)
+    """Whether `device()` is a GPU, with Mosaic or without."""
+    return device() in (Device.GPU, Device.MOSAIC)

@@ -124,11 +124,12 @@ def _result_types(*types: Any, forms: _Forms) -> tuple[Any, Any]:
 
 
 def _lowered_for(platform: str, context: Any) -> Device:
-    backend = context.module_context.backend
+    module = context.module_context
     meshes = [jax.sharding.get_abstract_mesh(), *(t.sharding.mesh for t in context.avals_in)]
     # XLA cannot split a Mosaic kernel among devices, so only `shard_map` may hold one on a mesh.
     is_split = any(mesh.auto_axes or mesh.explicit_axes for mesh in meshes)
-    return kind_of(platform, [] if backend is None or is_split else backend.devices())
+    is_split |= getattr(module.axis_context, "num_devices", 1) > 1
+    return kind_of(platform, [] if module.backend is None or is_split else module.backend.devices())
 
 
 def _lower(platform: str, context: Any, *values: Any, forms: _Forms) -> Any:

@@ -18,7 +18,7 @@ Lanes = list[Array]
 
 def has_mosaic(array: Array) -> bool:
     """Whether the tuned form that is being traced may give `array` to a Mosaic kernel."""
-    return device() is Device.HOPPER and array.dtype.itemsize == 4
+    return device() is Device.MOSAIC and array.dtype.itemsize == 4
 
 
 def pad_lanes(array: Array, multiple: int) -> Array:

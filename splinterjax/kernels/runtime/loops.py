@@ -4,6 +4,7 @@ There an array's type says along which mesh axes it varies, and a loop's carry m
 A carry that starts as a constant does not vary until the first step, so these cast it beforehand.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -50,16 +51,28 @@ def vary_together(tree: T) -> T:
     return _cast(tree, [frozenset().union(*own)] * len(own))
 
 
-def while_loop(go_on: Callable[[T], Any], step: Callable[[T], T], start: T) -> T:
-    """`lax.while_loop`."""
-    return lax.while_loop(go_on, lambda now: _cast(step(now), _varying(now)), _settled(step, start))
+def _expecting(steps: int | None) -> Any:
+    """Name a loop in the compiled program, where a count of its launches can find the name."""
+    return jax.named_scope(f"expected_{steps}_steps") if steps else contextlib.nullcontext()
 
 
-def fori_loop(lower: Any, upper: Any, step: Callable[[Any, T], T], start: T) -> T:
-    """`lax.fori_loop`."""
+def while_loop(
+    go_on: Callable[[T], Any], step: Callable[[T], T], start: T, expected: int | None = None
+) -> T:
+    """`lax.while_loop`. The `expected` number of steps is only for counting its cost."""
+    start = _settled(step, start)
+    with _expecting(expected):
+        return lax.while_loop(go_on, lambda now: _cast(step(now), _varying(now)), start)
+
+
+def fori_loop(
+    lower: Any, upper: Any, step: Callable[[Any, T], T], start: T, expected: int | None = None
+) -> T:
+    """`lax.fori_loop`. `expected` is as in `while_loop`, for bounds that are traced."""
     lower, upper = vary_together((lower, upper))
     start = _settled(lambda now: step(jnp.asarray(lower), now), start)
-    return lax.fori_loop(lower, upper, lambda i, now: _cast(step(i, now), _varying(now)), start)
+    with _expecting(expected):
+        return lax.fori_loop(lower, upper, lambda i, now: _cast(step(i, now), _varying(now)), start)
 
 
 def scan(

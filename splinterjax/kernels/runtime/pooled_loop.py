@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from splinterjax.core.integers import ceil_div
 from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.batching import Leaves, flattened
 from splinterjax.kernels.runtime.dispatch import batch_length, each_item, kernel
@@ -43,19 +44,23 @@ def _take_turns(turn: Turn, item_bytes: int, fixed: Leaves, state: Leaves) -> Le
         new = moved, jnp.where(again, turns[sources] + 1, jnp.inf)
         return jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), carry, new)
 
-    def drain(carry: tuple[Leaves, Array], width: int, leave: int) -> tuple[Leaves, Array]:
+    def drain(
+        carry: tuple[Leaves, Array], members: int, width: int, leave: int
+    ) -> tuple[Leaves, Array]:
         def busy(carry: tuple[Leaves, Array]) -> Array:
             return jnp.isfinite(carry[1]).sum() > leave
 
-        return loops.while_loop(busy, partial(advance, width), carry)
+        tiles = ceil_div(members, width)  # for one turn of each member
+        return loops.while_loop(busy, partial(advance, width), carry, expected=tiles)
 
     state = [jnp.broadcast_to(leaf, (count, *leaf.shape[1:])) for leaf in state]
     carry = state, jnp.zeros(count, jnp.float32)  # infinite turns mark a finished member
     width = tile_length(count, item_bytes, multiple=1, fit=SHARED_CACHE)
     if width >= _WIDE:
         # Stragglers finish in a narrow tile, rather than keep a wide one nearly idle.
-        carry, width = drain(carry, width, leave=width // 8), width // 8
-    return drain(carry, width, leave=0)[0]
+        narrow = width // 8
+        return drain(drain(carry, count, width, leave=narrow), narrow, narrow, leave=0)[0]
+    return drain(carry, count, width, leave=0)[0]
 
 
 def pooled_loop(

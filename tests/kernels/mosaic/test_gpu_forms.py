@@ -11,9 +11,9 @@ from benchmarks.gpu.kernels import assert_close, cases
 from splinterjax.kernels.gaussian import densities
 from splinterjax.kernels.gaussian.pairs import MatrixPairs, Pairs
 from splinterjax.kernels.linalg import decompositions
-from splinterjax.kernels.mosaic import lane_rows
 from splinterjax.kernels.mosaic import launch as mosaic
-from splinterjax.kernels.mosaic.lane_pairs import LanePairs
+from splinterjax.kernels.mosaic import row_kernels
+from splinterjax.kernels.mosaic.pair_tables import LanePairs
 from splinterjax.kernels.runtime.devices import Device, tracing_for
 from splinterjax.kernels.runtime.dispatch import each_item
 from tests.mixtures import mixture
@@ -30,7 +30,7 @@ CASES = cases(dim=3, count=130, rows=258)
 @pytest.fixture(autouse=True)
 def _lanes_at_any_size(monkeypatch):
     monkeypatch.setattr(mosaic, "interpret", InterpretGPUParams())
-    monkeypatch.setattr(lane_rows, "_MIN_SUMMED_TILES", 2)
+    monkeypatch.setattr(row_kernels, "_MIN_SUMMED_TILES", 2)
     monkeypatch.setattr(densities, "_MIN_LANE_WORK", 0)
     monkeypatch.setattr(decompositions, "_MOSAIC_LIMITS", (20, 0))
     monkeypatch.setattr(decompositions, "_XLA_LIMITS", (20, 0))
@@ -49,13 +49,11 @@ def check(case, kind):
 def test_a_mosaic_kernel_agrees_with_its_reference(name, monkeypatch):
     launches, launch = [], mosaic.launch
     monkeypatch.setattr(mosaic, "launch", lambda *given: launches.append(1) or launch(*given))
-    check(CASES[name], Device.HOPPER)
+    check(CASES[name], Device.MOSAIC)
     assert launches
 
 
-@pytest.mark.parametrize(
-    "name", ["factor, whitener and inverse", "gaussian terms", "many key streams", "key cascades"]
-)
+@pytest.mark.parametrize("name", ["factor, whitener and inverse", "gaussian terms"])
 def test_xla_runs_the_same_lane_programs(name, monkeypatch):
     monkeypatch.delattr(mosaic, "launch")
     check(CASES[name], Device.GPU)

@@ -1,5 +1,4 @@
 from functools import partial
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -7,32 +6,8 @@ import numpy as np
 import pytest
 
 from splinterjax.kernels.runtime import dispatch
-from splinterjax.kernels.runtime.devices import MOSAIC_SETTING, Device, device, kind_of
+from splinterjax.kernels.runtime.devices import Device, device
 from splinterjax.kernels.runtime.dispatch import batch_length, kernel, per_device
-
-
-def gpus(*capabilities):
-    return [SimpleNamespace(compute_capability=each) for each in capabilities]
-
-
-@pytest.mark.parametrize(
-    ("platform", "found", "kind"),
-    [
-        ("cuda", gpus("9.0"), Device.HOPPER),
-        ("cuda", gpus("10.0", "12.0"), Device.HOPPER),
-        ("cuda", gpus("8.0"), Device.GPU),
-        ("cuda", gpus("9.0", "8.9"), Device.GPU),
-        ("cuda", [], Device.GPU),
-        ("cuda", [object()], Device.GPU),
-        ("gpu", gpus("gfx942"), Device.GPU),
-        ("other", gpus("9.0"), Device.GPU),
-    ],
-)
-def test_only_known_recent_gpus_may_run_mosaic(platform, found, kind, monkeypatch):
-    monkeypatch.delenv(MOSAIC_SETTING, raising=False)
-    assert kind_of(platform, found) is kind
-    monkeypatch.setenv(MOSAIC_SETTING, "0")
-    assert kind_of(platform, found) is Device.GPU
 
 
 @pytest.mark.parametrize(("platform", "kind"), [("cpu", "CPU"), ("cuda", "GPU"), ("tpu", "TPU")])

@@ -59,7 +59,7 @@ def traced():
 @pytest.fixture
 def hopper(monkeypatch):
     """Lower as if every GPU were an H100."""
-    monkeypatch.setattr(dispatch, "_lowered_for", lambda *_: Device.HOPPER)
+    monkeypatch.setattr(dispatch, "_lowered_for", lambda *_: Device.MOSAIC)
 
 
 def for_cuda(traced):

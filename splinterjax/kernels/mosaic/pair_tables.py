@@ -1,4 +1,4 @@
-"""Pair tables and their gradients from `lane_tables`, for a batch of mixtures on a recent GPU."""
+"""Pair tables and their gradients for a batch of mixtures, from `component_kernels`."""
 
 from functools import partial
 
@@ -8,9 +8,10 @@ import numpy as np
 from jax import Array, lax
 
 from splinterjax.kernels.gaussian.pairs import Gaussians, Pairs, Table
-from splinterjax.kernels.mosaic import lane_algebra, lane_tables
-from splinterjax.kernels.mosaic.lane_algebra import as_symmetric, lower_entries, side
-from splinterjax.kernels.mosaic.lane_tables import Components
+from splinterjax.kernels.linalg import lane_algebra
+from splinterjax.kernels.linalg.lane_algebra import as_symmetric, lower_entries, side
+from splinterjax.kernels.mosaic import component_kernels
+from splinterjax.kernels.mosaic.component_kernels import Components
 
 # A gradient holds two triangles in registers, and from here on too much of them spills.
 MAX_DIM = 16
@@ -43,15 +44,17 @@ def _among_all(slopes: Components, moving: range, components: int) -> tuple[Comp
 
 
 def _crossed_forward(rows: int, moving: range, packed: Components) -> tuple[Table, tuple]:
-    inverted = lane_tables.each(lane_algebra.inverted, packed.shape[1] + 1, packed)
-    return lane_tables.table(lane_algebra.crossed, rows, packed, inverted), (packed, inverted)
+    inverted = component_kernels.each(lane_algebra.inverted, packed.shape[1] + 1, packed)
+    return component_kernels.table(lane_algebra.crossed, rows, packed, inverted), (packed, inverted)
 
 
 def _crossed_slopes(rows: int, moving: range, kept: tuple, weights: Table) -> tuple[Components]:
     (packed, inverted), own = kept, slice(moving.start, moving.stop)
-    sums = partial(lane_tables.sums, moving.start)
+    sums = partial(component_kernels.sums, moving.start)
     slopes = sums(lane_algebra.crossed_column_slopes, inverted, packed, weights[:, own].T)
-    slopes = lane_tables.each(lane_algebra.inverted_slopes, packed.shape[1], inverted[own], slopes)
+    slopes = component_kernels.each(
+        lane_algebra.inverted_slopes, packed.shape[1], inverted[own], slopes
+    )
     if moving.start < rows:
         slopes += sums(lane_algebra.crossed_row_slopes, packed, inverted, _as_rows(weights, moving))
     return _among_all(slopes, moving, len(packed))
@@ -62,7 +65,7 @@ _crossed.defvjp(_crossed_forward, _crossed_slopes)
 
 
 def _convolved_forward(rows: int, moving: range, packed: Components) -> tuple[Table, Components]:
-    return lane_tables.table(lane_algebra.overlap, rows, packed, packed), packed
+    return component_kernels.table(lane_algebra.overlap, rows, packed, packed), packed
 
 
 def _convolved_slopes(rows: int, moving: range, packed: Components, weights: Table) -> tuple:
@@ -70,7 +73,7 @@ def _convolved_slopes(rows: int, moving: range, packed: Components, weights: Tab
     # The table is symmetric, so a component's column and its row share their eliminations.
     if moving.start < rows:
         own = jnp.pad(own, ((0, 0), (0, len(packed) - rows))) + _as_rows(weights, moving)
-    slopes = lane_tables.sums(moving.start, lane_algebra.overlap_slopes, packed, packed, own)
+    slopes = component_kernels.sums(moving.start, lane_algebra.overlap_slopes, packed, packed, own)
     return _among_all(slopes, moving, len(packed))
 
 

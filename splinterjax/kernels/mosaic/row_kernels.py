@@ -11,14 +11,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from splinterjax.core.integers import ceil_div
-from splinterjax.kernels.mosaic import launch as mosaic
-from splinterjax.kernels.mosaic.lane_algebra import (
+from splinterjax.kernels.linalg.lane_algebra import (
     as_symmetric,
     lower_entries,
     lower_times,
     triangle,
     whitened_square,
 )
+from splinterjax.kernels.mosaic import launch as mosaic
 from splinterjax.kernels.runtime.dispatch import batch_length
 from splinterjax.kernels.runtime.lanes import Lanes, pad_lanes
 
