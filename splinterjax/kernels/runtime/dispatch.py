@@ -4,9 +4,10 @@
 forms take seconds to trace. So a tuned function is one JAX primitive, whose lowering traces it.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
@@ -55,6 +56,13 @@ class _OfArrays:
         return self.function(*args, **kwargs)
 
 
+@contextlib.contextmanager
+def as_written(x64: bool) -> Iterator[None]:
+    """Our own rules for types, whatever the caller's. Kernels mix integer types on purpose."""
+    with jax.enable_x64(x64), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
 @dataclasses.dataclass(frozen=True)
 class _Forms:
     """`plain` gives the shapes and the derivatives, and `tuned` is what runs.
@@ -68,7 +76,7 @@ class _Forms:
     x64: bool
 
     def call(self, form: Callable[..., Any], kind: Device, *arrays: Array) -> Any:
-        with tracing_for(kind), jax.enable_x64(self.x64), jax.disable_jit(False):
+        with tracing_for(kind), as_written(self.x64), jax.disable_jit(False):
             return _traced_once(form, *arrays)
 
     def call_plain(self, kind: Device, *arrays: Array) -> list[Array]:

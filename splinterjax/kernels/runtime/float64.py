@@ -17,7 +17,7 @@ from jaxtyping import UInt32
 
 from splinterjax.core.checks import is_concrete
 from splinterjax.kernels.runtime.devices import Device, device, tracing_for
-from splinterjax.kernels.runtime.dispatch import per_device
+from splinterjax.kernels.runtime.dispatch import as_written, per_device
 from splinterjax.kernels.runtime.meshes import jit_on_any_mesh
 
 # jax 0.10 has this form under another name.
@@ -61,7 +61,7 @@ def in_float64(function: Callable[..., Any], *arguments: Any, **static: Any) -> 
     # Each item of a `vmap` is already a large batch of polynomials, so they take turns.
     @jax.custom_batching.sequential_vmap
     def scoped(*arguments: Any) -> Any:
-        with jax.enable_x64(True):
+        with as_written(x64=True):
             return _on_its_device(function, arguments, static)
 
     return scoped(*arguments)
