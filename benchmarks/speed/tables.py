@@ -1,21 +1,13 @@
 """Reading a CSV file, at two lengths and two widths, beside pandas."""
 
-import contextlib
-import io
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from benchmarks.harness import race
-from splinterjax.cli.tables import read_table
-
-
-def read_quietly(path):
-    with contextlib.redirect_stderr(io.StringIO()):
-        return read_table(path).values
+from splinterjax.tables.files import read_numbers
 
 
 def rows(options):
@@ -26,7 +18,7 @@ def rows(options):
             np.savetxt(path, np.random.default_rng(0).normal(size=shape), "%.7g", ",")
             yield race(
                 f"Reading a CSV file of {shape[0]:,} × {shape[1]:,}",
-                partial(read_quietly, path),
+                lambda: read_numbers(path).values,
                 {"pandas": lambda: pd.read_csv(path, header=None).to_numpy()},
                 agree=np.testing.assert_allclose,
                 seconds=0.5,

@@ -14,9 +14,11 @@ from rich.console import Console
 from splinterjax.cli.costs import Size, require_working_memory
 from splinterjax.cli.tables import (
     DecimalOption,
+    EncodingOption,
     HeaderOption,
     IgnoreOption,
     LabelOption,
+    SkipOption,
     read_table,
 )
 from splinterjax.cli.train import SeedOption, TauOption
@@ -59,6 +61,8 @@ def demo(
     ignore: IgnoreOption = None,
     header: HeaderOption = None,
     decimal: DecimalOption = None,
+    skip: SkipOption = 0,
+    encoding: EncodingOption = None,
     components: Annotated[int, typer.Option(min=1, help="Components of the target.")] = 8,
     tau: TauOption = 0.05,
     seed: SeedOption = 0,
@@ -71,7 +75,7 @@ def demo(
         print("No file given, so this generates a table from a random mixture.")
         rows = np.asarray(random_mixture(table_key, 10, components).sample(table_key, 10_000))
     else:
-        rows = read_table(file, label, ignore, header, decimal).values
+        rows = read_table(file, label, ignore, header, decimal, skip, encoding).values
         require_working_memory(Size(components, rows.shape[1], False))
     print(f"Table: {len(rows):,} rows of {rows.shape[1]}, on {jax.devices()[0].device_kind}")
 

@@ -7,5 +7,5 @@ from splinterjax.tables.files import delimited
 
 def read_text(path: Path) -> tuple[str, list[str]]:
     """The text, and a note of its encoding unless that is UTF-8."""
-    text, encoding = delimited.read_text(path)
-    return text, [] if encoding == "utf-8" else [f"decoded as {encoding}"]
+    text, encoding = delimited.read_utf8(path)
+    return text.decode(), [] if encoding == "utf-8" else [f"decoded as {encoding}"]

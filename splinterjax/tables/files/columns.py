@@ -1,10 +1,12 @@
 """The ordinary reading of a table, in which every line from the header on is a row or an error."""
 
 import contextlib
+import functools
 import itertools
 import re
 import reprlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from splinterjax.core.names import counted, find_column
-from splinterjax.tables.files.delimited import Delimited, as_arff, read_text
+from splinterjax.tables.files.delimited import Delimited, as_arff, read_utf8
 from splinterjax.tables.files.errors import TableError, naming
 from splinterjax.tables.files.layout import MISSING, Layout, find_layout
 from splinterjax.tables.files.numbers import MARKS, NUMBER, Column, Decimal, is_text, parse_numbers
@@ -25,6 +27,7 @@ from splinterjax.tables.files.stored import (
     unique_names,
 )
 
+_LEAST_THREADED_ROWS = 10_000
 _OTHER_TYPES = pa.bool_(), pa.date32(), pa.timestamp("us"), pa.timestamp("us", "UTC")
 
 
@@ -61,7 +64,7 @@ def _read_rows(layout: Layout) -> tuple[dict[str, Column], list[str]]:
     # Arrow lets an unclosed quote take in the rest of the file. Python's parser names its line.
     breaks = (pc.any(pc.match_substring_regex(column, "[\r\n]")).as_py() for column in columns)
     long_rows = []
-    if ragged_rows or ((b"'" if text.is_arff else b'"') in text.data and any(breaks)):
+    if ragged_rows or (text.has_quotes and any(breaks)):
         for line, cells in text.records(skip, strict=True):
             if len(cells) != width:
                 raise ValueError(f"line {line} has {counted(len(cells), 'cell')}, not {width}.")
@@ -90,10 +93,9 @@ def opened(
         text, sheet, sheets = read_sheet(Path(source), decimal or "point")
         notes = [f"sheet {sheet!r}" + (f" of {sheets}" if sheets > 1 else "")]
     else:
-        content, encoding = read_text(Path(source), encoding)
-        text, sheets = Delimited(content.encode()), 1
+        data, encoding = read_utf8(Path(source), encoding)
+        text, sheets = Delimited(data), 1
         notes = [] if encoding == "utf-8" else [f"decoded as {encoding}"]
-        del content
     try:
         if arff := as_arff(text):
             layout = Layout(arff[0], arff[1], arff[2], arff[2] + 1)
@@ -115,6 +117,24 @@ def _holds(column: Column, letter: str) -> np.ndarray:
 
 def _find_decimal(cells: Cells, names: Sequence[str]) -> Decimal:
     """The mark that most cells show. A cell that it might misread is an error."""
+    text = cells.layout.text if cells.layout else None
+
+    def occurs(mark: str) -> bool:
+        if text and (
+            mark.encode() not in text.data or (mark == text.separator and not text.has_quotes)
+        ):
+            return False
+        return any(_holds(cells.columns[name], mark).any() for name in names)
+
+    # Without commas, 1.234 is likely to be over a thousand only where semicolons part the columns.
+    has_commas = occurs(",")
+    if not has_commas and not (text and text.separator == ";" and occurs(".")):
+        return "point"
+    if not (has_commas and occurs(".")):
+        only, other = ("comma", "point") if has_commas else ("point", "comma")
+        for first in (cells.columns[name][:100] for name in names):
+            if (np.isnan(parse_numbers(first, other)) > np.isnan(parse_numbers(first, only))).any():
+                return only
     values = {mark: [parse_numbers(cells.columns[name], mark) for name in names] for mark in MARKS}
     point, comma = np.array(values["point"]), np.array(values["comma"])
     proof = {"point": np.isnan(comma) > np.isnan(point), "comma": np.isnan(point) > np.isnan(comma)}
@@ -139,17 +159,13 @@ def parse_text_columns(
     cells: Cells, names: Sequence[str], decimal: Decimal | None, booleans: bool = False
 ) -> tuple[dict[str, np.ndarray], Decimal]:
     """The numbers in columns of text, read with one decimal mark, and that mark."""
-    text = cells.layout and cells.layout.text
-    # Without commas, 1.234 is likely to be over a thousand only where semicolons part the columns.
-    is_plain = text and text.separator == "," and b'"' not in text.data and not text.is_arff
-    if decimal is None and names and not is_plain:
-        has_commas = any(_holds(cells.columns[name], ",").any() for name in names)
-        if has_commas or (text and text.separator == ";"):
-            decimal = _find_decimal(cells, names)
-    mark = decimal or "point"
-    return {
-        name: parse_numbers(cells.columns[name], mark, booleans=booleans) for name in names
-    }, mark
+    mark = decimal or _find_decimal(cells, names)
+    columns = [cells.columns[name] for name in names]
+    parse = functools.partial(parse_numbers, decimal=mark, booleans=booleans)
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        is_long = bool(columns) and len(columns[0]) > _LEAST_THREADED_ROWS
+        values = pool.map(parse, columns) if is_long else map(parse, columns)
+        return dict(zip(names, values, strict=True)), mark
 
 
 def _typed(column: Column) -> Column:

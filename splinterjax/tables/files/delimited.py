@@ -10,6 +10,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,8 @@ Record = tuple[int, list[str]]  # the line on which it starts, and its cells
 
 ONE_COLUMN = "\x1f"  # a separator that ordinary text never holds
 _BLOCK_BYTES = 2**30  # Arrow refuses a record that is longer than a block
+_LEAST_PIECE_BYTES = 2**20
+_RUNS = b"  ", b" \n", b" \r", b"\n ", b"\r "  # spaces that part no cells
 _MEMORY_PER_BYTE = 5  # the text, its parsed form, its cells and their numbers
 _BYTE_ORDER_MARKS = {
     **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
@@ -52,8 +55,8 @@ def _read_bytes(path: Path) -> bytes:
     return b"".join(blocks)
 
 
-def read_text(path: Path, encoding: str | None = None, private: bool = False) -> tuple[str, str]:
-    """A file's text, and the encoding in which it was read. A .gz file is unpacked.
+def read_utf8(path: Path, encoding: str | None = None, private: bool = False) -> tuple[bytes, str]:
+    """A file's text as UTF-8, and the encoding in which it was read. A .gz file is unpacked.
 
     A byte-order mark settles the encoding, and then `encoding` does. With neither, the text is
     UTF-8, or Windows-1252 if it is not valid as that. One row's bytes must not decide for a
@@ -62,7 +65,9 @@ def read_text(path: Path, encoding: str | None = None, private: bool = False) ->
     data = _read_bytes(path)
     marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark))
     encoding = next(marked, encoding)
-    if private or encoding or data.isascii():
+    if not encoding and data.isascii() and b"\0" not in data:
+        return data, "utf-8"
+    if private or encoding:
         encoding = encoding or "utf-8"
         try:
             text = data.decode(encoding, "replace" if private else "strict")
@@ -80,7 +85,8 @@ def read_text(path: Path, encoding: str | None = None, private: bool = False) ->
             raise TableError("it is not text in UTF-8 or Windows-1252.", "encoding")
     if not private and "\0" in text:
         raise TableError("it holds bytes that are not text, such as NUL.", "encoding")
-    return text.removeprefix("\ufeff"), encoding
+    # Files that were joined have a byte-order mark at each seam.
+    return text.replace("\ufeff", "").encode(errors="replace"), encoding
 
 
 def read_lines(path: str | os.PathLike, encoding: str | None = None) -> list[str]:
@@ -91,7 +97,7 @@ def read_lines(path: str | os.PathLike, encoding: str | None = None) -> list[str
         encoding: That of text with no byte-order mark. The default is UTF-8, or else Windows-1252.
     """
     with naming(path):
-        text, _ = read_text(Path(path), encoding)
+        text = read_utf8(Path(path), encoding)[0].decode()
     # A lone carriage return ends a line only in a file that has no line feeds.
     lines = [line.removesuffix("\r") for line in text.split("\n" if "\n" in text else "\r")]
     return lines if lines[-1] else lines[:-1]
@@ -110,6 +116,11 @@ class Delimited:
     @property
     def _quoting(self) -> tuple[str, str | None]:
         return ("'", "\\") if self.is_arff else ('"', None)
+
+    @property
+    def has_quotes(self) -> bool:
+        """Whether a cell could hold a separator or a line break."""
+        return any(mark and mark.encode() in self.data for mark in self._quoting)
 
     def lines(self, skip: int = 0) -> Iterator[str]:
         """The lines after the first `skip`, with their endings."""
@@ -140,51 +151,60 @@ class Delimited:
                 f"line {start} opens a quote that does not end with its cell."
             ) from None
 
-    def _body(self, skip: int) -> bytes:
-        """The lines after the first `skip`, without the padding that Arrow cannot pass over."""
+    def _pieces(self, skip: int) -> list[memoryview]:
+        """Whole records after `skip` lines, in a piece for each core, and without padding."""
+        data = self.data
         start = sum(len(line.encode()) for line in itertools.islice(self.lines(), skip))
-        body = b"".join([b"\n", memoryview(self.data)[start:], b"\n"])
-        quoted = r"'(?:[^'\\]|\\.|'')*+'" if self.is_arff else '"(?:[^"]|"")*+"'
-        padding = f"(?<=[{self.separator}\r\n]) *+({quoted})?"
         if self.separator == " ":
-            if any(spaces in body for spaces in (b"  ", b" \n", b" \r", b"\n ", b"\r ")):
-                body = re.sub(f" ++(?=[\r\n])|{padding}".encode(), rb"\1", body)
-        elif self.is_padded and b" " in body:
-            body = re.sub(f"(?s){padding}".encode(), rb"\1", body)
-        return body
+            is_padded = data[-1:] == b" " or data[:1] == b" " or any(each in data for each in _RUNS)
+        else:
+            is_padded = self.is_padded and b" " in data
+        if is_padded:
+            quoted = r"'(?:[^'\\]|\\.|'')*+'" if self.is_arff else '"(?:[^"]|"")*+"'
+            trailing = " ++(?=[\r\n])|" if self.separator == " " else ""
+            padding = f"(?s){trailing}(?<=[{self.separator}\r\n]) *+({quoted})?"
+            data, start = re.sub(padding.encode(), rb"\1", b"\n%b\n" % data[start:]), 0
+        cuts = [start]
+        if not self.has_quotes:
+            step = max(_LEAST_PIECE_BYTES, len(data) // pa.cpu_count())
+            while cut := data.find(b"\n", cuts[-1] + step) + 1:
+                cuts.append(cut)
+        return [memoryview(data)[a:b] for a, b in itertools.pairwise([*cuts, len(data)])]
 
     def parse(self, skip: int, width: int) -> tuple[list[pa.ChunkedArray], int]:
         """The cells after `skip` lines as columns of strings, and the count of ragged rows.
 
         Blank rows, and those of another width, are left out.
         """
-        body, names, ragged = self._body(skip), [str(place) for place in range(width)], 0
+        names, ragged = [str(place) for place in range(width)], []
 
         def count(row: pyarrow.csv.InvalidRow) -> str:
-            nonlocal ragged
-            ragged += bool(row.text.replace(self.separator, "").strip())
+            ragged.append(bool(row.text.replace(self.separator, "").strip()))
             return "skip"
 
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(body),
-            pyarrow.csv.ReadOptions(
-                column_names=names, block_size=min(len(body) + 1, _BLOCK_BYTES), use_threads=False
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=self.separator,
-                quote_char=self._quoting[0],
-                escape_char=self._quoting[1] or False,
-                newlines_in_values=True,
-                invalid_row_handler=count,
-            ),
-            pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.string()),
-                null_values=["", "?"] if self.is_arff else [""],
-                strings_can_be_null=True,
-                check_utf8=False,
-            ),
+        dialect = pyarrow.csv.ParseOptions(
+            delimiter=self.separator,
+            quote_char=self._quoting[0],
+            escape_char=self._quoting[1] or False,
+            newlines_in_values=True,
+            invalid_row_handler=count,
         )
-        return _without_blank_rows(table).columns, ragged
+        as_text = pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.string()),
+            null_values=["", "?"] if self.is_arff else [""],
+            strings_can_be_null=True,
+            check_utf8=False,
+        )
+
+        def read(piece: memoryview) -> pa.Table:
+            # Arrow's own threads need small blocks, and then one long row would be an error.
+            size = min(len(piece) + 1, _BLOCK_BYTES)
+            whole = pyarrow.csv.ReadOptions(column_names=names, block_size=size, use_threads=False)
+            return pyarrow.csv.read_csv(pa.BufferReader(piece or b"\n"), whole, dialect, as_text)
+
+        with ThreadPoolExecutor(pa.cpu_count()) as pool:
+            table = pa.concat_tables(pool.map(read, self._pieces(skip)))
+        return _without_blank_rows(table).columns, sum(ragged)
 
 
 def _without_blank_rows(table: pa.Table) -> pa.Table:

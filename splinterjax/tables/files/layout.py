@@ -43,7 +43,8 @@ def _is_word(cell: str) -> bool:
 
 
 def _mostly(flags: Iterable[object]) -> bool:
-    return statistics.fmean(map(bool, flags)) >= 0.5
+    votes = list(map(bool, flags))
+    return 2 * sum(votes) >= len(votes)
 
 
 def _doubt(line: int, reason: str) -> TableError:

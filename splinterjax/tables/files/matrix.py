@@ -137,6 +137,16 @@ def _require_finite(cells: Cells, parts: dict[str, np.ndarray], decimal: Decimal
         raise TableError(f"{found}, where a finite number belongs.", "ignore", "label")
 
 
+def _refuse_sums(cells: Cells, values: np.ndarray) -> None:
+    """Spreadsheets often end with a row of sums, which would be a gross outlier."""
+    above, last = values[:-1], values[-1]
+    # A sum is at least as large as its terms, which is quick to rule out.
+    if np.mean(last > above[-8:].max(axis=0, initial=0)) > 0.5:
+        is_sum = np.isclose(above.sum(axis=0), last, rtol=1e-4) & ((above > 0).sum(axis=0) > 3)
+        if np.mean(is_sum & (last > above.max(axis=0, initial=0))) > 0.5:
+            raise ValueError(f"{cells.place(len(above))} totals the rows above it. Delete it.")
+
+
 def _has_row_names(cells: Cells) -> bool:
     """pandas and R put them in a first column with no name. They never have fractions."""
     name, column = next(iter(cells.columns.items()), ("", None))
@@ -181,6 +191,8 @@ def _from_cells(cells: Cells, request: _Request, decimal: Decimal | None) -> Num
         labels, label_name = np.array([forms[each] for each in given]), names[label]
     notes = [*cells.notes, *notes, *(["decimal commas"] if decimal == "comma" else [])]
     values = np.column_stack(list(parts.values()))
+    if cells.layout:
+        _refuse_sums(cells, values)
     return NumberTable(
         values, spread, labels, label_name, list(map(as_stored, texts)), notes, has_names
     )

@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 Decimal = Literal["point", "comma"]
 Column = pa.Array | pa.ChunkedArray
 
-MARKS = {"point": (".", ","), "comma": (",", ".")}  # the decimal mark, and the one for thousands
+# The decimal mark, and the one for thousands.
+MARKS: dict[Decimal, tuple[str, str]] = {"point": (".", ","), "comma": (",", ".")}
 _SPACING = " \u00a0\u202f'\u2019"  # between thousands, in one locale or another
 
 

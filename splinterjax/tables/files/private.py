@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from splinterjax.core.names import find_column
-from splinterjax.tables.files.delimited import ONE_COLUMN, Delimited, as_arff, read_text
+from splinterjax.tables.files.delimited import ONE_COLUMN, Delimited, as_arff, read_utf8
 from splinterjax.tables.files.errors import TableError, naming
 from splinterjax.tables.files.numbers import NUMBER, Column, Decimal, is_text
 from splinterjax.tables.files.stored import (
@@ -109,7 +109,7 @@ def _read_file(
     if path.suffix.lower() in WORKBOOKS:
         text = read_sheet(path, decimal)[0]
     else:
-        text = Delimited(read_text(path, encoding, private=True)[0].encode())
+        text = Delimited(read_utf8(path, encoding, private=True)[0])
     suffixes = {suffix.lower() for suffix in path.suffixes}
     allows_spaces = not suffixes & {".csv", ".tsv"}
     if (header is not False or ".arff" in suffixes) and (arff := as_arff(text)):

@@ -101,6 +101,7 @@ def test_numbers_are_read_as_they_were_meant(read, text, options, expected):
         (CLEAN.replace("2.5", "#DIV/0!"), "kind", "line 3 holds '#DIV/0!' in column 'a'"),
         (CLEAN.replace("60", "inf"), "kind", "line 4 holds 'inf'"),
         (CLEAN.replace("60", "2020_01"), "kind", "line 4 holds '2020_01'"),
+        (CLEAN + "12,200,24,Any word\n", "kind", "line 6 totals the rows"),
         (CLEAN + "5.5,100", "kind", "line 6 has 2 cells, not 4"),
         (CLEAN + "5.5,100,15,u,7\n", "kind", "line 6 has 5 cells, not 4"),
         (CLEAN.replace("20,-3,u", '20,-3,"u'), "kind", "line 2 opens a quote"),

@@ -56,6 +56,13 @@ def test_no_bytes_below_the_header_are_an_error(read, rng):
         assert read(b"a,b\n" + body).cells.schema == pa.schema({"a": "string", "b": "string"})
 
 
+def test_a_long_file_is_cut_between_its_rows(read):
+    rows = b"".join(b"%d,a\r\n" % n for n in range(300_000))
+    for odd in (b"", b'"x"\n'):
+        cells = read(b"n,kind\n" + rows + odd).cells
+        np.testing.assert_array_equal(parse_numbers(cells["n"]), np.arange(300_000))
+
+
 def test_it_counts_what_it_could_not_read(read):
     table = read(b"a,b\n1,\xff\n1\n\n 2 , \n1,2,3\n")
     assert table.cells.to_pydict() == {"a": ["1", "2"], "b": ["\ufffd", None]}
