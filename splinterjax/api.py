@@ -2,6 +2,7 @@
 
 from splinterjax.decoys import DecoyRun, DecoyState, Stop, fit_decoy, init_decoy, step_decoy
 from splinterjax.decoys.runs import load_run
+from splinterjax.kernels.runtime.references import references_only
 from splinterjax.keys import secret_key
 from splinterjax.schemes.lattice.scheme import Lattice
 from splinterjax.schemes.matrix import splint_matrix
@@ -72,6 +73,7 @@ __all__ = [
     "logdet",
     "nearest",
     "random_mixture",
+    "references_only",
     "respond",
     "retrieve",
     "save",

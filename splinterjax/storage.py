@@ -4,12 +4,12 @@ import os
 from typing import TypeAlias
 
 from splinterjax.core.files import read_tensors, write_tensors
-from splinterjax.decoys import DecoyState, storage
+from splinterjax.decoys import DecoyRun, DecoyState, storage
 from splinterjax.servers.database import Database
 from splinterjax.servers.items import ItemTable
 from splinterjax.stats.mixture import Mixture
 
-Stored: TypeAlias = Mixture | DecoyState | Database | ItemTable
+Stored: TypeAlias = Mixture | DecoyState | DecoyRun | Database | ItemTable
 
 _SERVERS: dict[str, type[Database | ItemTable]] = {"Database": Database, "ItemTable": ItemTable}
 
@@ -26,7 +26,7 @@ def save(path: str | os.PathLike, value: Stored) -> None:
     ...     sj.load(path).means.shape
     (4, 3)
     """
-    if isinstance(value, Mixture | DecoyState):
+    if isinstance(value, Mixture | DecoyState | DecoyRun):
         return storage.save(path, value)
     for kind, server in _SERVERS.items():
         if isinstance(value, server):

@@ -15,8 +15,8 @@ from jaxtyping import TypeCheckError
 import splinterjax as sj
 from splinterjax.kernels.linalg.covariances import traces
 
-LAYERS = ["core", "kernels", "keys", "stats", "decoys", "schemes", "servers", "storage"]
-LAYERS += ["tasks", "published", "audit", "service", "cli"]
+LAYERS = ["core", "kernels", "keys", "stats", "decoys", "tables", "schemes", "servers"]
+LAYERS += ["storage", "tasks", "published", "audit", "service", "cli"]
 
 
 @pytest.mark.parametrize("layer", LAYERS)

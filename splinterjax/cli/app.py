@@ -18,15 +18,18 @@ _COMMANDS = {
     "demo": "Train a decoy for a table, and query its rows privately.",
     "train": "Fit a target to a table, and train decoys.",
     "sample": "Write synthetic rows from trained decoys.",
+    "score": "Compare published rows with the real ones.",
     "serve": "Answer private queries over HTTP.",
     "query": "Ask a server, without showing it what is asked.",
     "token": "Create, list, top up and revoke a server's tokens.",
-    "records": "Add records to a served table, or remove them.",
+    "records": "Add, remove or export the records of a served table.",
     "audit": "Measure what each party can learn.",
     "compare": "Time the paper's CPU method against this library's.",
+    "reproduce": "Run the source paper's experiments again.",
 }
-_EXTRAS = {"serve": "serve", "audit": "audit", "train": "audit", "compare": "audit"}
-_WITHOUT_JAX = ("token", "records")
+_EXTRAS = {"serve": "serve", "reproduce": "paper"}
+_EXTRAS |= dict.fromkeys(["audit", "compare", "score", "train"], "audit")
+_WITHOUT_JAX = ("token", "score")
 # Exit statuses. 1 is kept for a decoy that missed τ.
 _BAD_INPUT, _DISK_FAILURE, _BUG = 2, 3, 4
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)

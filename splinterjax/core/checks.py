@@ -62,3 +62,12 @@ def require_choice(value: Any, name: str, choices: Collection[str]) -> None:
     """Check an option that names one of several forms."""
     if value not in choices:
         raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def require_known_shape(array: Any, name: str) -> None:
+    """Refuse a size that `jax.export` has left symbolic, where the method depends on it."""
+    if any(map(jax.export.is_symbolic_dim, array.shape)):
+        raise TypeError(
+            f"`{name}` has the symbolic shape {array.shape}, but this function must know its sizes "
+            "when it is traced. Export it once for each size."
+        )

@@ -1,6 +1,7 @@
 """Frozen dataclasses that JAX can trace, and helpers for their leaves."""
 
 import dataclasses
+import json
 from collections.abc import Sequence
 from typing import Any, TypeVar, dataclass_transform
 
@@ -20,7 +21,12 @@ def pytree(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass and a pytree. An inherited `repr` is kept."""
     has_repr = cls.__repr__ is not object.__repr__
     frozen = dataclasses.dataclass(frozen=True, eq=False, repr=not has_repr)(cls)
-    return jax.tree_util.register_dataclass(frozen)
+    return jax.export.register_pytree_node_serialization(
+        jax.tree_util.register_dataclass(frozen),
+        serialized_name=f"splinterjax.{cls.__module__.split('.')[1]}.{cls.__qualname__}",
+        serialize_auxdata=lambda statics: json.dumps(statics).encode(),
+        deserialize_auxdata=lambda stored: tuple(json.loads(stored)),
+    )
 
 
 def select(condition: jax.Array, if_true: T, if_false: T) -> T:

@@ -1,0 +1,1 @@
+"""What a column holds, as its owner declares it or as noisy counts show it."""
