@@ -10,7 +10,10 @@ from jaxtyping import Float
 from splinterjax.core.arrays import matmul
 from splinterjax.kernels.linalg import covariances as linalg
 
-Covariances = Float[Array, "k ..."]
+Covariances = Float[Array, "#k ..."]
+
+COVARIANCE_TYPES = "full", "diag", "tied", "spherical"
+DIAGONAL_TYPES = "diag", "spherical"
 
 
 def variances(covariances: Covariances) -> Float[Array, "k p"]:
@@ -29,7 +32,7 @@ def as_matrices(diagonals: Array) -> Array:
     return jnp.where(jnp.expand_dims(identity, range(diagonals.ndim - 1)), diagonals[..., None], 0)
 
 
-def outer(vectors: Float[Array, "k p"], like: Covariances) -> Covariances:
+def outer(vectors: Float[Array, "#k p"], like: Covariances) -> Covariances:
     """Each v·vᵀ, in the form of `like`."""
     return vectors**2 if like.ndim == 2 else vectors[:, :, None] * vectors[:, None]
 

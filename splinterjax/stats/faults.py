@@ -1,6 +1,7 @@
 """What can be wrong with a mixture's parameters, as messages and the components that they fit."""
 
 import math
+from functools import reduce
 from typing import Any
 
 import jax
@@ -101,7 +102,7 @@ def hidden_faults(name: str, weights: Array, covariances: Array) -> Faults:
 
 def poison(faults: Faults) -> Array:
     """NaN if there is any fault, and otherwise 1."""
-    return jnp.where(jnp.stack([bad.any() for bad in faults.values()]).any(), jnp.nan, 1.0)
+    return jnp.where(reduce(jnp.logical_or, map(jnp.any, faults.values())), jnp.nan, 1.0)
 
 
 def raise_faults(faults: Faults) -> None:

@@ -11,6 +11,7 @@ from jax import Array, lax
 from splinterjax.core.checks import is_concrete, require_count
 from splinterjax.kernels.gaussian.densities import Whitened, log_ratios
 from splinterjax.kernels.gaussian.sampling import choose_components, draw_noise
+from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.batching import bounded_under_vmap
 from splinterjax.keys import require_key
 from splinterjax.stats.faults import Faults, hidden_faults, poison, raise_faults
@@ -33,9 +34,17 @@ def upper_confidence(values: Array, failure_probability: Array | float) -> Array
     For a stake λ, ∏(1 − λx)/(1 − λμ) has mean 1, so by Markov's inequality it exceeds 1/δ with
     probability at most δ. This solves that for μ, sharing δ among several stakes.
     """
-    stakes = _STAKES.astype(values.dtype)
-    growth = jnp.mean(jnp.log1p(-stakes[:, None] * values[None]), axis=1)
-    margin = jnp.log(len(stakes) / failure_probability).astype(values.dtype) / len(values)
+    return _bound(_growth(values), len(values), failure_probability)
+
+
+def _growth(values: Array) -> Array:
+    """The mean of log(1 − λx) for each stake λ."""
+    return jnp.mean(jnp.log1p(-_STAKES.astype(values.dtype)[:, None] * values[None]), axis=1)
+
+
+def _bound(growth: Array, count: Array | int, failure_probability: Array | float) -> Array:
+    stakes = _STAKES.astype(growth.dtype)
+    margin = jnp.log(len(stakes) / failure_probability).astype(growth.dtype) / count
     bound = jnp.min(-jnp.expm1(growth - margin) / stakes).clip(max=1)
     # On a CPU, `min` may drop NaN.
     return jnp.where(jnp.isfinite(growth).all(), bound, jnp.nan)
@@ -52,9 +61,8 @@ def _whitened_pair(f: Mixture, g: Mixture) -> tuple[Whitened, Whitened, Array]:
     return Whitened(f.weights, f.means, own), Whitened(g.weights, g.means, other), factors
 
 
-def _estimate(
-    key: Array, f: Mixture, g: Mixture, failure_probability: Array, draws: int
-) -> TotalVariation:
+def _shortfalls(key: Array, f: Mixture, g: Mixture, draws: int) -> Array:
+    """(1 − g/f)₊ at fresh draws of f, or NaN if either mixture is not finite."""
     own, other, factors = _whitened_pair(f, g)
     uniform, normals = draw_noise(key, draws, f.means)
     chosen = choose_components(own.weights, uniform[:, 0])
@@ -63,8 +71,34 @@ def _estimate(
     chance = own.weights[chosen] / lax.stop_gradient(own.weights[chosen])
     values = -jnp.expm1(jnp.where(ratios > 0, 0, ratios)) * chance
     sound = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((own, other))]).all()
-    values = jnp.where(sound, values, jnp.nan)
+    return jnp.where(sound, values, jnp.nan)
+
+
+def _estimate(
+    key: Array, f: Mixture, g: Mixture, failure_probability: Array, draws: int
+) -> TotalVariation:
+    values = _shortfalls(key, f, g, draws)
     return TotalVariation(values.mean(), upper_confidence(values, failure_probability))
+
+
+def variation_in_batches(
+    key: Array, f: Mixture, g: Mixture, failure_probability: Array, batches: Array, draws: int
+) -> TotalVariation:
+    """`total_variation` on a traced number of `batches` of `draws` each. It has no gradient."""
+    measure = bounded_under_vmap(partial(_shortfalls, draws=draws))
+
+    def add(batch: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        values = measure(jax.random.fold_in(key, batch), f, g)
+        return sums[0] + values.mean(), sums[1] + _growth(values)
+
+    dtype = jnp.result_type(f.means, g.means)
+    total, growth = loops.fori_loop(
+        0, batches, add, (jnp.zeros((), dtype), _STAKES.astype(dtype) * 0)
+    )
+    faults = hidden_faults("f", f.weights, f.covariances)
+    faults |= hidden_faults("g", g.weights, g.covariances)
+    count = batches.astype(dtype) * poison(faults)
+    return TotalVariation(total / count, _bound(growth / count, count * draws, failure_probability))
 
 
 @partial(jax.jit, static_argnums=3)
@@ -73,8 +107,7 @@ def _total_variation(
 ) -> tuple[TotalVariation, Faults]:
     faults = hidden_faults("f", f.weights, f.covariances)
     faults |= hidden_faults("g", g.weights, g.covariances)
-    noise_bytes = draws * (f.dim + 1) * f.means.itemsize
-    estimate = bounded_under_vmap(partial(_estimate, draws=draws), noise_bytes)
+    estimate = bounded_under_vmap(partial(_estimate, draws=draws))
     if f.is_diagonal != g.is_diagonal:
         f, g = f.as_full(), g.as_full()
     found = estimate(key, f, g, failure_probability)

@@ -1,4 +1,8 @@
-"""Sums over the rows of each group, in bounded memory and with twice the float type's digits."""
+"""Exact sums over the rows of each group, by programs that do not depend on the number of rows.
+
+The rows are dealt into short runs, each of one group and with a mask. A tile is a fixed number of
+runs, so neither a compiled shape nor a cache of programs shows how long a table is.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,78 +10,128 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jaxtyping import Int
+import numpy as np
+from jax import Array
 
-from splinterjax.core.integers import ceil_div
+from splinterjax.core.integers import ceil_div, round_up
 from splinterjax.core.pytrees import batch_size
-from splinterjax.kernels.runtime.dispatch import per_device
-from splinterjax.kernels.runtime.shards import on_shards, replicated
-from splinterjax.kernels.runtime.tiles import materialise, tile_length
+from splinterjax.kernels.linalg.exact_sums import MOST_TERMS, carried
+from splinterjax.kernels.runtime import loops
+from splinterjax.kernels.runtime.shards import on_shards
+from splinterjax.kernels.runtime.tiles import SHARED_CACHE, materialise, tile_length
 
-# A tile is summed in plain floats, so its length bounds the rounding.
-_LONGEST_TILE, _SHORTEST_TILE = 2**12, 2**7
+# `function(parameters, columns, counted)` gives a pytree of `Digits` for one run of rows.
+RunSums = Callable[[Any, Array, Array], Any]
 
-
-class LongSum(NamedTuple):
-    """A pytree of sums, and what rounding has left out of them."""
-
-    total: Any
-    rest: Any
-
-    def plus(self, term: Any) -> "LongSum":
-        """Knuth's two-sum."""
-
-        def rest(before: Array, term: Array, after: Array, rest: Array) -> Array:
-            taken = after - before
-            return rest + ((before - (after - taken)) + (term - taken))
-
-        total = jax.tree.map(jnp.add, self.total, term)
-        return LongSum(total, jax.tree.map(rest, self.total, term, total, self.rest))
+_MOST_RUNS = 2**11  # in a tile, so that their digits can be added in an int32
+_LEAST_ROW_BYTES = 256  # hashing a row takes about this many, however short it is
 
 
-@per_device
-def _local_sums(function: Callable[..., Any], row_bytes: int, own: Any, parameters: Any) -> LongSum:
-    (rows, groups), count = own, batch_size(parameters)
-    typical = min(ceil_div(len(groups), count), _LONGEST_TILE)
-    length = tile_length(typical, row_bytes, _SHORTEST_TILE)
+class Tile(NamedTuple):
+    """Runs of rows, with any leading axis for several tiles."""
+
+    columns: Array  # (runs, dim, MOST_TERMS)
+    counted: Array  # (runs, MOST_TERMS)
+    groups: Array  # (runs,)
+
+
+def _runs_in_tile(rows: Any, copies: int) -> int:
+    dim = rows.shape[1]
+    row_bytes = max(2 * copies * dim * rows.dtype.itemsize, _LEAST_ROW_BYTES)
+    run_bytes = row_bytes * max(MOST_TERMS, 2 * dim)
+    return tile_length(_MOST_RUNS, run_bytes, multiple=1, fit=SHARED_CACHE)
+
+
+def _deal(xp: Any, groups: Any, count: int, runs: int) -> tuple[Any, Any, Any]:
+    """For each place in `runs` runs, its row and whether it counts. Also each run's group."""
     if count == 1:
-        order, ends = jnp.arange(len(groups)), jnp.array([0, len(groups)])
+        order, ends = xp.arange(len(groups)), xp.asarray([0, len(groups)])
     else:
-        order = jnp.argsort(groups)
-        ends = jnp.searchsorted(groups[order], jnp.arange(count + 1))
+        order = xp.argsort(groups)
+        ends = xp.searchsorted(groups[order], xp.arange(count + 1))
+    lengths = ceil_div(xp.diff(ends), MOST_TERMS)
+    lasts, numbers = xp.cumsum(lengths), xp.arange(runs)
+    owners = xp.searchsorted(lasts, numbers, side="right").clip(max=count - 1)
+    starts = ends[owners] + (numbers - (lasts - lengths)[owners]) * MOST_TERMS
+    places = starts[:, None] + xp.arange(MOST_TERMS)[None]
+    chosen = order[places.clip(max=len(groups) - 1)]
+    counted = (places < ends[owners + 1][:, None]) & (groups[chosen] == owners[:, None])
+    return chosen, counted, owners.astype(np.int32)
 
-    def sum_group(group: Array, own_parameters: Any) -> LongSum:
-        def tile(index: Array | int) -> Any:
-            places = ends[group] + index * length + jnp.arange(length)
-            chosen = order.at[places].get(mode="clip")
-            counted = (places < ends[group + 1]) & (groups[chosen] == group)
-            taken = materialise((jax.tree.map(lambda leaf: leaf[chosen], rows), counted))
-            return materialise(function(own_parameters, *taken))
 
-        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(tile, 0))
-        tiles = (ends[group + 1] - ends[group] + length - 1) // length
-        return lax.fori_loop(0, tiles, lambda i, sums: sums.plus(tile(i)), LongSum(zeros, zeros))
+def tiles_from_host(rows: np.ndarray, groups: np.ndarray, count: int, copies: int) -> list[Tile]:
+    """At least one row in `count` groups, as tiles on the device. Group −1 is not counted.
 
-    sums = lax.map(lambda pair: sum_group(*pair), (jnp.arange(count), parameters))
+    The tiles suit work that makes so many `copies` of each row.
+    """
+    length = _runs_in_tile(rows, copies)
+    sizes = [len(rows)] if count == 1 else np.bincount(groups + 1)[1:].tolist()
+    runs = sum(ceil_div(size, MOST_TERMS) for size in sizes)
+    dealt = _deal(np, groups, count, round_up(max(runs, 1), length))
+    return [
+        jax.device_put(Tile(rows[chosen].mT, counted, owners))
+        for chosen, counted, owners in zip(
+            *(np.split(part, len(part) // length) for part in dealt), strict=True
+        )
+    ]
+
+
+def _local_tiles(count: int, length: int, own: tuple[Array, Array], _: Any) -> Tile:
+    rows, groups = own
+    runs = (len(rows) + count * (MOST_TERMS - 1)) // MOST_TERMS
+    tiles = ceil_div(runs, length)
+    chosen, counted, owners = _deal(jnp, groups, count, round_up(runs, tiles))
+    whole = Tile(rows[chosen].mT, counted, owners)
+    return jax.tree.map(lambda leaf: leaf.reshape(tiles, -1, *leaf.shape[1:]), whole)
+
+
+def tiles_in_place(rows: Array, groups: Array, count: int, copies: int) -> Tile:
+    """The same for traced rows, as one stack of tiles. Sharded rows stay on their devices."""
+    return on_shards(partial(_local_tiles, count, _runs_in_tile(rows, copies)), (rows, groups))
+
+
+@jax.jit(static_argnums=0)
+def _tile_sums(function: RunSums, parameters: Any, tile: Tile) -> Any:
+    count = batch_size(parameters)
+    own = jax.tree.map(lambda leaf: leaf[0] if count == 1 else leaf[tile.groups], parameters)
+    of_runs = jax.vmap(function, (None if count == 1 else 0, 0, 0))
+    parts = materialise(of_runs(own, tile.columns, tile.counted))
+
+    def by_group(digits: Array) -> Array:
+        if count == 1:
+            return digits.sum(axis=0, dtype=jnp.int32)[:, None]
+        return jax.ops.segment_sum(digits, tile.groups, count).swapaxes(0, 1)
+
+    return jax.tree.map(by_group, parts)
+
+
+@jax.jit(static_argnums=0)
+def _add_tile(function: RunSums, parameters: Any, sums: Any, tile: Tile) -> Any:
+    return jax.tree.map(lambda a, b: carried(a + b), sums, _tile_sums(function, parameters, tile))
+
+
+def _zeros(function: RunSums, parameters: Any, tile: Tile) -> Any:
+    shapes = _tile_sums.eval_shape(function, parameters, tile)
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+
+
+def _local_sums(function: RunSums, tiles: Tile, parameters: Any) -> Any:
+    zeros = _zeros(function, parameters, jax.tree.map(lambda leaf: leaf[0], tiles))
+    sums, _ = loops.scan(
+        lambda x, tile: (_add_tile(function, parameters, x, tile), ()), zeros, tiles
+    )
     return jax.tree.map(lambda leaf: leaf[None], sums)
 
 
-def group_sums(
-    function: Callable[[Any, Any, Array], Any],
-    parameters: Any,
-    rows: Any,
-    groups: Int[Array, " n"],
-    row_bytes: int,
-) -> LongSum:
-    """`function(parameters[g], rows, groups == g)` for each group g, stacked.
+def group_sums(function: RunSums, parameters: Any, tiles: list[Tile] | Tile) -> Any:
+    """For each group g, the sum of `function(parameters[g], columns, counted)` over its runs.
 
-    `function` sums over the rows that its last argument marks, with `row_bytes` of working memory
-    for each, and closes over no traced value. Sharded rows stay on their devices.
+    The groups lie along the axis after the digits. `function` is compiled once for equal ones.
     """
-    parts = on_shards(partial(_local_sums, function, row_bytes), (rows, groups), parameters)
-    totals, rests = jax.tree.map(replicated, parts)
-    sums = LongSum(jax.tree.map(lambda x: x[0], totals), jax.tree.map(lambda x: x.sum(0), rests))
-    for device in range(1, batch_size(totals)):
-        sums = sums.plus(jax.tree.map(lambda leaf, device=device: leaf[device], totals))
+    if isinstance(tiles, Tile):
+        parts = on_shards(partial(_local_sums, function), tiles, parameters)
+        return jax.tree.map(lambda leaf: carried(leaf.sum(axis=0, dtype=jnp.int32)), parts)
+    sums = _zeros(function, parameters, tiles[0])
+    for tile in tiles:
+        sums = _add_tile(function, parameters, sums, tile)
     return sums

@@ -1,38 +1,53 @@
 """Fitting mixtures with differential privacy, after Park, Foulds, Chaudhuri and Welling (2017).
 
-The fit starts as one component that covers the public region, and splits it in later rounds. The
-rounds are fixed by the options alone, and each sees the rows only through `release`.
+The fit starts as one component that covers the public region. It closes in on the rows, and then
+splits that component in later rounds. Every round sees the rows only through `release`.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, as_real, float_type
 from splinterjax.core.checks import require_choice, require_count, require_finite_rows
 from splinterjax.core.gradients import refuse_gradient
-from splinterjax.kernels.linalg.group_sums import group_sums
+from splinterjax.kernels.linalg.exact_sums import exact_word_sum
+from splinterjax.kernels.linalg.group_sums import group_sums, tiles_from_host, tiles_in_place
+from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.meshes import jit_on_any_mesh
+from splinterjax.kernels.runtime.padding import fits_on_host, on_host
 from splinterjax.keys import bind_key, key_from_words, require_secret_key
-from splinterjax.stats.covariances import as_matrices, from_variances, outer
+from splinterjax.stats.covariances import (
+    COVARIANCE_TYPES,
+    DIAGONAL_TYPES,
+    as_matrices,
+    outer,
+    symmetric,
+)
 from splinterjax.stats.mixture import Mixture
-from splinterjax.stats.private import rounds
-from splinterjax.stats.private.mechanism import ROUNDING_MARGIN, release, signal_for
+from splinterjax.stats.private.mechanism import signal_for
+from splinterjax.stats.private.progress import Progress, advance, schedule
 from splinterjax.stats.private.region import Region, region_from
-from splinterjax.stats.private.rounds import Sums
+from splinterjax.stats.private.rounds import Frame, RowSums, usual_radius
 
-_COVARIANCES = ("full", "diag", "tied", "spherical")
-# Rounds that find the rows within the region, that follow each split, and that end the fit.
-_FINDING, _AFTER_SPLIT, _SETTLING = 5, 2, 8
+# Beyond these signals, the noise would not fit the digits of an exact sum.
+_LEAST_SIGNAL, _MOST_SIGNAL = 1e-18, 1e12
+_STANDARD_BOUND = 6.0
 
 
 class PrivateClasses(NamedTuple):
-    """Each class's noisy count of rows, which is above zero, and a batch of their mixtures."""
+    """What `fit_private_classes` found.
+
+    Attributes:
+        counts: Each class's noisy count of rows, which is above zero, of shape (classes,).
+        mixtures: A batch with one mixture for each class.
+    """
 
     counts: Float[Array, " classes"]
     mixtures: Mixture
@@ -45,119 +60,121 @@ class PrivateClasses(NamedTuple):
         return Mixture.from_moments(*(part.reshape(-1, *part.shape[2:]) for part in parts))
 
 
-def schedule(classes: int, components: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each round's number of components, and its share of the signal.
+class _Options(NamedTuple):
+    classes: int
+    components: int
+    covariance: str
+    is_standardised: bool = False
 
-    The first `_FINDING` rounds pool the classes. Rounds that divide the rows further get more.
-    """
-    sizes = [1] * (_FINDING + _AFTER_SPLIT * (classes > 1))
-    while sizes[-1] < components:
-        sizes += [min(2 * sizes[-1], components)] * _AFTER_SPLIT
-    sizes += [components] * (_SETTLING if components > 1 else _AFTER_SPLIT)
-    shares = np.sqrt(sizes) * np.where(np.arange(len(sizes)) < _FINDING, 1, classes**0.9)
-    if classes > 1 == components:
-        # Nothing is left to iterate, and small classes are best served by one precise round.
-        shares[_FINDING:] *= 0.1, 0.1, 0.1, 4
-    return np.array(sizes, np.int32), shares / shares.sum()
+
+def _digest(key_words: Array, columns: Array, counted: Array) -> Array:
+    """A secret digest of some rows. As a sum, it does not depend on their order or their tiles."""
+    key = key_from_words(key_words)
+    keys = jax.vmap(lambda row: bind_key(key, "private mixture's row", row))(columns.T)
+    return exact_word_sum(jnp.where(counted[None], jax.random.key_data(keys).T, 0))
+
+
+@jax.jit(static_argnums=0)
+def _start(options: _Options, key: Array, digest: Array, region: Region, signal: Array) -> Progress:
+    """One component for each class, with about the variances of a uniform draw from the region."""
+    classes, components, covariance, is_standardised = options
+    dim, dtype = len(region.lower), signal.dtype
+    # Two fits with the same noise could be subtracted, so it depends on everything.
+    label = f"private mixture 2 {tuple(options)} {region.is_ball}"
+    key = bind_key(key, label, digest, signal, region.lower, region.upper)
+
+    # A spherical component is a sphere in the columns' own units.
+    units = jnp.full(dim, region.radii.max()) if covariance == "spherical" else region.radii
+    variance = _STANDARD_BOUND**-2 if is_standardised else 1 / dim if region.is_ball else 1 / 3
+    shape = classes, components, dim
+    means = jnp.broadcast_to(region.centre / units, shape)
+    spreads, factors, whiteners = (jnp.full(shape, variance**x, dtype) for x in (1, 0.5, -0.5))
+    if covariance not in DIAGONAL_TYPES:
+        spreads, factors, whiteners = map(as_matrices, (spreads, factors, whiteners))
+    weights = jnp.zeros(shape[:2], dtype).at[:, 0].set(1)
+    shared = jax.tree.map(lambda x: jnp.broadcast_to(x, (classes, dim)), (region, units))
+    radii = jnp.full(shape, usual_radius(dim), dtype)
+    frames = Frame(*shared, jnp.log(weights), means, factors, whiteners, radii)
+    counts, zero = jnp.zeros(classes, dtype), jnp.zeros((), dtype)
+    estimates = Mixture(weights, means, spreads)
+    return Progress(key, estimates, frames, counts, counts, zero, jnp.int32(0), signal, signal)
+
+
+@jax.jit
+def _finish(state: Progress) -> PrivateClasses:
+    """The mixtures in the columns' own units."""
+
+    def restored(estimate: Mixture, frame: Frame) -> Mixture:
+        units, like = frame.units[None], estimate.covariances
+        means = (units * estimate.means).clip(frame.region.lower[None], frame.region.upper[None])
+        return Mixture(estimate.weights, means, symmetric(like) * outer(units, like))
+
+    return PrivateClasses(state.counts, jax.vmap(restored)(state.estimates, state.frames))
 
 
 def _run(
-    covariance: str, start: Mixture, rows: Array, labels: Array, plan: tuple[Array, Array, Array]
-) -> tuple[Mixture, Array]:
-    """Each class's estimate and count of rows after the rounds of `plan`."""
-    classes, components, dim = start.means.shape
-    unit_noise = rounds.noise_for_unit_signal(covariance, dim)
-
-    def step(state: tuple, this_round: tuple[Array, Array, Array]) -> tuple[tuple, Array]:
-        (estimates, before, totals, evidence), (key, size, signal) = state, this_round
-        if components > 1:
-            split = jax.vmap(lambda one: rounds.split(covariance, one, before, size))
-            estimates = lax.cond(size > before, split, lambda same: same, estimates)
-        frames = jax.vmap(rounds.frame_of)(estimates)
-        row_bytes = components * dim * rows.itemsize
-        exact = group_sums(partial(rounds.row_sums, covariance), frames, rows, labels, row_bytes)
-        noise = Sums(*(ROUNDING_MARGIN * unit * lax.rsqrt(signal) for unit in unit_noise))
-        sums = release(key, exact, noise)
-
-        # Every round counts the same rows of a class, so their counts are averaged.
-        in_use, news = (jnp.arange(components) < size)[None], signal / size
-        found = jnp.sum(sums.counts * in_use, axis=1)
-        totals, evidence = totals + news / (evidence + news) * (found - totals), evidence + news
-        counted = rounds.denoised_counts(totals, unit_noise.counts * lax.rsqrt(evidence))
-        weights = jnp.where(in_use, sums.counts.clip(noise.counts), 0)
-        weights = weights / weights.sum(axis=1, keepdims=True)
-        update = jax.vmap(partial(rounds.updated, covariance, noise=noise))
-        estimates = update(frames, weights * counted[:, None], sums)
-        return (estimates, size, totals, evidence), counted
-
-    state = start, jnp.int32(1), jnp.zeros(classes, rows.dtype), jnp.zeros((), rows.dtype)
-    (estimates, *_), counts = lax.scan(step, state, plan)
-    return estimates, counts[-1]
-
-
-def _digest(key: Array, rows: Array, labels: Array) -> Array:
-    """A secret digest of the table. As a sum over numbered rows, it needs none of them gathered."""
-
-    def digest_rows(key_data: Array, items: tuple[Array, ...], counted: Array) -> Array:
-        bind = partial(bind_key, key_from_words(key_data), "private mixture's row")
-        words = jax.random.key_data(jax.vmap(bind)(*items))
-        return jnp.sum(words * counted[:, None], axis=0, dtype=jnp.uint32)
-
-    items, row_bytes = (rows, labels, jnp.arange(len(rows))), 256 + 8 * rows.shape[1]
-    shared = jax.random.key_data(key)[None]
-    return group_sums(digest_rows, shared, items, jnp.zeros_like(labels), row_bytes).total
-
-
-@partial(jit_on_any_mesh, static_argnames=("classes", "components", "covariance"))
-def _fit(
-    key: Array,
-    rows: Array,
-    labels: Array,
-    region: Region,
-    signal: Array,
-    classes: int,
-    components: int,
-    covariance: str,
+    options: _Options, key: Array, tiles: Any, region: Region, signal: Any, loop: Callable[..., Any]
 ) -> PrivateClasses:
-    dim, dtype = rows.shape[1], rows.dtype
-    # Two fits with the same noise could be subtracted, so it depends on everything.
-    label = f"private mixture 1 {classes} {components} {covariance} {region.is_ball}"
-    key = bind_key(key, label, _digest(key, rows, labels), signal, region.centre, region.radii)
-    sizes, shares = schedule(classes, components)
-    plan: Any = jax.random.split(key, len(sizes)), sizes, signal * shares.astype(dtype)
+    classes, components, covariance, is_standardised = options
+    plan = schedule(classes, components, finds_rows=not is_standardised)
+    digest = group_sums(_digest, _key_words(key, classes), tiles)
 
-    if covariance == "spherical":  # it is a sphere in the columns' own units
-        units = jnp.full(dim, region.radii.max())
-        rows = rows * (region.radii / units)[None]
-    else:
-        units = region.radii
+    def step(state: Progress) -> Progress:
+        exact = group_sums(RowSums(covariance), state.frames, tiles)
+        return advance(covariance, plan, state, exact)
 
-    # These are about the variances of a point drawn uniformly from the region.
-    variances = jnp.full((1, 1, dim), 1 / dim if region.is_ball else 1 / 3, dtype)
-    spread = variances if covariance in ("diag", "spherical") else as_matrices(variances)
-    start = Mixture(jnp.ones((1, 1), dtype), jnp.zeros_like(variances), spread)
-    if classes > 1:
-        pooled = jnp.minimum(labels, 0)
-        start, _ = _run(covariance, start, rows, pooled, tuple(part[:_FINDING] for part in plan))
-        plan = tuple(part[_FINDING:] for part in plan)
-    start = jax.tree.map(lambda x: jnp.broadcast_to(x, (classes, components, *x.shape[2:])), start)
-    start = Mixture(start.weights.at[:, 1:].set(0), start.means, start.covariances)
-    estimates, counts = _run(covariance, start, rows, labels, plan)
-    return PrivateClasses(
-        counts, jax.vmap(partial(_restored, covariance, region, units))(estimates)
-    )
+    start = _start(options, key, digest, region, signal)
+    return _finish(loop(lambda state: on_host(state.place) < len(plan.shares), step, start))
 
 
-def _restored(covariance: str, region: Region, units: Array, estimate: Mixture) -> Mixture:
-    """The mixture in the columns' own units, and no narrower than its means' rounding."""
-    per_column = region.centre, region.radii, units
-    centre, radii, units = (jnp.broadcast_to(x, estimate.means.shape) for x in per_column)
-    means = centre + (units * estimate.means).clip(-radii, radii)
-    rounding = (jnp.finfo(means.dtype).eps * centre) ** 2
-    floor = jnp.full_like(rounding, rounding.max()) if covariance == "spherical" else rounding
-    like = estimate.covariances
-    covariances = like * outer(units, like) + from_variances(floor, like)
-    return Mixture.from_moments(estimate.weights, means, covariances)
+@jax.jit(static_argnums=1)
+def _key_words(key: Array, classes: int) -> Array:
+    return jnp.tile(jax.random.key_data(key)[None], (classes, 1))
+
+
+def _run_in_place(
+    key: Array, rows: Array, labels: Array, region: Region, signal: Array, options: _Options
+) -> PrivateClasses:
+    tiles = tiles_in_place(rows, labels, options.classes, options.components)
+    usual_rounds = len(schedule(options.classes, options.components).shares) + 3
+    loop = partial(loops.while_loop, expected=usual_rounds)
+    return _run(options, key, tiles, region, signal, loop)
+
+
+_run_as_one_program = jit_on_any_mesh(_run_in_place, static_argnames="options")
+
+
+def _python_while(go_on: Callable, step: Callable, state: Any) -> Any:
+    while go_on(state):
+        state = step(state)
+    return state
+
+
+def _fit(
+    options: _Options, key: Array, rows: Any, labels: Any, region: Region, signal: float
+) -> PrivateClasses:
+    dtype = region.lower.dtype
+    if signal < _LEAST_SIGNAL:
+        raise ValueError("`epsilon` and `delta` are too small: the fit would be nothing but noise.")
+    budget = np.asarray(min(signal, _MOST_SIGNAL), dtype)
+    if not len(rows):  # an error would show that
+        rows, labels = np.zeros((1, rows.shape[1])), np.array([-1], np.int32)
+    with np.errstate(over="ignore"):
+        rows = rows.astype(dtype)
+    # Under jit even a new constant is traced, and a Python loop could not stop.
+    if fits_on_host(key, rows, labels, *jax.tree.leaves(region), jnp.zeros(())):
+        tiles = tiles_from_host(rows, labels, options.classes, options.components)
+        return _run(options, key, tiles, region, budget, _python_while)
+    rows, region = refuse_gradient((rows, region), "A private fit has no gradient.")
+    return _run_as_one_program(key, rows, labels, region, budget, options=options)
+
+
+def _as_rows(data: ArrayLike) -> Any:
+    """The rows, on the host if they can be, where checking them compiles no shape."""
+    rows = on_host(as_real(data, "data"))
+    if rows.ndim not in (1, 2) or 0 in rows.shape[1:]:
+        raise ValueError(f"`data` must have shape (rows, dim), not {rows.shape}.")
+    return rows[:, None] if rows.ndim == 1 else rows
 
 
 def fit_private_classes(
@@ -173,18 +190,30 @@ def fit_private_classes(
     norm: float | None = None,
     covariance: str = "full",
 ) -> PrivateClasses:
-    """`fit_private_mixture` for each class of rows, with noisy counts, all within one (ε, δ).
+    """Run `fit_private_mixture` for each class of rows, all within one (ε, δ).
 
-    `labels` are integers. The number of `classes` must be public, and a row whose label is not in
-    `range(classes)` is dropped silently. Every class gets a mixture, even if it has no rows.
+    Args:
+        key: A fresh key from `secret_key()`. It makes the noise, so it must stay secret.
+        data: The rows, of shape (n, dim), or (n,) for one column.
+        labels: Each row's class, as integers of shape (n,). A row whose label is not in
+            `range(classes)` is dropped silently.
+        classes: The number of classes, which must be public.
+        components: The number of components for each class.
+        epsilon: The ε of the guarantee.
+        delta: The δ of the guarantee.
+        bounds: As in `fit_private_mixture`.
+        norm: As in `fit_private_mixture`.
+        covariance: As in `fit_private_mixture`.
+
+    Returns:
+        A noisy count and a mixture for every class, even for one that has no rows.
     """
     key, rows = require_secret_key(key), _as_rows(data)
-    require_choice(covariance, "covariance", _COVARIANCES)
-    sizes = {"classes": classes, "components": components}
-    sizes = {name: require_count(count, name) for name, count in sizes.items()}
-    dtype, signal = float_type(rows), signal_for(epsilon, delta)
-    region = region_from(bounds, norm, rows.shape[1], dtype)
-    marks = as_real(labels, "labels")
+    require_choice(covariance, "covariance", COVARIANCE_TYPES)
+    sizes = require_count(classes, "classes"), require_count(components, "components")
+    signal = signal_for(epsilon, delta)
+    region = region_from(bounds, norm, rows.shape[1], float_type(rows))
+    marks = on_host(as_real(labels, "labels"))
     if marks.shape != rows.shape[:1] or (marks.size and jnp.issubdtype(marks.dtype, jnp.floating)):
         raise ValueError(
             f"`labels` must be {len(rows)} integers, not {marks.dtype}{list(marks.shape)}."
@@ -192,18 +221,7 @@ def fit_private_classes(
     require_finite_rows(rows, "data")
     where = np.where if isinstance(marks, np.ndarray) else jnp.where
     marks = where((marks >= 0) & (marks < classes), marks.astype(np.int32), -1)
-    if not len(rows):  # an error would show that
-        rows, marks = np.zeros((1, rows.shape[1])), np.array([-1], np.int32)
-    floats = jax.tree.map(lambda x: jnp.asarray(x, dtype), (region.clipped(rows), region, signal))
-    rows, region, signal = refuse_gradient(floats, "A private fit has no gradient.")
-    return _fit(key, rows, marks, region, signal, covariance=covariance, **sizes)
-
-
-def _as_rows(data: ArrayLike) -> Any:
-    rows = as_real(data, "data")
-    if rows.ndim not in (1, 2) or 0 in rows.shape[1:]:
-        raise ValueError(f"`data` must have shape (rows, dim), not {rows.shape}.")
-    return rows[:, None] if rows.ndim == 1 else rows
+    return _fit(_Options(*sizes, covariance), key, rows, marks, region, signal)
 
 
 def fit_private_mixture(
@@ -219,9 +237,23 @@ def fit_private_mixture(
 ) -> Mixture:
     """Fit a mixture that may be published: it is (ε, δ)-differentially private in the rows.
 
-    Rows are clipped to `bounds=(lower, upper)`, each one number or one for each column, or else
-    to a length of `norm`. Those must not come from the data. `key` makes the noise, so it must
-    come from `secret_key()` and stay secret. `covariance` is as in `fit_mixture`.
+    Args:
+        key: A fresh key from `secret_key()`. It makes the noise, so it must stay secret.
+        data: The rows, of shape (n, dim), or (n,) for one column.
+        components: The number of components.
+        epsilon: The ε of the guarantee, for adding or removing one row.
+        delta: The δ of the guarantee.
+        bounds: `(lower, upper)`, each one number or one for each column. Rows are clipped to
+            them. They must not come from the data, and may be far too wide.
+        norm: The length to which rows are clipped, in place of `bounds`.
+        covariance: "full", "diag", "tied" or "spherical", as in `fit_mixture`.
+
+    Returns:
+        The mixture. With too few rows for the noise, it stays close to the bounds.
+
+    Raises:
+        TypeError: If `key` is an ordinary key, or not exactly one of `bounds` and `norm` is given.
+        ValueError: If a row holds NaN or infinity, or an option is out of range.
 
     >>> data = np.random.default_rng(0).normal(170, 8, 5000)
     >>> target = sj.fit_private_mixture(sj.secret_key(), data, 1, epsilon=1.0, bounds=(0, 250))
@@ -232,4 +264,17 @@ def fit_private_mixture(
     labels = np.zeros(len(rows), np.int32)
     options: dict[str, Any] = {"norm": norm, "covariance": covariance}
     fit = fit_private_classes(key, rows, labels, 1, components, epsilon, delta, bounds, **options)
-    return fit.mixtures[0]
+    return _only(fit.mixtures)
+
+
+_only = jax.jit(lambda batch: batch[0])
+
+
+def fit_standardised(key: Array, rows: np.ndarray, components: int, signal: float) -> Mixture:
+    """A private fit of rows whose columns are publicly known to be about standard normal.
+
+    It spends `signal`, and none of that on finding the rows.
+    """
+    region = region_from((-_STANDARD_BOUND, _STANDARD_BOUND), None, rows.shape[1], float_type(rows))
+    options, labels = _Options(1, components, "full", True), np.zeros(len(rows), np.int32)
+    return _only(_fit(options, require_secret_key(key), rows, labels, region, signal).mixtures)

@@ -1,9 +1,10 @@
 """One round of private EM: clipped sums over the rows, and the mixture that noisy ones give.
 
-Only `row_sums` sees a row. An estimate is a mixture in the region's units, in which components
-that are not yet split off have no weight.
+Only `RowSums` sees a row. An estimate is a mixture in units of the region's radii, in which
+components that are not yet split off have no weight.
 """
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -12,37 +13,51 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
-from splinterjax.core.arrays import einsum, matmul
+from splinterjax.core.arrays import matmul
 from splinterjax.kernels.linalg.dense import eigh
-from splinterjax.stats.covariances import outer, variances
+from splinterjax.kernels.linalg.exact_sums import exact_gram, exact_sum
+from splinterjax.stats.covariances import as_matrices, outer, variances
 from splinterjax.stats.mixture import Mixture
+from splinterjax.stats.private.region import Region
 
 # Half of a Gaussian has its mean this many deviations from the middle.
 _SPLIT_OFFSET = math.sqrt(2 / math.pi)
+# While finding, a variance may fall to this share of its noise. Overflow undoes a fall too far.
+_FINDING_MARGIN = 0.5
+_LEAST_DEVIATION = 2.0**-27  # in radii of the region
+_GROSS_NOISE = 0.5  # in a whitened variance; no bias is worth more
 
 
 class Sums(NamedTuple):
-    """Σr, Σr·z and Σr·zzᵀ, for responsibility r and clipped, whitened offset z.
+    """Σr, Σr·y and Σr·yyᵀ, for responsibility r and offset y, which is whitened and clipped.
 
-    `second` keeps only what the type of covariance needs: the diagonal, its mean, or the sum over
-    the components. The same tuple holds a number for each of the three.
+    `second` keeps only what the type of covariance needs: the diagonal, its sum, or the sum over
+    the components. `overflow` counts the rows that were clipped, shared among the columns in which
+    they stuck out. The same tuple also holds a number for each of the four.
     """
 
     counts: Any
     first: Any
     second: Any
+    overflow: Any
 
 
 class Frame(NamedTuple):
-    """An estimate as the rows are measured against it."""
+    """One class's estimate, as the rows are measured against it.
 
-    log_scales: Array
-    means: Array
-    factors: Array
-    whiteners: Array
+    Whitened offsets are clipped to an ellipsoid, which has its component's `radii`.
+    """
+
+    region: Region
+    units: Float[Array, " dim"]
+    log_scales: Float[Array, " k"]
+    means: Float[Array, "k dim"]
+    factors: Float[Array, "k ..."]
+    whiteners: Float[Array, "k ..."]
+    radii: Float[Array, "k dim"]
 
 
-def clip_radius(dim: int) -> float:
+def usual_radius(dim: int) -> float:
     """A little more than the typical norm of a whitened offset."""
     return math.sqrt(dim) + 1
 
@@ -51,118 +66,195 @@ def _free_entries(covariance: str, dim: int) -> float:
     return {"spherical": 1, "diag": dim}.get(covariance, dim * (dim + 1) / 2)
 
 
-def noise_for_unit_signal(covariance: str, dim: int) -> Sums:
-    """Deviations under which one row moves all three sums together by at most 1.
+def signal_shares(covariance: str, dim: int, overflow: Any) -> Sums:
+    """How the sums share a round's signal, so that their errors cost the least likelihood.
 
-    A row's responsibilities sum to 1, so that holds for all the components at once. The sums
-    share the signal so that their errors cost the least likelihood.
+    One row moves each of them by at most 1. Its responsibilities sum to 1, so that holds for all
+    the components at once.
     """
-    radius, entries = clip_radius(dim), _free_entries(covariance, dim)
-    pooled = dim if covariance == "spherical" else 1  # variances in each entry of `second`
-    sensitivities = 1, radius, radius**2 / pooled
-    costs = 2 * dim, dim, entries * pooled / 2
-    shares = [bound * math.sqrt(cost) for bound, cost in zip(sensitivities, costs, strict=True)]
-    pairs = zip(sensitivities, shares, strict=True)
-    return Sums(*(bound * math.sqrt(sum(shares) / share) for bound, share in pairs))
+    radius = usual_radius(dim)
+    second = 1 / dim if covariance == "spherical" else _free_entries(covariance, dim)
+    costs = math.sqrt(2 * dim), radius * math.sqrt(dim), radius**2 * math.sqrt(second / 2)
+    return Sums._make([*((1 - overflow) * cost / sum(costs) for cost in costs), overflow])
 
 
-def frame_of(estimate: Mixture) -> Frame:
+def frame_of(region: Region, units: Array, estimate: Mixture, radii: Array) -> Frame:
     """Factorise the covariances."""
     factors, whiteners = estimate.factorise()
     log_scales = jnp.log(estimate.weights) - jnp.log(variances(factors)).sum(axis=1)
-    return Frame(log_scales, estimate.means, factors, whiteners)
+    return Frame(region, units, log_scales, estimate.means, factors, whiteners, radii)
 
 
 def _times(matrices: Array, columns: Float[Array, "k dim n"]) -> Float[Array, "k dim n"]:
     return matrices[:, :, None] * columns if matrices.ndim == 2 else matmul(matrices, columns)
 
 
-def _products(covariance: str, weighted: Array, columns: Float[Array, "k dim n"]) -> Array:
-    """Σ weighted·columnsᵀ, as `Sums.second` keeps it."""
-    if covariance in ("full", "tied"):
-        products = einsum("kin,kjn->kij", weighted, columns)
-        return products.sum(axis=0, keepdims=True) if covariance == "tied" else products
-    products = jnp.sum(weighted * columns, axis=2)
-    return products.mean(axis=1, keepdims=True) if covariance == "spherical" else products
+@dataclasses.dataclass(frozen=True)
+class RowSums:
+    """The exact `Sums` over a run of rows, for one type of covariance."""
 
+    covariance: str
 
-def row_sums(
-    covariance: str, frame: Frame, rows: Float[Array, "n dim"], counted: Bool[Array, " n"]
-) -> Sums:
-    """The sums over the counted rows. One that gives NaN is left out, since NaN would show it."""
-    offsets = _times(frame.whiteners, rows.T[None] - frame.means[:, :, None])
-    squares = jnp.sum(offsets**2, axis=1)
-    shares = jax.nn.softmax(frame.log_scales[:, None] - squares / 2, axis=0)
-    counted = counted[None] & jnp.isfinite(shares + squares)
-    shrink = jnp.minimum(1, clip_radius(rows.shape[1]) / jnp.sqrt(squares))
-    clipped = jnp.where(counted[:, None], offsets * shrink[:, None], 0)
-    shares = jnp.where(counted, shares, 0)
-    weighted = shares[:, None] * clipped
-    return Sums(shares.sum(axis=1), weighted.sum(axis=2), _products(covariance, weighted, clipped))
+    def __call__(self, frame: Frame, columns: Array, counted: Bool[Array, " n"]) -> Sums:
+        """A row that gives NaN is left out, since NaN would show it."""
+        points = frame.region.clipped(columns) * (1 / frame.units[:, None])
+        offsets = _times(frame.whiteners, points[None] - frame.means[:, :, None])
+        logs = frame.log_scales[:, None] - jnp.sum(offsets**2, axis=1) / 2
+        shares = jax.nn.softmax(logs, axis=0)
+        offsets = offsets * (1 / frame.radii[:, :, None])
+        lengths = jnp.sqrt(jnp.sum(offsets**2, axis=1))
+        counted = counted[None] & jnp.isfinite(shares + lengths)
+        shares = jnp.where(counted, shares, 0)
+        clipped = jnp.where(counted[:, None], offsets * (1 / lengths.clip(1))[:, None], 0)
 
-
-def _gain(squares: Array, deviations: Array, entries: float) -> Array:
-    """James and Stein's share of a noisy vector to keep. A lone entry must exceed 2 deviations."""
-    return jnp.where(squares > 0, 1 - (entries + 3) * deviations**2 / squares, 0).clip(0)
+        squares = clipped**2
+        if self.covariance == "spherical":
+            squares = squares.sum(axis=1, keepdims=True)
+        if frame.whiteners.ndim == 2:
+            second = exact_sum(shares[:, None] * squares)
+        else:
+            second = exact_gram(jnp.sqrt(shares)[:, None] * clipped)
+        if self.covariance == "tied":
+            second = second.sum(axis=1, keepdims=True, dtype=second.dtype)
+        # A row counts in full once it lies half as far again as the ellipsoid reaches.
+        beyond = jnp.where(counted, shares * (2 * lengths - 2).clip(0, 1), 0)
+        overflow = exact_sum(jnp.sum(beyond[:, None] * squares, axis=0))
+        return Sums(exact_sum(shares), exact_sum(shares[:, None] * clipped), second, overflow)
 
 
 def denoised_counts(counts: Float[Array, " classes"], deviation: Array) -> Float[Array, " classes"]:
     """The classes' counts, no further apart than their noise allows, and above zero."""
-    differences = counts - counts.mean()
-    gain = _gain(jnp.sum(differences**2), deviation, len(counts))
-    return (counts - (1 - gain) * differences).clip(deviation)
+    differences = (counts - counts.mean())[None]
+    kept = _gains(differences, jnp.full_like(differences, deviation), len(counts), jnp.inf)
+    return (counts.mean() + kept[0] * differences[0]).clip(deviation)
 
 
-def _denoised(changes: Array, deviations: Array, entries: float) -> Array:
-    """Each component's likely change. Keeping less of a noisier one also averages the rounds.
+def _gains(changes: Array, deviations: Array, entries: float, most: float = 1) -> Array:
+    """The share of each noisy change to keep, after James and Stein. That also averages rounds.
 
-    A whitened change is not expected to exceed 1, so noise far above that changes next to nothing.
+    Each row's entries are taken to have one variance, of at most `most`. An entry that stands far
+    out of the noise is taken by itself.
     """
-    gains = _gain(jnp.sum(changes.reshape(len(changes), -1) ** 2, axis=1), deviations, entries)
-    return einsum("k,k...->k...", jnp.minimum(gains, 1 / (1 + deviations**2)), changes)
+    within = tuple(range(1, changes.ndim))
+    excess = jnp.sum((changes / deviations) ** 2, within, keepdims=True) - (entries + 3)
+    common = excess / jnp.sum(deviations**-2, within, keepdims=True)
+    own = changes**2 - (9 + 2 * math.log(entries)) * deviations**2
+    likely = jnp.maximum(common.clip(0, most), own)
+    return likely / (likely + deviations**2)
 
 
-def updated(covariance: str, frame: Frame, counts: Array, sums: Sums, noise: Sums) -> Mixture:
+def overflows(sums: Sums, noise: Sums) -> Bool[Array, "..."]:
+    """In which columns more rows were clipped than the noise explains."""
+    return sums.overflow > 2.5 * noise.overflow
+
+
+def widened(radii: Float[Array, "k dim"], sums: Sums, noise: Sums) -> Float[Array, " dim"]:
+    """The radii that a class's rows ask for: wider where they overflowed, or slowly narrower."""
+    change = (sums.overflow / noise.overflow - 1.5) / 2
+    return radii.max(axis=0) * jnp.exp2(change.clip(-0.15, 1))
+
+
+def affordable(wanted: Float[Array, " dim"], rows_over_noise: Float[Array, " k"]) -> Array:
+    """Each component's radii. Clipping trades noise for bias, so they grow as the noise falls."""
+    usual = usual_radius(len(wanted))
+    least = (rows_over_noise**0.25 / 2).clip(usual, 8 * usual)
+    most = jnp.sqrt(_GROSS_NOISE * rows_over_noise).clip(usual, 256 * usual)
+    return wanted[None].clip(least[:, None], most[:, None])
+
+
+def next_weights(before: Array, counts: Array, total: Array, deviation: Array) -> Array:
+    """The weights from noisy `counts`. Changes within the noise are averaged over the rounds."""
+    changes = counts - total * before
+    gains = (changes**2 / (changes**2 + 4 * deviation**2)).clip(1 / 3)
+    sizes = jnp.where(before > 0, (total * before + gains * changes).clip(deviation / 2), 0)
+    return sizes / sizes.sum()
+
+
+def updated(
+    covariance: str,
+    frame: Frame,
+    counts: Array,
+    sums: Sums,
+    noise: Sums,
+    is_finding: Array,
+    is_last: Array,
+) -> Mixture:
     """The M-step from noisy `sums`, whose deviations are `noise`, and counts of rows."""
-    dim, eps = frame.means.shape[1], jnp.finfo(counts.dtype).eps
-    sizes = jnp.where(counts > 0, counts, 1)
-    steps = _denoised(sums.first / sizes[:, None], noise.first / sizes, dim)[:, :, None]
-    means = (frame.means + _times(frame.factors, steps)[:, :, 0]).clip(-1, 1)
+    dim, eps = frame.means.shape[1], float(jnp.finfo(counts.dtype).eps)
+    radii, sizes = frame.radii, jnp.where(counts > 0, counts, 1)[:, None]
+    steps = sums.first * radii / sizes
+    steps *= _gains(steps, noise.first * radii / sizes, dim)
+    moves = _times(frame.factors, steps[:, :, None])[:, :, 0]
+    lower, upper = (side[None] / frame.units[None] for side in jax.tree.leaves(frame.region))
+    means = (frame.means + moves).clip(lower, upper)
 
-    scatter = sums.second - _products(covariance, counts[:, None, None] * steps, steps)
-    sizes = counts.sum(keepdims=True) if covariance == "tied" else sizes
-    deviations, entries = noise.second / sizes, _free_entries(covariance, dim)
+    like, entries = frame.factors, _free_entries(covariance, dim)
+    scales, sizes = outer(radii, like), jnp.expand_dims(sizes, range(2, like.ndim))
+    # A clipped step falls short. Part of it stays in the covariance, or that would collapse first.
+    stepped = outer(steps, like) * jnp.where(is_last, 1, 8 / 9).astype(steps.dtype)
+    if covariance == "spherical":
+        scales, stepped = scales[:, :1] / dim, stepped.mean(axis=1, keepdims=True)
+    elif covariance == "tied":
+        scales, radii, sizes = scales[:1], radii[:1], counts.sum(keepdims=True)[:, None, None]
+        stepped = jnp.sum(counts[:, None, None] * stepped, axis=0, keepdims=True) / sizes
+    second, deviations = sums.second * scales / sizes, noise.second * scales / sizes
+
     # A variance below the noise's level cannot be told from zero, and stays at that level.
-    least = jnp.minimum(deviations * math.sqrt(max(entries / dim, 1)), 0.5)[:, None]
-    most, resolution = clip_radius(dim) ** 2, (16 * eps) ** 2
-    if scatter.ndim == 2:
-        ratios = 1 + _denoised(scatter / sizes[:, None] - 1, deviations, entries)
-        covariances = (frame.factors**2 * ratios.clip(least, most)).clip(resolution)
+    margin = jnp.where(is_finding, _FINDING_MARGIN, math.sqrt(max(entries / dim, 1))).astype(
+        steps.dtype
+    )
+    least = (margin * variances(deviations)).clip(eps, 0.5)
+    least = jnp.where(is_finding & overflows(sums, noise)[None], 1, least)
+    resolution = (4 * eps * means) ** 2 + _LEAST_DEVIATION**2
+    if like.ndim == 2:
+        changes = second - stepped - 1
+        ratios = 1 + _gains(changes, deviations, entries) * changes
+        if covariance == "spherical":
+            resolution = resolution.max(axis=1, keepdims=True)
+        covariances = (like**2 * ratios.clip(least, radii**2)).clip(resolution)
     else:
         identity = jnp.eye(dim, dtype=counts.dtype)[None]
-        changes = (scatter + scatter.mT) / (2 * sizes[:, None, None]) - identity
-        ratios, axes = jax.vmap(eigh)(identity + _denoised(changes, deviations, entries))
-        factors = matmul(frame.factors, axes * jnp.sqrt(ratios.clip(least, most))[:, None])
+        changes = (second + second.mT) / 2 - stepped - identity
+        # Variances alone need far fewer rows, so correlations wait until the rows are found.
+        alone = _gains(variances(changes), variances(deviations), dim)
+        gains = jnp.where(is_finding, as_matrices(alone), _gains(changes, deviations, entries))
+        ratios = identity + gains * changes
+        floors = jnp.sqrt(least)
+        spreads, axes = jax.vmap(eigh)(ratios / outer(floors, like))
+        spreads = spreads.clip(1, jnp.max(radii**2 / least, axis=1, keepdims=True))
+        factors = matmul(like, floors[:, :, None] * axes * jnp.sqrt(spreads)[:, None])
         covariances = matmul(factors, factors.mT)
+        if covariance == "tied":
+            resolution = resolution.max(axis=0, keepdims=True)
         # Columns that depend on each other must leave the matrix positive definite as rounded.
-        covariances += identity * (16 * math.sqrt(dim) * eps * covariances + resolution)
+        covariances += as_matrices(16 * math.sqrt(dim) * eps * variances(covariances) + resolution)
     return Mixture(counts / counts.sum(), means, covariances)
 
 
-def split(covariance: str, estimate: Mixture, before: Array, after: Array) -> Mixture:
-    """Halve the heaviest of `before` components along their main axes, to make `after`."""
+def split(covariance: str, estimate: Mixture, radii: Array, before: Array, after: Array) -> Mixture:
+    """Halve the heaviest of `before` components along their main axes, to make `after`.
+
+    A column whose rows ask for wide `radii` has long tails, and so is split sooner.
+    """
     (count, dim), covariances = estimate.means.shape, estimate.covariances
     slots, ranking = jnp.arange(count), jnp.argsort(-estimate.weights)
     is_new = (slots >= before) & (slots < after)
     sides = jnp.where(is_new, 1, jnp.where(jnp.argsort(ranking) < after - before, -1, 0))
+
+    # Columns are compared by their overall spread. The bounds may be loose, so they only tip ties.
+    offsets = estimate.means - matmul(estimate.weights, estimate.means)[None]
+    overall = matmul(estimate.weights, variances(covariances) + offsets**2)[None]
+    tails = (radii[None] / usual_radius(dim)).clip(1, 3)
+    scales = jnp.sqrt(overall / (tails + overall / overall.max()))
+    relative = covariances / outer(scales, covariances)
     if estimate.is_diagonal:
         # Equal variances take turns.
         favoured = jax.nn.one_hot((slots + before) % dim, dim, dtype=covariances.dtype)
-        widest = jnp.argmax(covariances * (1 + favoured / 100), axis=1)
+        widest = jnp.argmax(relative * (1 + favoured / 100), axis=1)
         axes = jnp.sqrt(covariances) * jax.nn.one_hot(widest, dim, dtype=covariances.dtype)
     else:
-        spreads, directions = jax.vmap(eigh)(covariances)
-        axes = directions[:, :, -1] * jnp.sqrt(spreads[:, -1:])
+        spreads, directions = jax.vmap(eigh)(relative)
+        axes = scales * directions[:, :, -1] * jnp.sqrt(spreads[:, -1:])
     parents = jnp.where(is_new, ranking[slots - before], slots)
     weights, means, covariances = (
         x[parents] for x in (estimate.weights, estimate.means, covariances)

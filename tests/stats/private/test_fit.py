@@ -5,7 +5,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from dp_accounting import get_sigma_gaussian
+from dp_accounting import GaussianDpEvent
+from dp_accounting.pld import PLDAccountant
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -13,10 +14,16 @@ from sklearn.mixture import GaussianMixture
 
 import splinterjax as sj
 from splinterjax.stats.private import fit as module
-from splinterjax.stats.private import fit_private_classes, fit_private_mixture
-from splinterjax.stats.private.mechanism import release
+from splinterjax.stats.private import (
+    fit_private_classes,
+    fit_private_mixture,
+    fit_standardised,
+    progress,
+)
+from splinterjax.stats.private.mechanism import ROUNDING_MARGIN, release
 
 KEY = sj.secret_key(bytes(32))
+KEYS = jax.random.split(KEY, 10)
 RNG = np.random.default_rng(0)
 LABELS = RNG.choice(3, 20_000, p=[0.5, 0.3, 0.2])
 CENTRES = np.array([[0, 0], [9, 2], [-2, 8]])
@@ -54,7 +61,7 @@ def test_the_noise_is_new_for_any_other_table_option_or_key():
 
     nudged = ROWS.copy()
     nudged[-1, 0] += 1e-4
-    others = [means(rows=nudged), means(rows=ROWS[::-1]), means(epsilon=1.00001)]
+    others = [means(rows=nudged), means(rows=ROWS[[0, *range(len(ROWS))]]), means(epsilon=1.00001)]
     others += [means(bounds=(-20, 20.0001)), means(jax.random.fold_in(KEY, 1))]
     np.testing.assert_array_equal(means(), means())
     assert all(np.abs(other - means()).max() > 0.01 for other in others)
@@ -76,16 +83,15 @@ def test_one_planted_row_shows_no_more_than_epsilon_allows(monkeypatch):
     """Tell a table from the same with one far row, and turn the error rates into a least ε."""
     trials, keys = 2000, jax.random.split(KEY, 4000)
 
-    @jax.jit
     def fits(keys, rows, excess):
-        signal = excess * true_signal
-        monkeypatch.setattr(module, "signal_for", lambda *_: signal)
-        fit = jax.vmap(lambda key: fit_private_mixture(key, rows, 1, norm=1))(keys)
+        monkeypatch.setattr(module, "signal_for", lambda *_: excess * true_signal)
+        options = {"norm": 1, "covariance": "diag"}
+        fit = jax.vmap(lambda key, x: fit_private_mixture(key, x, 1, **options))(keys, rows)
         return fit.means[:, 0, 0]
 
     def least_epsilon(excess):
-        # Under jit a NaN row is left out, so both tables share one program.
-        tables = (np.append(np.zeros(3), last) for last in (np.nan, 1))
+        # In a trace a NaN row is left out, so both tables share one program.
+        tables = (jnp.tile(jnp.array([0, 0, 0, last]), (trials, 1)) for last in (np.nan, 1.0))
         without, planted = map(fits, keys.reshape(2, -1), tables, [excess] * 2)
         assert np.isfinite(without).all()
         cuts = np.quantile(without, [0.5, 0.9, 0.99, 0.999])
@@ -100,25 +106,111 @@ def test_one_planted_row_shows_no_more_than_epsilon_allows(monkeypatch):
     assert least_epsilon(2500.0) > 1
 
 
-def test_a_planted_row_moves_all_the_releases_together_by_what_epsilon_allows(monkeypatch):
-    """Sums add, so those of a table of one row are what that row adds to any table."""
-    moved = []
+@pytest.mark.parametrize("looseness", [1, 1e4, 1e30])
+def test_the_releases_compose_to_the_whole_budget_however_many_they_are(monkeypatch, looseness):
+    spent = []
 
     def watched(key, sums, deviations):
-        scaled = jax.tree.map(lambda x, y: jnp.sum((x / y) ** 2), sums.total, deviations)
-        jax.debug.callback(moved.append, sum(scaled))
+        jax.debug.callback(spent.append, sum(deviation**-2 for deviation in deviations))
         return release(key, sums, deviations)
 
-    monkeypatch.setattr(module, "release", watched)
-    options = {"bounds": (-1, 1), "covariance": "spherical"}
-    jax.block_until_ready(fit_private_classes(KEY, np.ones((1, 40)), [1], 2, 2, **options))
+    monkeypatch.setattr(progress, "release", watched)
+    advance = jax.jit(lambda *given: progress.advance.__wrapped__(*given), static_argnums=0)
+    monkeypatch.setattr(module, "advance", advance)
+    rows = ROWS[:3000] / looseness
+    fit = fit_private_classes(KEY, rows, LABELS[:3000], 3, bounds=(-20, 20), covariance="diag")
+    jax.block_until_ready(fit)
     jax.effects_barrier()
-    assert 0.4 < sum(moved) * get_sigma_gaussian(1, 1e-6) ** 2 < 1
+    accountant = PLDAccountant(value_discretization_interval=5e-4)
+    for signal in spent:
+        accountant.compose(GaussianDpEvent(float(signal) ** -0.5 / ROUNDING_MARGIN))
+    assert accountant.get_epsilon(1e-6) == pytest.approx(1, rel=2e-3)
+    assert (len(spent) > 12) == (looseness > 1)
+
+
+@pytest.mark.parametrize("covariance", ["full", "diag", "tied", "spherical"])
+@given(st.integers(0, 2**32))
+def test_it_finds_its_rows_anywhere_in_bounds_up_to_a_million_times_too_wide(covariance, seed):
+    rng = np.random.default_rng(seed)
+    skew, epsilon = rng.choice([1e-3, 0.3, 0.6]), rng.choice([1, 10, 1000])
+    rows = np.expm1(skew * rng.standard_normal((10_000, 2))) / skew
+    rows = (rows + rng.uniform(-1e3, 1e3, 2)) * 10 ** rng.uniform(-3, 3)
+    spare = np.ptp(rows, axis=0) * 10 ** rng.choice([0, 3, 6], 2)
+    below = rng.choice([0, rng.random(), 1], 2)
+    bounds = rows.min(axis=0) - below * spare, rows.max(axis=0) + (1 - below) * spare
+    fit = fit_private_mixture(KEY, rows, 3, epsilon, bounds=bounds, covariance=covariance)
+    assert (np.abs(fit.mean() - rows.mean(axis=0)) < 0.1 * rows.std(axis=0)).all()
+    np.testing.assert_allclose(np.diag(fit.covariance()) ** 0.5, rows.std(axis=0), rtol=0.15)
+
+
+def flagged(rate):
+    """Normal columns, a flag and a skewed column."""
+    rows = np.random.default_rng(1).standard_normal((20_000, 6))
+    rows[:, 2], rows[:, 4] = rows[:, 2] > stats.norm.isf(rate), np.exp(rows[:, 4])
+    return rows, ([-6, -6, 0, -6, 0, -6], [6, 6, 1, 6, 100, 6])
+
+
+@pytest.mark.parametrize("components", [1, 3])
+def test_the_bias_vanishes_as_epsilon_grows(components):
+    rows, bounds = flagged(0.05)
+    fit = fit_private_mixture(KEY, rows, components, 1000, bounds=bounds)
+    assert (np.abs(fit.mean() - rows.mean(axis=0)) < 0.002 * rows.std(axis=0)).all()
+    np.testing.assert_allclose(np.diag(fit.covariance()), rows.var(axis=0), rtol=0.01)
+
+
+@pytest.mark.parametrize("components", [1, 3])
+def test_a_flag_of_one_percent_keeps_its_mean(components):
+    rows, bounds = flagged(0.01)
+    fits = [fit_private_mixture(key, rows, components, bounds=bounds) for key in KEYS]
+    kept = np.array([fit.mean()[2] for fit in fits]) / rows[:, 2].mean()
+    assert kept.min() > 1 / 2
+    assert abs(kept.mean() - 1) < 1 / 3
+
+
+def test_classes_that_are_far_apart_for_their_size_are_each_found():
+    rows = (ROWS + 1e3 * CENTRES[LABELS])[:6000]
+    fit = fit_private_classes(KEY, rows, LABELS[:6000], 3, bounds=(-1e5, 1e5), covariance="diag")
+    np.testing.assert_allclose(fit.mixtures.means[:, 0], 1001 * CENTRES, atol=0.3)
+    np.testing.assert_allclose(fit.mixtures.covariances[:, 0], [[1, 0.74]] * 3, rtol=0.3)
+
+
+@pytest.mark.parametrize("covariance", ["full", "diag"])
+def test_moving_rows_within_their_tiles_changes_no_bit(covariance):
+    """Removing a row shifts all the later ones. With float sums, their rounding would show it."""
+    rows = np.tile(ROWS[:1001], (100, 1))
+    fits = [
+        fit_private_mixture(KEY, table, 3, 1e6, bounds=(-20, 20), covariance=covariance)
+        for table in (rows, np.roll(rows, 1, axis=0), RNG.permutation(rows))
+    ]
+    for fit in fits[1:]:
+        jax.tree.map(np.testing.assert_array_equal, fit, fits[0])
+
+
+def test_no_program_is_compiled_for_a_count_of_rows(caplog):
+    def fit(rows, labels):
+        fit_private_classes(KEY, rows, labels, 3, bounds=(-20, 20), covariance="diag")
+
+    fit(ROWS, LABELS)
+    on_device = jax.device_put((ROWS[:4321], LABELS[:4321]))
+    with jax.log_compiles():
+        fit(*on_device)
+        fit(ROWS[:0], LABELS[:0])
+        fit(np.tile(ROWS, (3, 1)), np.tile(LABELS, 3))
+        assert not caplog.text
+        jax.jit(jnp.sum)(on_device[0])
+    assert "4321" in caplog.text
+
+
+def test_standardised_rows_need_no_finding_and_may_be_nearly_collinear(rng):
+    rows = np.float32(rng.standard_normal((20_000, 2)) @ [[1, 1], [0, 0.02]])
+    fit = fit_standardised(KEY, rows, 3, signal=0.02)
+    plain = stats.multivariate_normal(cov=np.cov(rows.T)).logpdf(rows).mean()
+    assert fit.log_prob(rows).mean() == pytest.approx(plain, abs=0.05)
 
 
 def test_a_table_with_no_rows_is_fitted_too():
-    shapes = jax.eval_shape(lambda key: fit_private_mixture(key, np.ones((0, 2)), 3, norm=1), KEY)
-    assert shapes.means.shape == (3, 2)
+    fit = fit_private_mixture(KEY, np.ones((0, 2)), 3, bounds=(-20, 20))
+    assert np.isfinite(fit.log_prob(ROWS)).all()
 
 
 @pytest.mark.parametrize(
@@ -135,6 +227,7 @@ def test_a_table_with_no_rows_is_fitted_too():
         ({"bounds": (1.7e9, 1.7e9 + 100)}, ValueError, "cannot hold the range of column 0"),
         ({"epsilon": 0}, ValueError, "`epsilon`"),
         ({"epsilon": np.inf}, ValueError, "`epsilon`"),
+        ({"epsilon": 1e-12, "delta": 1e-30}, ValueError, "too small"),
         ({"delta": 0}, ValueError, "`delta`"),
         ({"covariance": "round"}, ValueError, "`covariance`"),
         ({"components": 0}, ValueError, "`components`"),

@@ -3,14 +3,13 @@
 import jax
 import numpy as np
 import pytest
-from dp_accounting import GaussianDpEvent, get_sigma_gaussian
-from dp_accounting.pld import PLDAccountant
+from dp_accounting import get_sigma_gaussian
 from scipy import stats
 
-from splinterjax.kernels.linalg.group_sums import LongSum
+from splinterjax.kernels.linalg.exact_sums import to_digits, to_floats
 from splinterjax.stats.private import rounds
-from splinterjax.stats.private.fit import schedule
 from splinterjax.stats.private.mechanism import release, signal_for
+from splinterjax.stats.private.region import Region
 
 
 @pytest.mark.parametrize("epsilon", [0.01, 1, 4, 50])
@@ -19,34 +18,37 @@ def test_the_noise_is_that_of_dp_accounting(epsilon, delta):
     assert signal_for(epsilon, delta) ** -0.5 == pytest.approx(get_sigma_gaussian(epsilon, delta))
 
 
-@pytest.mark.parametrize(("classes", "components"), [(1, 8), (77, 1)])
-def test_the_rounds_compose_to_the_whole_budget(classes, components):
-    accountant = PLDAccountant(value_discretization_interval=5e-4)
-    for share in schedule(classes, components)[1]:
-        accountant.compose(GaussianDpEvent((share * signal_for(1, 1e-6)) ** -0.5))
-    assert accountant.get_epsilon(1e-6) == pytest.approx(1, rel=2e-3)
-
-
 @pytest.mark.parametrize("covariance", ["full", "diag", "tied", "spherical"])
-def test_no_row_moves_the_sums_by_more_than_the_sensitivity(rng, covariance):
+def test_no_row_moves_any_of_the_sums_by_more_than_one(rng, covariance):
     shape = (3, 5, 5) if covariance in ("full", "tied") else (3, 5)
     whiteners = rng.standard_normal(shape) * 10.0 ** rng.integers(-2, 7, shape)
-    frame = rounds.Frame(np.log([0.5, 0.3, 0.2]), rng.uniform(-1, 1, (3, 5)), None, whiteners)
-    rows = np.vstack([rng.uniform(-1, 1, (200, 5)), frame.means, np.eye(5), [[np.nan] * 5]])
-    of_one = jax.vmap(lambda row: rounds.row_sums(covariance, frame, row, np.ones(1, bool)))
-    pairs = zip(jax.jit(of_one)(rows[:, None]), rounds.noise_for_unit_signal(covariance, 5))  # noqa: B905
-    moved = np.linalg.norm(
-        np.hstack([x.reshape(len(rows), -1) / unit for x, unit in pairs]), axis=1
-    )
-    assert 0.95 < moved.max() <= 1 + 1e-5
-    assert moved[-1] == 0
+    means, radii, ones = rng.uniform(-1, 1, (3, 5)), rng.uniform(3, 30, (3, 5)), np.ones(5)
+    region = Region(-ones, ones, False)
+    frame = rounds.Frame(region, ones, np.log([0.5, 0.3, 0.2]), means, None, whiteners, radii)
+    rows = np.vstack([rng.uniform(-1, 1, (200, 5)), means, 1e30 * np.eye(5), [[np.nan] * 5]])
+    of_one = jax.vmap(rounds.RowSums(covariance), (None, 0, None), 1)
+    for digits in jax.jit(of_one)(frame, rows[:, :, None], np.ones(1, bool)):
+        moved = np.linalg.norm(to_floats(digits, np.float32).reshape(len(rows), -1), axis=1)
+        assert 0.9 < moved.max() <= 1 + 1e-5
+        assert moved[-1] == 0
+    assert sum(rounds.signal_shares(covariance, 5, 0.3)) == pytest.approx(1)
 
 
 def test_a_release_is_gaussian_on_a_grid_that_the_sum_does_not_move(key):
-    total, rest = np.float32([[0.1], [1000.7]]) + np.zeros(10**5, "f4"), np.float32([[0], [-0.5]])
-    noisy = np.float64(jax.jit(release)(key, LongSum(total, rest + 0 * total), np.float32(3)))
+    means = np.float32([0.1, -1000.7])
+    exact = to_digits(means[:, None] + np.zeros(10**5, "f4"))
+    noisy = np.float64(jax.jit(release)(key, exact, np.float32(5)))
     assert (noisy * 4 == np.round(noisy * 4)).all()
-    for values, mean in zip(noisy, (0.1, 1000.2), strict=True):
-        edges = np.r_[-np.inf, np.round(mean) + np.arange(-10.125, 10, 0.25), np.inf]
-        expected = len(values) * np.diff(stats.norm(mean, 3).cdf(edges))
+    for values, mean in zip(noisy, means, strict=True):
+        edges = np.r_[-np.inf, np.round(mean) + np.arange(-16.125, 16, 0.25), np.inf]
+        expected = len(values) * np.diff(stats.norm(mean, 5).cdf(edges))
         assert stats.chisquare(np.histogram(values, edges)[0], expected).pvalue > 1e-3
+
+
+def test_one_row_moves_a_release_of_millions_by_one_and_nothing_is_divided(key):
+    """A GPU's division is approximate, so a grid that came from one would be no power of two."""
+    counts = [to_digits(np.full(1000, 16e6 + more, "f4")) for more in (0, 1)]
+    before, after = (jax.jit(release)(key, each, np.float32(17.3)) for each in counts)
+    np.testing.assert_array_equal(after - before, 1)
+    program = jax.jit(release).trace(key, counts[0], np.float32(17.3)).jaxpr
+    assert "div" not in {equation.primitive.name for equation in program.eqns}
