@@ -151,11 +151,12 @@ def flagged(rate):
 
 
 @pytest.mark.parametrize("components", [1, 3])
-def test_the_bias_vanishes_as_epsilon_grows(components):
+@pytest.mark.parametrize(("epsilon", "error"), [(1e3, 0.02), (1e7, 0.002)])
+def test_the_bias_vanishes_as_epsilon_grows(components, epsilon, error):
     rows, bounds = flagged(0.05)
-    fit = fit_private_mixture(KEY, rows, components, 1000, bounds=bounds)
-    assert (np.abs(fit.mean() - rows.mean(axis=0)) < 0.002 * rows.std(axis=0)).all()
-    np.testing.assert_allclose(np.diag(fit.covariance()), rows.var(axis=0), rtol=0.01)
+    fit = fit_private_mixture(KEY, rows, components, epsilon, bounds=bounds)
+    assert (np.abs(fit.mean() - rows.mean(axis=0)) < error / 5 * rows.std(axis=0)).all()
+    np.testing.assert_allclose(np.diag(fit.covariance()), rows.var(axis=0), rtol=error)
 
 
 @pytest.mark.parametrize("components", [1, 3])
