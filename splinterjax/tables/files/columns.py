@@ -50,11 +50,12 @@ class Cells(NamedTuple):
             )
         return f"line {line}"
 
-    def describe(self, name: str, row: int) -> str:
+    def describe(self, name: str, row: int | np.integer) -> str:
         """For example "line 3 holds 'u' in column 'kind'"."""
         cell = self.columns[name][int(row)].as_py()
         shown = reprlib.repr(cell if isinstance(cell, list) else str(cell).strip())
-        return f"{self.place(row)} holds {'nothing' if cell is None else shown} in column {name!r}"
+        shown = "nothing" if cell is None else shown
+        return f"{self.place(int(row))} holds {shown} in column {name!r}"
 
 
 def _read_rows(layout: Layout) -> tuple[dict[str, Column], list[str]]:
@@ -131,7 +132,7 @@ def _find_decimal(cells: Cells, names: Sequence[str]) -> Decimal:
     if not has_commas and not (text and text.separator == ";" and occurs(".")):
         return "point"
     if not (has_commas and occurs(".")):
-        only, other = ("comma", "point") if has_commas else ("point", "comma")
+        only, other = reversed(MARKS) if has_commas else MARKS
         for first in (cells.columns[name][:100] for name in names):
             if (np.isnan(parse_numbers(first, other)) > np.isnan(parse_numbers(first, only))).any():
                 return only

@@ -114,9 +114,10 @@ def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
         if path.suffix.lower() == ".npy":
             array: np.ndarray = np.lib.format.open_memmap(path, mode="r")
         else:
+            with zipfile.ZipFile(path) as members:
+                size = sum(member.file_size for member in members.infolist())
+            require_memory(2 * size, "unpacking it", "Save it as .npy.")
             with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-                size = sum(member.file_size for member in archive.zip.infolist())  # type: ignore[union-attr]
-                require_memory(2 * size, "unpacking it", "Save it as .npy.")
                 arrays = {name: np.atleast_1d(array) for name, array in archive.items()}
             if len(arrays) != 1:
                 return arrays
