@@ -1,5 +1,6 @@
 """Tables whose cells are stored with their types: frames, Parquet, NumPy's files and workbooks."""
 
+import contextlib
 import csv
 import datetime
 import decimal as decimals
@@ -92,19 +93,24 @@ def _to_arrow(values: Any, decimal: Decimal) -> Column:
         return _plain(values, decimal)
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise TypeError(f"A column must be a sequence of cells, not {type(values).__name__}.")
-    dtype = getattr(values, "dtype", np.dtype(object))
+    dtype: Any = getattr(values, "dtype", np.dtype(object))
     if isinstance(values, np.ndarray) and values.ndim > 1:
         if values.ndim > 2 or not values.shape[1]:
             raise ValueError(f"a table has rows and columns, but one has shape {values.shape}.")
         return pa.FixedSizeListArray.from_arrays(
             _to_arrow(values.ravel(), decimal), values.shape[1]
         )
-    if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
-        return pa.array(np.asarray(values, dtype.newbyteorder("=")))
-    if hasattr(values, "to_arrow"):  # Polars
-        return _plain(values.to_arrow(), decimal)
-    if getattr(dtype, "kind", "") in tuple("biufMm") or getattr(dtype, "storage", "") == "pyarrow":
-        return _plain(pa.array(values), decimal)
+    if isinstance(dtype, np.dtype) and dtype.kind in "biuf" and dtype.itemsize <= 8:
+        return pa.array(np.asanyarray(values, dtype.newbyteorder("=")))
+    if hasattr(values, "to_arrow") and not dtype.is_object():
+        return _plain(values.to_arrow(), decimal)  # Polars
+    is_typed = (
+        getattr(dtype, "kind", "") in tuple("biufMm") or getattr(dtype, "storage", "") == "pyarrow"
+    )
+    # Arrow lacks a few types, such as sparse columns and NumPy's months.
+    with contextlib.suppress(pa.ArrowTypeError, pa.ArrowNotImplementedError):
+        if is_typed:
+            return _plain(pa.array(values), decimal)
     return _as_text(values.tolist() if hasattr(values, "tolist") else values, decimal)
 
 

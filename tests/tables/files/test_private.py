@@ -151,6 +151,16 @@ def test_frames_keep_their_types_and_hide_their_dictionaries(tmp_path):
         ]
 
 
+def test_types_that_arrow_lacks_become_text():
+    columns = {
+        "sparse": pd.Series(pd.arrays.SparseArray([1.5, np.nan])),
+        "month": np.array(["2020-01", "NaT"], "M8[M]"),
+        "mixed": pd.Categorical([1, "a"]),
+    }
+    expected = {"sparse": ["1.5", None], "month": ["2020-01-01", None], "mixed": ["1", "a"]}
+    assert read_private(columns).cells.to_pydict() == expected
+
+
 def test_no_object_is_an_error():
     objects = ["\ud800", b"\xff", 10**5000, pd.NA, pd.NaT, np.nan, [1], 2**70, True]
     expected = ["\ufffd", "\ufffd", None, None, None, None, "[1]", str(2**70), "True"]
