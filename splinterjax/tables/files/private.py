@@ -85,9 +85,15 @@ def _read_header(
     if not text.is_sheet:
         separator, is_padded = _dialect(line, allows_spaces and is_sure)
         text = dataclasses.replace(text, separator=separator, is_padded=is_padded)
-    if line.count('"') % 2 and not (is_sure or text.is_sheet):
-        raise TableError(f"line {number} opens a quote that could take in rows.", "header")
-    _, cells = next(text.records(number - 1, strict=True), (0, [""]))
+    # A name may hold a line break, but an unclosed quote would make names of rows.
+    is_long = (is_sure or text.is_sheet) and line.count('"') % 2
+    first = (
+        text if is_long else dataclasses.replace(text, data=b"\n" * (number - 1) + line.encode())
+    )
+    try:
+        _, cells = next(first.records(number - 1, strict=True), (0, [""]))
+    except ValueError as error:
+        raise TableError(str(error), "header", "skip") from None
     last = number + sum(len(re.findall(r"\r\n?|\n", cell)) for cell in cells)
     names = [cell.strip() for cell in cells[: _used_width(cells, text)]]
     given, shown = list(filter(None, names)), reprlib.repr(line.strip(",; \t\r\n"))

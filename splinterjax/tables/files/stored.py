@@ -51,6 +51,8 @@ def _cell_text(cell: Any, decimal: Decimal) -> str:
         # A fourth decimal keeps 1.125 from ever being read as over a thousand.
         text = re.sub(r"(\.\d{3})$", r"\g<1>0", str(cell).removesuffix(".0"))
         return "" if text.lower() == "nan" else text.replace(".", MARKS[decimal][0])
+    if isinstance(cell, bool | np.bool_):
+        return str(cell).lower()  # as Arrow spells it
     if isinstance(cell, bytes):
         return cell.decode(errors="replace")
     if isinstance(cell, datetime.timedelta):
@@ -165,6 +167,8 @@ def read_stored(source: Any, decimal: Decimal) -> dict[str, Column]:
         if not isinstance(source, Mapping):
             levels = [(c, name) for c, name in enumerate(source.index.names) if name is not None]
             pairs = [(name, source.index.get_level_values(c)) for c, name in levels] + pairs
+    elif hasattr(source, "get_columns"):  # Polars
+        pairs = [(column.name, column) for column in source.get_columns()]
     elif hasattr(source, "__arrow_c_stream__"):
         table = source if isinstance(source, pa.Table) else pa.table(source)
         pairs = list(zip(table.column_names, table.columns, strict=True))

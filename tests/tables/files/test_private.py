@@ -78,6 +78,7 @@ def test_it_counts_what_it_could_not_read(read):
         ("a|b\ré|2\r".encode("cp1252"), {"encoding": "cp1252"}),
         ('\ufeffa, b\n"é", "2"\n', {}),
         ("Sales in May\n\na,b\né,2\n", {"skip": 1}),
+        ('"a\n",b\né,2\n', {"header": True}),
         ("a,id,b\né,7,2\n", {"ignore": ["ID"]}),
         ("# a b\n  é   2 \n", {"header": True, "name": "t.txt"}),
         ("% x\n@relation r\n@attribute a string\n@attribute b real\n@data\n%\n'é', 2\n", {}),
@@ -94,10 +95,11 @@ def test_ways_to_save_a_table_agree(read, content, options):
         ("Sales,,", "'Sales', looks like a title"),
         ("Ann,39,x", "may be a row"),
         ('a,"b,c', "opens a quote"),
+        ('5" disk,b,"c', "opens a quote"),
     ],
 )
 def test_a_first_line_that_may_not_be_the_header_is_refused(read, line, message):
-    for rows in ("", "\nx,y,z\n1,2,3\n"):
+    for rows in ("", '\nx,y,z"\n1,2,3\n'):
         with pytest.raises(TableError, match=message) as caught:
             read(line + rows)
         assert "header" in caught.value.options
@@ -163,7 +165,7 @@ def test_types_that_arrow_lacks_become_text():
 
 def test_no_object_is_an_error():
     objects = ["\ud800", b"\xff", 10**5000, pd.NA, pd.NaT, np.nan, [1], 2**70, True]
-    expected = ["\ufffd", "\ufffd", None, None, None, None, "[1]", str(2**70), "True"]
+    expected = ["\ufffd", "\ufffd", None, None, None, None, "[1]", str(2**70), "true"]
     assert read_private({"x": objects}).cells["x"].to_pylist() == expected
     damaged = pa.array([b"\xff", b"a"]).view(pa.string())
     assert read_private(pa.table({"x": damaged})).cells["x"].to_pylist() == ["\ufffd", "a"]
