@@ -29,7 +29,7 @@ class Use(enum.IntEnum):
 
 def stream(words: Array, use: Use, count: int, data: Array | int = 0) -> UInt32[Array, " count"]:
     """Words from the stream that a key keeps for one use."""
-    nonce = jnp.stack([jnp.asarray(word, jnp.uint32) for word in (int(use), data, 0)])
+    nonce = np.uint32([use, 0, 0]) + jnp.asarray(data, jnp.uint32) * np.uint32([0, 1, 0])
     return keystream(words, nonce, count)
 
 

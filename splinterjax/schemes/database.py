@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jaxtyping import Int, UInt32
 from splinterjax.core.checks import require_choice, require_count
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.kernels.runtime.float64 import read_float64
-from splinterjax.kernels.runtime.padding import on_host
+from splinterjax.kernels.runtime.padding import as_result, fits_on_host, on_host
 from splinterjax.schemes.lattice import LatticeSplinters, Layout, Traffic
 from splinterjax.schemes.lattice.encoding import MOST_PASSES, REMOVED, Encoding
 from splinterjax.schemes.messages import Info, NotAllowedError, OutdatedError, Request
@@ -24,24 +24,74 @@ NO_RECORD_GRADIENT = (
     "Lattice splinters give no gradient for the records. Stop it with jax.lax.stop_gradient, "
     "or use scheme=Statistical() on a Database made with public=True."
 )
+OUTDATED = "These splinters were made from an outdated `info`. Get it again."
+MOST_INDICES = 2**31 - 1
+
+
+class RowFacts(NamedTuple):
+    """What a client knows of each row of a table. `DatabaseInfo` describes these arrays."""
+
+    exponents: Any
+    offsets: Any = None
+    indices: Any = None
+
+
+class Published(NamedTuple):
+    """All that turns one table's products into scores."""
+
+    encoding: Encoding
+    rows: RowFacts
+
+
+def by_index(values: Any, indices: Any, count: int, fill: Any) -> Any:
+    """`values`, whose last axis follows a table's rows, with an entry for each of `count` indices.
+
+    An index that no longer has a row gets `fill`.
+    """
+    if indices is None:
+        return values
+    if fits_on_host(values, indices):
+        spread = np.full((*values.shape[:-1], count), fill, values.dtype)
+        spread[..., np.asarray(indices)] = values
+        return spread if isinstance(values, np.ndarray) else as_result(spread)
+    rows = jnp.arange(len(indices), dtype=jnp.int32)
+    rows = jnp.full(count, len(indices), jnp.int32).at[indices].set(rows)
+    return jnp.take(values, rows, axis=-1, fill_value=fill)
 
 
 @pytree
 class DatabaseInfo(Info):
-    """What a client must know in order to splint a query.
+    """What a server publishes about its records, and a client needs in order to splint a query.
 
-    `exponents` bound each record's norm by a power of two, and `column_exponents` each column's
-    where gradients are allowed. `count` includes removed records, and was `first_count` before any
-    were added. Only a public database shows its bias. Floats are kept as their bits.
+    A record keeps its index for ever. Its row is its place in the table, and in a reply. The two
+    are the same until the rows of removed records are reclaimed.
+
+    Attributes:
+        encoding: The metric, the passes, the noise, and the centre and radius.
+        exponents: For each row, the power of two that bounds its norm, or a mark of removal.
+        offsets: For "l2", the leading bits of the squared norms of rows that lie very far out.
+        column_exponents: Where gradients are allowed, a bound on each column's norm.
+        bias_bits: For a public database with a bias, each row's bias as the bits of a float64.
+        indices: Each row's index, or None while they are the same.
+        count: How many indices have been given out, those of removed records included.
+        generation: How often the rows have been arranged or encoded anew. Splinters that were
+            made for an earlier generation are refused.
+        first_rows: How many rows there were when this generation began.
+        dim: The number of columns.
+        public: Whether real-valued splinters are answered.
+        gradients: Whether backward queries are answered.
+        has_removals: Whether any record has been removed.
     """
 
     encoding: Encoding
-    exponents: Int[Array, " count"]
-    offsets: UInt32[Array, " count"] | None
+    exponents: Int[Array, " rows"]
+    offsets: UInt32[Array, " rows"] | None
     column_exponents: Int[Array, " dim"] | None
-    bias_bits: UInt32[Array, "count 2"] | None
+    bias_bits: UInt32[Array, "rows 2"] | None
+    indices: Int[Array, " rows"] | None
     count: int = static()
-    first_count: int = static()
+    generation: int = static()
+    first_rows: int = static()
     dim: int = static()
     public: bool = static()
     gradients: bool = static()
@@ -71,30 +121,57 @@ class DatabaseInfo(Info):
         return read_float64(self.encoding.radius_bits)
 
     @property
+    def has_bias(self) -> bool:
+        """Whether a number of each record's own is added to its dot product."""
+        return self.metric == "dot" and self.encoding.radius_bits is not None
+
+    @property
+    def rows(self) -> int:
+        """How many rows the table has, which is what a query's cost follows."""
+        return self.exponents.shape[-1]
+
+    @property
+    def live(self) -> int:
+        """How many records have not been removed. Read it outside `jit`."""
+        return int(np.count_nonzero(np.asarray(self.exponents) != REMOVED))
+
+    @property
     def removed(self) -> Array | np.ndarray:
-        """Which records have been removed."""
-        return on_host(self.exponents) == REMOVED
+        """For each index, whether its record has been removed."""
+        return by_index(on_host(self.exponents) == REMOVED, self.indices, self.count, True)
 
     def layout(self, operation: str) -> Layout:
-        """The shape of the table that answers "scores", or "gradients" if the owner allows them."""
+        """The shape of the table that answers "scores", or "gradients" if the owner allows them.
+
+        Args:
+            operation: "scores" or "gradients".
+        """
         require_choice(operation, "operation", ("scores", "gradients"))
         if operation == "scores":
-            return Layout(operation, self.count, self.encoding.columns(self.dim))
+            return Layout(operation, self.rows, self.encoding.columns(self.dim), self.generation)
         if not self.gradients:
             raise NotAllowedError(
                 "One backward query can return a whole record, so backward requests are refused. "
-                "The owner allows them with gradients=True, or `serve --gradients`."
+                "The owner allows them with gradients=True."
             )
-        return Layout(operation, self.dim, self.count)
+        return Layout(operation, self.dim, self.rows, self.generation)
 
-    def published(self, operation: str) -> tuple[Encoding, Any, Any]:
-        """That table's encoding, and its rows' exponents and offsets."""
+    def published(self, operation: str) -> Published:
+        """What turns one table's products into scores.
+
+        Args:
+            operation: "scores" or "gradients".
+        """
         if operation == "scores":
-            return self.encoding, self.exponents, self.offsets
-        return self.encoding.backward, self.column_exponents, None
+            return Published(self.encoding, RowFacts(self.exponents, self.offsets, self.indices))
+        return Published(self.encoding.backward, RowFacts(self.column_exponents))
 
     def traffic(self, queries: int = 1, backward: bool = False) -> Traffic:
         """The bytes that lattice splinters move for a batch of queries, or for its gradient.
+
+        Args:
+            queries: The size of the batch.
+            backward: Whether to count the backward query instead of the forward one.
 
         >>> sj.Database.from_records(np.ones((100, 8)), public=True).info.traffic(queries=1)
         Traffic(up=24608, down=8600)
@@ -103,7 +180,13 @@ class DatabaseInfo(Info):
         return self.layout(operation).traffic(queries * self.published(operation)[0].passes)
 
     def reply_like(self, splinters: Any) -> Any:
-        """The reply, with shapes and types for leaves; an error if `splinters` get none."""
+        """The reply, with shapes and types for leaves; an error if `splinters` get none.
+
+        Args:
+            splinters: A request, of which only the shapes and types are read.
+        """
+        if getattr(splinters, "generation", self.generation) != self.generation:
+            raise OutdatedError(OUTDATED)
         if isinstance(splinters, LatticeSplinters):
             return self._layout_known_to(splinters).check(splinters)
         if not isinstance(splinters, VectorSplinters):
@@ -111,7 +194,7 @@ class DatabaseInfo(Info):
         if not self.public:
             raise NotAllowedError(
                 "A reply to real-valued splinters determines the records. If they may be known, "
-                "the owner allows it with public=True, or `serve --public`."
+                "the owner allows it with public=True."
             )
         shape, dtype = splinters.vectors.shape, splinters.vectors.dtype
         if len(shape) < 2 or shape[-1] != self.dim or not jnp.issubdtype(dtype, jnp.floating):
@@ -119,22 +202,17 @@ class DatabaseInfo(Info):
                 f"`splinters` must be float vectors of the records' dimension {self.dim}, "
                 f"not {dtype}{list(shape)}."
             )
-        products: Any = jax.ShapeDtypeStruct((*shape[:-1], self.count), dtype)
-        norms: Any = jax.ShapeDtypeStruct((*shape[:-2], self.count), dtype)
+        products: Any = jax.ShapeDtypeStruct((*shape[:-1], self.rows), dtype)
+        norms: Any = jax.ShapeDtypeStruct((*shape[:-2], self.rows), dtype)
         return VectorReply(products, norms if self.metric == "l2" else None)
 
     def _layout_known_to(self, splinters: LatticeSplinters) -> Layout:
         """Scores are given for the records that an older `info` knew."""
-        layout, earlier = self.layout(splinters.operation), range(self.first_count, self.count)
-        if layout.operation == "gradients":
-            is_outdated = splinters.dim in earlier
-        else:
-            one_pass = layout.dim // self.passes
-            is_outdated = splinters.dim in range(one_pass, layout.dim, one_pass)
-            if splinters.count in earlier:
-                layout = dataclasses.replace(layout, count=splinters.count)
-        if is_outdated:
-            raise OutdatedError("These splinters were made from an outdated `info`. Get it again.")
+        layout, earlier = self.layout(splinters.operation), range(self.first_rows, self.rows)
+        if layout.operation == "gradients" and splinters.dim in earlier:
+            raise OutdatedError(OUTDATED)
+        if layout.operation == "scores" and splinters.count in earlier:
+            return dataclasses.replace(layout, count=splinters.count)
         return layout
 
     def examples(self) -> list[Request]:
@@ -147,15 +225,16 @@ class DatabaseInfo(Info):
         encoding = self.encoding
         require_choice(self.metric, "metric", METRICS)
         count, dim = require_count(self.count, "count"), require_count(self.dim, "dim")
+        rows = count if self.indices is None else require_count(self.indices.size, "rows")
         if not (1 <= self.passes <= MOST_PASSES and 0 <= encoding.noise < math.inf):
             raise ValueError(f"`passes` must be from 1 to {MOST_PASSES}, and `noise` finite.")
-        is_l2 = self.metric == "l2"
-        has_bias = self.metric == "dot" and encoding.radius_bits is not None
+        is_l2, has_bias = self.metric == "l2", self.has_bias
         for name, array, wanted, shape, dtype in (
-            ("exponents", self.exponents, True, (count,), np.int16),
-            ("offsets", self.offsets, is_l2, (count,), np.uint32),
+            ("exponents", self.exponents, True, (rows,), np.int16),
+            ("offsets", self.offsets, is_l2, (rows,), np.uint32),
             ("column_exponents", self.column_exponents, self.gradients, (dim,), np.int16),
-            ("bias", self.bias_bits, has_bias and self.public, (count, 2), np.uint32),
+            ("bias", self.bias_bits, has_bias and self.public, (rows, 2), np.uint32),
+            ("indices", self.indices, self.indices is not None, (rows,), np.int32),
             ("centre", encoding.centre_bits, is_l2, (dim, 2), np.uint32),
             ("radius", encoding.radius_bits, is_l2 or has_bias, (2,), np.uint32),
         ):
@@ -165,3 +244,6 @@ class DatabaseInfo(Info):
                 is_float64 and not np.isfinite(read_float64(array)).all()
             ):
                 raise ValueError(f"`{name}` does not fit {count} × {dim} records and their metric.")
+        indices = () if self.indices is None else self.indices
+        if count > MOST_INDICES or (np.diff(np.hstack([-1, indices, count])) <= 0).any():
+            raise ValueError(f"`indices` must rise, and stay below a `count` of {MOST_INDICES:,}.")

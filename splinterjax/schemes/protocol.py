@@ -1,14 +1,21 @@
 """The three steps that every scheme shares, and what a task may assume of a server."""
 
 import abc
-from typing import Any, Protocol, TypeVar, runtime_checkable
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, Protocol, TypeVar, runtime_checkable
 
 from jax import Array
 
 from splinterjax.keys import bind_key
-from splinterjax.schemes.messages import Limits, Message, Request
+from splinterjax.schemes.messages import Limits, Message, OutdatedError, Request
 
 Info = TypeVar("Info")
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_RETRIES = 4
 
 
 class Secret(abc.ABC):
@@ -34,7 +41,12 @@ class Server(Protocol):
         """The public description of what it holds, or a tuple of them if it holds several."""
 
     def respond(self, key: Array, splinters: Any) -> Any:
-        """Answer splinters. A remote server ignores `key` and uses its own."""
+        """Answer splinters. A remote server ignores `key` and uses its own.
+
+        Args:
+            key: The server's `secret_key`.
+            splinters: The client's request.
+        """
 
 
 def select_info(info: Any, kind: type[Info]) -> Info:
@@ -66,8 +78,30 @@ def _require_server(server: Any) -> Server:
     return server
 
 
+def again_if_outdated(task: Callable[P, R]) -> Callable[P, R]:
+    """`task`, run again if the server's data changed after the task had read its `info`."""
+
+    @functools.wraps(task)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        for _ in range(_RETRIES):
+            with contextlib.suppress(OutdatedError):
+                return task(*args, **kwargs)
+        return task(*args, **kwargs)
+
+    return call
+
+
 def respond(key: Array, server: Server, splinters: Request) -> Message:
-    """The server's step: compute on splinters, under a key that the client never sees."""
+    """The server's step: compute on splinters.
+
+    Args:
+        key: A `secret_key` of the server's own, which the client never sees.
+        server: What the server holds, such as a `Database`.
+        splinters: What the client sent.
+
+    Returns:
+        The reply, for `unsplint`.
+    """
     return _require_server(server).respond(key, splinters)
 
 
@@ -77,7 +111,18 @@ def ask(key: Array, server: Server, splinters: Any) -> Any:
 
 
 def unsplint(secret: Secret, reply: Message) -> Array:
-    """The client's last step: reassemble the result from the reply and its own secret."""
+    """The client's last step: put the result together.
+
+    Args:
+        secret: What the client kept when it made the splinters.
+        reply: The server's answer to those splinters.
+
+    Returns:
+        The result, such as scores of shape (..., count).
+
+    Raises:
+        ValueError: The reply is damaged, or answers other splinters. Under `jit` the result is NaN.
+    """
     if not isinstance(secret, Secret):
         raise TypeError(
             f"`secret` must be the second result of a splint, not {type(secret).__name__}."

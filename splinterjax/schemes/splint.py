@@ -1,5 +1,6 @@
 """The client's first step for queries against a database."""
 
+import dataclasses
 from typing import Any, Protocol
 
 import jax
@@ -11,7 +12,8 @@ from splinterjax.core.arrays import ArrayLike, as_real
 from splinterjax.core.pytrees import pytree
 from splinterjax.kernels.runtime.float64 import read_float64
 from splinterjax.keys import require_secret_key
-from splinterjax.schemes.database import DatabaseInfo
+from splinterjax.schemes.database import DatabaseInfo, by_index
+from splinterjax.schemes.lattice.encoding import REMOVED
 from splinterjax.schemes.lattice.scheme import Lattice
 from splinterjax.schemes.metrics import orient, within_range
 from splinterjax.schemes.protocol import Secret, select_info
@@ -42,7 +44,8 @@ def _finish(scores: Array, info: DatabaseInfo) -> Array:
         scores += jnp.broadcast_to(read_float64(info.bias_bits).astype(scores.dtype), scores.shape)
     # Clipping mends only rounding, so it must not change the gradient.
     scores += jax.lax.stop_gradient(within_range(scores, info.metric) - scores)
-    return jnp.where(jnp.broadcast_to(info.removed, scores.shape), -jnp.inf, scores)
+    scores = jnp.where(jnp.broadcast_to(info.exponents == REMOVED, scores.shape), -jnp.inf, scores)
+    return by_index(scores, info.indices, info.count, -np.inf)
 
 
 def require_queries(queries: ArrayLike, info: DatabaseInfo) -> Array | np.ndarray:
@@ -67,6 +70,8 @@ def splint_oriented(
 ) -> tuple[Any, Secret]:
     """Real-valued splinters of queries that are oriented for the metric."""
     splinters, secret = scheme.splint(key, queries, info)
+    if info.generation:
+        splinters = dataclasses.replace(splinters, generation=info.generation)
     is_whole = info.metric != "cosine" and info.bias_bits is None and not info.has_removals
     return splinters, secret if is_whole else _PublicSecret(secret, info)
 
@@ -74,10 +79,22 @@ def splint_oriented(
 def splint(
     key: Array, queries: ArrayLike, info: Any, scheme: Scheme | None = None
 ) -> tuple[Any, Secret]:
-    """Split queries of shape (..., dim) into splinters to send and a secret to keep.
+    """The client's first step: split queries into splinters to send and a secret to keep.
 
-    This is the first of three steps, for when you carry the messages yourself; `inner_products`
-    takes all three. `info` is the server's, and the scheme is `Lattice()` unless given.
+    Use it with `respond` and `unsplint` when you carry the messages yourself. `inner_products`
+    takes all three steps.
+
+    Args:
+        key: A `secret_key`.
+        queries: The private vectors, of shape (..., dim).
+        info: The server's `info`.
+        scheme: How the queries are hidden. The default is `Lattice()`.
+
+    Returns:
+        The splinters and the secret.
+
+    Raises:
+        ValueError: A query holds NaN or infinity. Under `jit` it is sent as zeros, and scores NaN.
 
     >>> database = sj.Database.from_records([[1.0, 2.0], [3.0, 4.0]])
     >>> splinters, secret = sj.splint(sj.secret_key(), [1, -1], database.info)

@@ -8,31 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, UInt32
+from jaxtyping import Float, Int, UInt32
 
 from splinterjax.core.arrays import ArrayLike, as_real
 from splinterjax.core.checks import is_concrete, require_choice, require_count
 from splinterjax.core.gradients import refuse_gradient
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.kernels.runtime.float64 import float64_bits
 from splinterjax.kernels.runtime.meshes import automatic, move_to, splitting_mesh
-from splinterjax.kernels.runtime.padding import as_result, on_host, resize_rows
-from splinterjax.schemes.database import NO_RECORD_GRADIENT, DatabaseInfo
+from splinterjax.kernels.runtime.padding import as_result, on_host
+from splinterjax.schemes.database import MOST_INDICES, NO_RECORD_GRADIENT, DatabaseInfo, by_index
 from splinterjax.schemes.lattice.encoding import MOST_PASSES, REMOVED
 from splinterjax.schemes.lattice.server import answer
-from splinterjax.schemes.lattice.table import Table, append_rows, read_values, replace_rows
-from splinterjax.schemes.metrics import METRICS
+from splinterjax.schemes.lattice.table import Table
+from splinterjax.schemes.metrics import METRICS, bias_radius, find_centre
 from splinterjax.schemes.statistical.vectors import VectorSplinters, answer_vectors
-from splinterjax.servers.precision import passes_needed, sample_step
-from splinterjax.servers.preparation import (
-    encode_added,
-    encode_table,
-    from_plain,
-    prepare,
-    to_plain,
-    with_backward,
-)
+from splinterjax.servers.preparation import Parts, from_plain, prepare, to_plain, with_backward
 from splinterjax.servers.storage import from_tensors, to_tensors
+from splinterjax.servers.updates import Records, indices_of, renumbered, updated
 
 
 def _checked(records: ArrayLike, bias: ArrayLike | None, dim: int | None = None) -> tuple[Any, Any]:
@@ -49,11 +41,43 @@ def _checked(records: ArrayLike, bias: ArrayLike | None, dim: int | None = None)
     return values, on_host(shifts)
 
 
+def _checked_indices(indices: ArrayLike, count: int) -> Int[np.ndarray, " n"]:
+    places = np.asarray(as_real(indices, "indices")).reshape(-1)
+    if places.size and places.dtype.kind not in "iu":
+        raise TypeError(f"`indices` must be integers, not {places.dtype}.")
+    if (outside := places[(places < 0) | (places >= count)]).size:
+        raise ValueError(f"`indices` must be from 0 to {count - 1}, not {outside[0]}.")
+    return places.astype(np.int64)
+
+
+def _new_parts(records: Any, bias: Any, options: Any, mesh: Any = None) -> Parts:
+    centre, radius = find_centre(records) if options[0] == "l2" else (None, None)
+    radius = radius if bias is None else bias_radius(records, bias)
+    info, forward, is_hopeless = prepare(records, bias, centre, radius, *options, mesh)
+    if is_hopeless:
+        widest = np.ptp(np.asarray(records, float), axis=0).argmax()
+        raise ValueError(
+            "Neighbouring records differ by too little, beside the spread of all the records, to "
+            f"be ordered. Rescale column {widest}, which is the widest, or pass "
+            f"passes={MOST_PASSES} to accept ties."
+        )
+    plain = to_plain(records, info) if info.public or info.gradients else None
+    return with_backward(info, plain, forward, mesh)
+
+
 @pytree
 class Database:
-    """Records that answer splinters with scores.
+    """Records that answer splinters with scores. Make one with `from_records`.
 
     Its leaves are all 16- and 32-bit integers, so no optimiser trains it and no copy narrows it.
+    Methods that change it return a new database, and leave this one as it is.
+
+    Attributes:
+        follows_records: Whether the number of passes is chosen again as the records change.
+        info: What the server publishes, and a client needs in order to ask.
+        plain: With `public` or `gradients`, the bits of each row as floats.
+        forward: The table that answers queries.
+        backward: With `gradients`, the transposed table that answers backward queries.
     """
 
     follows_records: bool = static()
@@ -67,8 +91,15 @@ class Database:
 
     @property
     def records(self) -> Float[Array, "count dim"] | None:
-        """With `public` or `gradients`, the records: unit for "cosine", and centred for "l2"."""
-        return None if self.plain is None else as_result(from_plain(self.plain))
+        """With `public` or `gradients`, the records: unit for "cosine", and centred for "l2".
+
+        A removed record is zeros.
+        """
+        if self.plain is None:
+            return None
+        return as_result(
+            by_index(from_plain(self.plain).T, self.info.indices, self.info.count, 0).T
+        )
 
     @property
     def digest(self) -> UInt32[Array, " 2"]:
@@ -87,13 +118,24 @@ class Database:
         bias: ArrayLike | None = None,
         passes: int | None = None,
     ) -> "Database":
-        """Prepare one record per row. Records that are sharded across devices stay so.
+        """Prepare records to be queried. Records that are sharded across devices stay so.
 
-        A score is the dot product plus `bias`, the cosine, or for "l2" minus the squared distance,
-        so that higher is always closer. `public=True` allows real-valued splinters, whose replies
-        determine the records. `gradients=True` allows backward queries, one of which can return a
-        record. `noise` adds Gaussian noise of deviation `noise` × ‖query‖ to every product.
-        `passes`, from 1 to 3, sets the precision, which otherwise follows the records' gaps.
+        Args:
+            records: One record in each row, of shape (count, dim).
+            metric: What a score is: the dot product ("dot"), the cosine ("cosine"), or minus the
+                squared distance ("l2"). Higher is always closer.
+            public: Also answer real-valued splinters, whose replies determine the records.
+            gradients: Also answer backward queries, one of which can return a whole record.
+            noise: Add Gaussian noise of deviation `noise` × ‖query‖ to every product.
+            bias: For "dot", a number to add to each record's score, of shape (count,).
+            passes: The precision, from 1 to 3, which is also the slots that one query costs. By
+                default it is the least that puts the records' neighbours in order.
+
+        Returns:
+            The database, in which record i has index i.
+
+        Raises:
+            ValueError: A record is not finite, or neighbours are too close to be put in order.
 
         >>> sj.Database.from_records([[1.0, 2.0], [3.0, 4.0]])
         Database(2 × 2, metric='dot')
@@ -115,81 +157,107 @@ class Database:
         if follows_records and not is_concrete(values, bias, jnp.zeros(())):
             # Under a trace even constants cannot be measured. Searched records get every pass.
             passes = 1 if metric == "dot" else MOST_PASSES
-        options = metric, bool(public), bool(gradients), float(noise), passes and int(passes)
+        passes = 1 if noise else passes and int(passes)
+        options = metric, bool(public), bool(gradients), float(noise), passes
         mesh = splitting_mesh(values)
         if mesh is None:
-            return cls(follows_records, *prepare(values, bias, None, *options))
+            return cls(follows_records, *_new_parts(values, bias, options))
         with jax.set_mesh(inner := automatic(mesh)):
-            info, *held = prepare(move_to(inner, values), bias, inner, *options)
+            info, *held = _new_parts(move_to(inner, values), bias, options, inner)
         info = jax.tree.map(jnp.asarray, jax.device_get(info))
         return cls(follows_records, info, *move_to(mesh, held))
 
     def add(self, records: ArrayLike, bias: ArrayLike | None = None) -> "Database":
-        """The database with these records after its own. Every index keeps its meaning.
+        """The database with more records, whose indices start at `info.count`.
+
+        Args:
+            records: The new records, of shape (n, dim).
+            bias: Their bias, of shape (n,), exactly when the database has one.
+
+        Raises:
+            ValueError: A record is not finite, or too large for this table.
 
         >>> sj.Database.from_records([[1.0, 2.0]]).add([[3.0, 4.0]])
         Database(2 × 2, metric='dot')
         """
-        info = self._changeable()
-        values, bias = _checked(records, bias, info.dim)
-        if not is_concrete(values, bias):
-            raise TypeError("Records can be added only outside jit, vmap and grad.")
-        if (bias is not None) != (info.metric == "dot" and info.radius is not None):
-            raise ValueError("Pass `bias` with new records exactly when the database has one.")
-        if not len(values):
-            return self
-        values, count = np.asarray(values), info.count + len(values)
-        added = encode_added(info.encoding, values, bias)
-        added_plain = None if self.plain is None else to_plain(values, info, like=self.plain)
-        bias_bits = None if info.bias_bits is None else float64_bits(bias)
-        exponents, offsets, bias_bits, plain = resize_rows(
-            [
-                (info.exponents, info.offsets, info.bias_bits, self.plain),
-                (added.exponents, added.offsets, bias_bits, added_plain),
-            ],
-            count,
-        )
-        grown = self._changed(
-            append_rows(self.forward, added.parts, len(values)),
-            plain,
-            exponents=exponents,
-            offsets=offsets,
-            bias_bits=bias_bits,
-            count=count,
-        )
-        has_doubled = count.bit_length() > info.count.bit_length()
-        return grown._refined() if self.follows_records and has_doubled else grown
+        return self.update(records, bias=bias)
 
     def remove(self, indices: ArrayLike) -> "Database":
-        """The database without these records, which then score −∞. No other index changes.
+        """The database without some records, which then score −∞. No index is ever used again.
+
+        Args:
+            indices: The records to remove. Those that are gone already are ignored.
 
         >>> database = sj.Database.from_records([[1.0, 2.0], [3.0, 4.0]]).remove([1])
         >>> print(sj.inner_products(sj.secret_key(), [1, 1], database).round(2))
         [  3. -inf]
         """
+        return self.update(removed=indices)
+
+    def update(
+        self, added: ArrayLike | None = None, removed: ArrayLike = (), bias: ArrayLike | None = None
+    ) -> "Database":
+        """The database after `add` and then `remove`, for about the cost of one of them.
+
+        Args:
+            added: New records, of shape (n, dim).
+            removed: Indices of old or new records.
+            bias: The new records' bias, of shape (n,), exactly when the database has one.
+
+        Raises:
+            ValueError: A record is not finite or too large, or an index was never given out.
+
+        >>> database = sj.Database.from_records([[1.0], [2.0]]).update([[5.0]], removed=[0])
+        >>> print(sj.inner_products(sj.secret_key(), [1], database).round(2))
+        [-inf   2.   5.]
+        """
         info = self._changeable()
-        places = np.asarray(as_real(indices, "indices")).reshape(-1)
-        if places.size and places.dtype.kind not in "iu":
-            raise TypeError(f"`indices` must be integers, not {places.dtype}.")
-        if (outside := places[(places < 0) | (places >= info.count)]).size:
-            raise ValueError(f"`indices` must be from 0 to {info.count - 1}, not {outside[0]}.")
-        places = places.astype(np.int64)
-        places = places[~info.removed[places]]
-        if not places.size:
-            return self
-        held = jax.tree.map(np.array, (info.exponents, info.offsets, info.bias_bits, self.plain))
-        for array in jax.tree.leaves(held):
-            array[places] = 0
-        exponents, offsets, bias_bits, plain = held
-        exponents[places] = REMOVED
-        return self._changed(
-            replace_rows(self.forward, places, None),
-            plain,
-            exponents=exponents,
-            offsets=offsets,
-            bias_bits=bias_bits,
-            has_removals=True,
-        )
+        values, bias = _checked(np.zeros((0, info.dim)) if added is None else added, bias, info.dim)
+        if not is_concrete(values, bias, removed):
+            raise TypeError("Records can be added or removed only outside jit, vmap and grad.")
+        if added is not None and (bias is not None) != info.has_bias:
+            raise ValueError("Pass `bias` with new records exactly when the database has one.")
+        if info.count + len(values) > MOST_INDICES:
+            raise ValueError(f"A Database gives out at most {MOST_INDICES:,} indices.")
+        info.encoding.require_storable(values, bias)
+        gone = _checked_indices(removed, info.count + len(values))
+        held = info, self.plain, self.forward, self.backward
+        parts = updated(held, self.follows_records, np.asarray(values), bias, gone)
+        return self if parts is None else Database(self.follows_records, *parts)
+
+    def live_records(self) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """The records that have not been removed, read back from the table.
+
+        Returns:
+            Their indices (n,), their float64 values (n, dim), and their bias (n,) or None. Each
+            value is within 2⁻²⁹ of its row's bound. For "cosine" the rows are unit vectors.
+
+        >>> print(*sj.Database.from_records([[1, 2], [3, 4]]).remove([0]).live_records())
+        [1] [[3. 4.]] None
+        """
+        live = np.flatnonzero(np.asarray(self.info.exponents) != REMOVED)
+        indices = indices_of(self.info)[live].astype(np.int64)
+        return indices, *Records.of(self.info, self.forward).split(live)
+
+    def renumbered(self, indices: ArrayLike, count: int, generation: int = 1) -> "Database":
+        """The same records under other indices, as when a table is rebuilt with new options.
+
+        Args:
+            indices: A rising index for each row, of shape (rows,). All others count as removed.
+            count: How many indices have been given out.
+            generation: A number above the `info.generation` of the database that this replaces,
+                so that splinters which were made for that one are refused.
+
+        >>> database = sj.Database.from_records([[1.0], [2.0]]).renumbered([0, 2], count=3)
+        >>> print(sj.inner_products(sj.secret_key(), [1], database).round(2))
+        [  1. -inf   2.]
+        """
+        places = _checked_indices(indices, require_count(count, "count"))
+        if len(places) != self._changeable().rows or (np.diff(places) <= 0).any():
+            raise ValueError(f"`indices` must be {self.info.rows} rising integers.")
+        info = renumbered(self.info, places, count, require_count(generation, "generation", 0))
+        info.require_valid()
+        return dataclasses.replace(self, info=jax.tree.map(as_result, info))
 
     def _changeable(self) -> DatabaseInfo:
         if not is_concrete(self):
@@ -198,47 +266,31 @@ class Database:
             raise ValueError("A sharded Database cannot be changed. Prepare its records again.")
         return self.info
 
-    def _changed(self, forward: Table, plain: Any, **published: Any) -> "Database":
-        info = dataclasses.replace(self.info, **published)
-        info, plain = jax.tree.map(as_result, (info, plain))
-        return Database(self.follows_records, *with_backward(info, plain, forward, None))
-
-    def _refined(self) -> "Database":
-        """This database, with more passes if its records have come to need them."""
-        info, exponents = self.info, np.asarray(self.info.exponents)
-
-        def records_at(indices: np.ndarray) -> tuple[np.ndarray, Any]:
-            return info.encoding.decode(read_values(self.forward, indices), exponents[indices])
-
-        sample = np.flatnonzero(~info.removed)[:: sample_step(info.count, info.dim)]
-        passes, _ = passes_needed(
-            info.encoding, info.count, records_at(sample)[0], exponents[sample]
-        )
-        if passes <= info.passes:
-            return self
-        encoding = dataclasses.replace(info.encoding, passes=passes)
-        encoded = encode_table("scores", encoding, *records_at(np.arange(info.count)))
-        forward = replace_rows(encoded.table("scores"), np.flatnonzero(info.removed), None)
-        exponents = np.where(info.removed, np.int16(REMOVED), encoded.exponents)
-        offsets = None if info.offsets is None else np.where(info.removed, 0, encoded.offsets)
-        return self._changed(
-            forward, self.plain, encoding=encoding, exponents=exponents, offsets=offsets
-        )
-
     def to_tensors(self) -> dict[str, np.ndarray]:
         """The arrays that `save` writes. They hold nothing of a removed record."""
         return to_tensors(self.follows_records, self.info, self.plain, self.forward)
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, np.ndarray]) -> "Database":
-        """The inverse of `to_tensors`, which transforms the records again."""
+        """The inverse of `to_tensors`, which transforms the records again.
+
+        Args:
+            tensors: What `to_tensors` gave, in this release or an earlier one.
+        """
         return cls(*from_tensors(tensors))
 
     def respond(self, key: Array, splinters: Any) -> Any:
-        """Answer splinters of any scheme that the owner allows."""
+        """Answer splinters of any scheme that the owner allows.
+
+        Args:
+            key: The server's own `secret_key`. The same key, request and records give the same
+                reply, bit for bit.
+            splinters: What `splint` gave the client to send.
+        """
         self.info.reply_like(splinters)
         if isinstance(splinters, VectorSplinters):
-            reply = answer_vectors(self.records, splinters, with_norms=self.info.metric == "l2")
+            rows = as_result(from_plain(self.plain))
+            reply = answer_vectors(rows, splinters, with_norms=self.info.metric == "l2")
             return jax.tree.map(lambda leaf: leaf.astype(splinters.vectors.dtype), reply)
         refuse_gradient(self.plain, NO_RECORD_GRADIENT)
         table = self.forward if splinters.operation == "scores" else self.backward

@@ -1,89 +1,184 @@
-"""How many passes a database's records need, judged by the gaps between their nearest scores."""
+"""How many passes a database's records need, judged by searching with some of them.
 
-import math
+A search goes wrong where two neighbours' scores differ by less than the scheme's error. So each
+probe, a record used as a query, is judged by the gaps between its best scores. Nearly all gaps must
+be wide, and so that no small group of records is left behind, nearly every probe must pass too.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from splinterjax.kernels.runtime.float64 import read_float64
-from splinterjax.schemes.lattice import Layout
-from splinterjax.schemes.lattice.encoding import MOST_PASSES, PASS_BITS, UNIT, Encoding
-from splinterjax.schemes.lattice.noise import CERTAIN, total_deviation
+from splinterjax.schemes.lattice.encoding import (
+    CERTAIN,
+    MOST_PASSES,
+    PASS_BITS,
+    UNIT,
+    Encoding,
+    error_deviation,
+)
+from splinterjax.schemes.lattice.packing import choose_packing
+
+# `read(positions, columns)` gives those entries of the records as float64. Positions are sorted.
+Reader = Callable[[np.ndarray, Any], np.ndarray]
 
 _NEIGHBOURS = 10
-# These bound the work: the values that are searched, and their products with the probes.
-_MOST_VALUES, _MOST_PRODUCTS = 2**23, 2**30
-_FEWEST_PROBES, _MOST_PROBES = 32, 128
-# float32 could not tell scores apart that differ by less than this share of themselves.
+# A group of 1% of the records has about ten probes among these.
+_PROBES = 1024
+# The probes are compared with this many records. A tree on a few columns finds any closer ones.
+_SEARCHED, _TREE_COLUMNS = 8192, 8
+_TILE_VALUES = 2**18
+# float32 cannot order scores, or tell entries apart, that differ by less than this share.
 _FLOAT32_TIE = 2.0**-20
-# Unit vectors closer than this, squared, point the same way but for their rounding.
-_SAME_DIRECTION = 2.0**-40
+# A table keeps each entry to this share of its record's bound, or better.
+_STORED_ERROR = 2.0**-28
 # All but this share of the gaps must be resolved. Narrower records must be so with room to spare,
 # since a pass costs them little, and so must any that need a second pass at all.
-_UNRESOLVED_SHARE, _WIDE, _SPARE = 0.05, 100, 1000
+_UNRESOLVED_SHARE, _WIDE, _SPARE, _PROBES_SPARE = 0.05, 100, 1000, 16
+# A probe fails if its own record is within the first of these deviations of its nearest neighbour,
+# or if three of its gaps are within the second.
+_OWN_DEVIATIONS, _OTHER_DEVIATIONS = 3, 2
 
 
-def sample_step(count: int, dim: int) -> int:
-    """The spacing of the records that are measured."""
-    return math.ceil(count * (dim + 8) / _MOST_VALUES)
+class Verdict(NamedTuple):
+    """The passes that some records need, and whether even those leave too many out of order."""
+
+    passes: int
+    is_hopeless: bool
 
 
-def _gaps_over_errors(
-    encoding: Encoding,
-    rows: Float[np.ndarray, "n dim"],
-    bounds: Float[np.ndarray, " n"],
-    radius: float,
-) -> np.ndarray:
-    """Search with some of the rows. Each gap between neighbours, over ‖query‖ × their bounds."""
-    count = np.clip(
-        _MOST_PRODUCTS // (len(rows) * (rows.shape[1] + 256)), _FEWEST_PROBES, _MOST_PROBES
-    )
-    probes = rows[:: math.ceil(len(rows) / count)]
-    is_distance = encoding.metric != "dot"
-    scores = probes @ rows.T - is_distance * np.einsum("ij,ij->i", rows, rows)[None] / 2
+class _Gaps(NamedTuple):
+    """For each probe, the gaps between its best scores in order, over ‖probe‖ × their bounds.
+
+    A gap between copies of one record is infinite.
+    """
+
+    ratios: Float[np.ndarray, "probes gaps"]
+    is_seen_in_float32: Bool[np.ndarray, "probes gaps"]
+    is_beside_own: Bool[np.ndarray, "probes gaps"]
+
+
+def spread_sample(count: int, size: int) -> Int[np.ndarray, " about_size"]:
+    """Positions below `count` that follow no period, and change little as `count` grows."""
+    return np.flatnonzero(np.arange(count) * ((5**0.5 - 1) / 2) % 1 < size / count)
+
+
+def _unit(rows: np.ndarray) -> np.ndarray:
+    rows = rows / np.abs(rows).max(axis=1, keepdims=True)
+    return np.nan_to_num(rows / np.linalg.norm(rows, axis=1, keepdims=True))
+
+
+def _in_tiles(function: Callable[..., Any], row_values: int, *arrays: np.ndarray) -> list[Any]:
+    length = max(_TILE_VALUES // row_values, 32)
+    starts = range(0, len(arrays[0]), length)
+    tiles = [function(*(array[start : start + length] for array in arrays)) for start in starts]
+    return [np.concatenate(parts) for parts in zip(*tiles, strict=True)]
+
+
+def _best_of(rows: np.ndarray, probes: np.ndarray, is_distance: bool) -> np.ndarray:
+    """Each probe's best among `rows`, in no order."""
+    halves = is_distance * np.einsum("ij,ij->i", rows, rows)[None] / 2
     kept = min(_NEIGHBOURS + 1, len(rows))
-    nearest = np.argpartition(scores, -kept, axis=1)[:, -kept:]
-    # Again from each pair alone, so that equal records tie exactly and close ones lose no digits.
-    pairs = rows[nearest] - probes[:, None] if is_distance else rows[nearest] * probes[:, None]
-    scores = -(pairs**2).sum(axis=2) / 2 if is_distance else pairs.sum(axis=2)
-    order = np.argsort(scores, axis=1)
-    scores, bounds = (np.take_along_axis(x, order, axis=1) for x in (scores, bounds[nearest]))
-    gaps = np.diff(scores, axis=1)
-    norms = np.hypot(np.linalg.norm(probes, axis=1, keepdims=True), radius)
-    floor = _SAME_DIRECTION if encoding.metric == "cosine" else 0
-    is_real = gaps > _FLOAT32_TIE * np.abs(scores[:, 1:]) + floor
-    return (gaps / (norms * np.hypot(bounds[:, 1:], bounds[:, :-1])))[is_real]
+
+    def search(probes: np.ndarray) -> list[np.ndarray]:
+        return [np.argpartition(halves - probes @ rows.T, kept - 1, axis=1)[:, :kept]]
+
+    return _in_tiles(search, len(rows) // 4 + 1, probes)[0]
+
+
+def _close_to(
+    read: Reader, count: int, probed: np.ndarray, probes: np.ndarray, is_cosine: bool
+) -> np.ndarray:
+    """The nearest of all records in the columns that vary most, as any near copy must be."""
+    from scipy.spatial import KDTree
+
+    distinct = np.count_nonzero(np.diff(np.sort(probes, axis=0), axis=0), axis=0)
+    points = read(np.arange(count), np.sort(np.argsort(-distinct, kind="stable")[:_TREE_COLUMNS]))
+    points = _unit(points) if is_cosine else points / (np.abs(points).max() or 1)
+    tree = KDTree(points, leafsize=64, balanced_tree=False, compact_nodes=False)
+    return tree.query(points[probed], _NEIGHBOURS + 1)[1]
+
+
+def _measure(encoding: Encoding, read: Reader, exponents: np.ndarray, slack: float) -> _Gaps:
+    # In units of the largest record, no product overflows.
+    count, unit, metric = len(exponents), 2.0 ** -max(int(exponents.max()), -1000), encoding.metric
+    centre, radius = map(read_float64, (encoding.centre_bits, encoding.radius_bits))
+
+    def oriented(positions: np.ndarray) -> np.ndarray:
+        rows = read(positions, slice(None))
+        if metric == "cosine":
+            return _unit(rows) * unit
+        return rows * unit if centre is None else (rows - centre[None]) * unit
+
+    probed, searched = spread_sample(count, _PROBES), spread_sample(count, _SEARCHED)
+    rows = oriented(searched)
+    probes = rows[np.searchsorted(searched, probed)]
+    candidates = _best_of(rows, probes, metric != "dot")
+    if len(searched) < count:
+        close = _close_to(read, count, probed, probes, metric == "cosine")
+        others, numbers = np.unique(close, return_inverse=True)
+        candidates = np.hstack([candidates, len(rows) + numbers.reshape(close.shape)])
+        rows, searched = np.vstack([rows, oriented(others)]), np.hstack([searched, others])
+    bounds = np.ldexp(unit, exponents[searched].astype(np.int32))
+    typical = np.median(np.abs(probes), axis=0)
+
+    def gaps_of(probes: np.ndarray, candidates: np.ndarray) -> _Gaps:
+        # Again from each pair alone, so that equal records tie exactly and close ones lose nothing.
+        if metric == "dot":
+            scores = np.einsum("pkd,pd->pk", rows[candidates], probes)
+        else:
+            differences = rows[candidates] - probes[:, None]
+            scores = np.einsum("pkd,pkd->pk", differences, differences) / -2
+        # A record that both searches found counts once.
+        places = np.argsort(searched[candidates], axis=1)
+        candidates, scores = (np.take_along_axis(x, places, 1) for x in (candidates, scores))
+        scores[:, 1:][np.diff(searched[candidates], axis=1) == 0] = -np.inf
+        order = np.argsort(-scores, axis=1)[:, : _NEIGHBOURS + 1]
+        best, scores = (np.take_along_axis(x, order, 1) for x in (candidates, scores))
+        gaps, found = -np.diff(scores, axis=1), rows[best]
+        pairs = np.hypot(bounds[best[:, 1:]], bounds[best[:, :-1]])
+        rounding = _FLOAT32_TIE * (np.abs(found[:, 1:]) + typical) + slack * pairs[..., None]
+        is_real = (np.abs(np.diff(found, axis=1)) > rounding).any(axis=2)
+        is_real &= gaps > _FLOAT32_TIE * np.abs(scores[:, 1:])
+        norms = np.linalg.norm(probes, axis=1, keepdims=True)
+        ratios = gaps / (np.hypot(norms, (radius or 0) * unit) * pairs)
+        own = norms**2 * (1 + _FLOAT32_TIE) if metric == "dot" else 0
+        return _Gaps(
+            np.where(is_real, ratios, np.inf),
+            (metric == "l2") | (ratios > _FLOAT32_TIE / 4),
+            (np.cumsum(is_real, axis=1) == 1) & (scores[:, 1:] <= own),
+        )
+
+    return _Gaps(*_in_tiles(gaps_of, candidates.shape[1] * rows.shape[1], probes, candidates))
 
 
 @np.errstate(all="ignore")
-def passes_needed(
-    encoding: Encoding,
-    count: int,
-    records: Float[np.ndarray, "n dim"],
-    exponents: Int[np.ndarray, " n"],
-) -> tuple[int, bool]:
-    """The passes for `count` records, from a sample, and whether they resolve most of its gaps."""
-    rows, dim = records, records.shape[1]
-    if encoding.centre_bits is not None:
-        rows = rows - read_float64(encoding.centre_bits)[None]
-    if encoding.metric == "cosine":
-        rows = rows / np.abs(rows).max(axis=1, keepdims=True)
-        rows = np.nan_to_num(rows / np.linalg.norm(rows, axis=1, keepdims=True))
-    # In units of the largest record, no product overflows.
-    largest = int(exponents.max())
-    rows, bounds = np.ldexp(rows, -largest), np.ldexp(1.0, exponents.astype(np.int32) - largest)
-    radius = (
-        0
-        if encoding.radius_bits is None
-        else np.ldexp(read_float64(encoding.radius_bits), -largest)
-    )
-    ratios = _gaps_over_errors(encoding, rows, bounds, radius)
-    if not ratios.size:
-        return 1, True
-    packing = Layout("scores", count, encoding.columns(dim) // encoding.passes).packing(1)
-    ratios /= CERTAIN * UNIT * total_deviation(count, packing.dim, packing.block, stride=1)
-    finest, typical = np.quantile(ratios, [_UNRESOLVED_SHARE, 0.5], method="higher")
-    if finest >= max(_WIDE / dim, 1):
-        return 1, True
-    passes = 2 if finest * 2.0**PASS_BITS >= _SPARE else MOST_PASSES
-    return passes, bool(typical * 2.0 ** (PASS_BITS * (passes - 1)) >= 1)
+def judge(
+    encoding: Encoding, read: Reader, exponents: Int[np.ndarray, " n"], is_decoded: bool = False
+) -> Verdict:
+    """The passes for the records that `read` gives, whose norms have these `exponents`.
+
+    `is_decoded` says that some come from a table, so that even copies differ by its rounding.
+    """
+    gaps = _measure(encoding, read, exponents, _STORED_ERROR * is_decoded)
+    if not np.isfinite(gaps.ratios).any():
+        return Verdict(1, False)
+    dim = read(np.arange(1), slice(None)).shape[1]
+    packing = choose_packing(len(exponents), encoding.columns(dim) // encoding.passes)
+    deviations = gaps.ratios / (UNIT * error_deviation(packing))
+    # From here on, a margin of 1 is just enough for one pass.
+    real = deviations[np.isfinite(deviations)] / CERTAIN
+    narrow, typical = np.quantile(real, [_UNRESOLVED_SHARE, 0.5], method="higher")
+    deviations = np.where(gaps.is_seen_in_float32, deviations, np.inf)
+    own = np.where(gaps.is_beside_own, deviations, np.inf).min(axis=1) / _OWN_DEVIATIONS
+    third = np.sort(deviations, axis=1)[:, 2:].min(axis=1, initial=np.inf) / _OTHER_DEVIATIONS
+    # One stray probe among many is no group.
+    worst = np.sort(np.minimum(own, third))[int(len(own) >= _PROBES // 2)]
+    if narrow >= max(_WIDE / dim, 1) and worst >= 1:
+        return Verdict(1, False)
+    passes = 2 if min(narrow / _SPARE, worst / _PROBES_SPARE) * 2.0**PASS_BITS >= 1 else MOST_PASSES
+    least = 2.0 ** (-PASS_BITS * (passes - 1))
+    return Verdict(passes, bool(typical < least or np.sum(third < least) >= _PROBES // 100))

@@ -12,10 +12,10 @@ from jax.sharding import Mesh
 from splinterjax.core.checks import is_concrete, raise_if
 from splinterjax.kernels.runtime.float64 import (
     float64_bits,
+    float64_program,
     from_bits,
     keep_digits,
     to_bits,
-    wide_program,
     widen,
 )
 from splinterjax.kernels.runtime.meshes import spread_rows
@@ -23,10 +23,10 @@ from splinterjax.kernels.runtime.padding import as_result, on_host, padded_size,
 from splinterjax.kernels.runtime.threads import side_by_side
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.lattice import Layout
-from splinterjax.schemes.lattice.encoding import FRACTION_BITS, MOST_PASSES, NOT_FINITE, Encoding
+from splinterjax.schemes.lattice.encoding import FRACTION_BITS, NOT_FINITE, Encoding
 from splinterjax.schemes.lattice.table import Rows, Table, segment_length, segment_sizes, table_of
-from splinterjax.schemes.metrics import bias_radius, find_centre, orient
-from splinterjax.servers.precision import passes_needed, sample_step
+from splinterjax.schemes.metrics import orient
+from splinterjax.servers.precision import judge
 
 # A database's `info`, its plain records, and its forward and backward tables.
 Parts = tuple[DatabaseInfo, Any, Table, Table | None]
@@ -47,7 +47,7 @@ class Encoded(NamedTuple):
         return table_of(layout, self.parts, FRACTION_BITS, mesh.size if mesh else 1)
 
 
-@wide_program
+@float64_program
 def _encode(encoding: Encoding, given: tuple[Array, Array | None], used: Array) -> Any:
     rows, exponents, offsets = encoding.records(*jax.tree.map(widen, given))
     is_used = jnp.arange(len(exponents)) < used
@@ -90,9 +90,10 @@ def encode_added(encoding: Encoding, records: Any, bias: Any) -> Encoded:
     count = len(records)
     room = padded_size(max(count, _FEWEST_ADDED), spare=count, finest=1)
     room = min(room, segment_length(encoding.columns(records.shape[1])))
-    return _encode_in_parts(
-        encoding, records, bias, dict.fromkeys(range(0, count, room), room), None
-    )
+    starts = range(0, count, room)
+    encoded = _encode_in_parts(encoding, records, bias, dict.fromkeys(starts, room), None)
+    last = resize_rows(jax.device_get(encoded.parts[-1:]), count - starts[-1])
+    return encoded._replace(parts=[*encoded.parts[:-1], last])
 
 
 def to_plain(values: Any, info: DatabaseInfo, like: Any = None) -> Any:
@@ -120,50 +121,53 @@ def with_backward(info: DatabaseInfo, plain: Any, forward: Table, mesh: Mesh | N
         return info, plain, forward, None
     encoded = encode_table("gradients", info.encoding.backward, from_plain(plain).T, None, mesh)
     info = dataclasses.replace(info, column_exponents=encoded.exponents)
-    return (
-        info,
-        plain,
-        forward,
-        dataclasses.replace(encoded.table("gradients", mesh), origin=forward.origin),
-    )
-
-
-def _measured_passes(encoding: Encoding, records: Any, exponents: Any) -> int:
-    step = sample_step(*records.shape)
-    sample = np.asarray(on_host(records)[::step], float)
-    passes, is_enough = passes_needed(encoding, len(records), sample, np.asarray(exponents)[::step])
-    if not is_enough:
-        raise ValueError(
-            "Neighbouring records differ by too little, beside the spread of all the records, to "
-            f"be ordered. Rescale column {np.ptp(sample, axis=0).argmax()}, which is the widest, "
-            f"or pass passes={MOST_PASSES} to accept ties."
-        )
-    return passes
+    return info, plain, forward, encoded.table("gradients", mesh)
 
 
 def prepare(
     records: Any,
     bias: Any,
-    mesh: Mesh | None,
+    centre: Any,
+    radius: Any,
     metric: str,
     public: bool,
     gradients: bool,
     noise: float,
     passes: int | None,
-) -> Parts:
-    """The parts of a new database. Without `passes`, the records are measured for them."""
-    centre, radius = find_centre(records) if metric == "l2" else (None, None)
-    radius = radius if bias is None else bias_radius(records, bias)
+    mesh: Mesh | None = None,
+    is_decoded: bool = False,
+) -> tuple[DatabaseInfo, Table, bool]:
+    """The `info` and forward table of some records, and whether no precision can order them.
+
+    Without `passes`, the records are measured for them.
+    """
     published = centre, radius, bias if public else None
     *frame, bias_bits = jax.tree.map(lambda x: as_result(float64_bits(x)), published)
     encoding = Encoding(frame[0], frame[1], metric, passes or 1, noise)
-    encoded = encode_table("scores", encoding, records, bias, mesh)
-    needed = passes or (1 if noise else _measured_passes(encoding, records, encoded.exponents))
-    if needed > encoding.passes:
-        encoding = dataclasses.replace(encoding, passes=needed)
+    encoded, is_hopeless = encode_table("scores", encoding, records, bias, mesh), False
+
+    def read(rows: np.ndarray, columns: Any) -> np.ndarray:
+        return np.asarray(on_host(records)[:, columns][rows], float)
+
+    if passes is None:
+        passes, is_hopeless = judge(encoding, read, np.asarray(encoded.exponents), is_decoded)
+    if passes > encoding.passes:
+        encoding = dataclasses.replace(encoding, passes=passes)
         encoded = encode_table("scores", encoding, records, bias, mesh)
     count, dim = records.shape
-    arrays = encoded.exponents, encoded.offsets, None, bias_bits
-    info = DatabaseInfo(encoding, *arrays, count, count, dim, public, gradients, has_removals=False)
-    plain = to_plain(records, info) if public or gradients else None
-    return with_backward(info, plain, encoded.table("scores", mesh), mesh)
+    info = DatabaseInfo(
+        encoding,
+        encoded.exponents,
+        encoded.offsets,
+        column_exponents=None,
+        bias_bits=bias_bits,
+        indices=None,
+        count=count,
+        generation=0,
+        first_rows=count,
+        dim=dim,
+        public=public,
+        gradients=gradients,
+        has_removals=False,
+    )
+    return info, encoded.table("scores", mesh), is_hopeless

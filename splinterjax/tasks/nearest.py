@@ -5,23 +5,22 @@ from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from splinterjax.core.arrays import ArrayLike
-from splinterjax.core.checks import is_concrete, require_count
-from splinterjax.kernels.runtime.query_batches import Step
+from splinterjax.core.checks import bad_rows, is_concrete, raise_if, require_count
+from splinterjax.core.gradients import refuse_gradient
+from splinterjax.kernels.runtime.padding import fits_on_host
 from splinterjax.keys import require_secret_key
+from splinterjax.schemes.database import NO_RECORD_GRADIENT
 from splinterjax.schemes.lattice.scheme import Lattice, splint_rows
-from splinterjax.schemes.protocol import Server
+from splinterjax.schemes.protocol import Server, again_if_outdated
 from splinterjax.schemes.splint import Scheme, require_queries
-from splinterjax.tasks.products import (
-    Exchange,
-    for_each_query,
-    lattice_scores,
-    real_valued_scores,
-    with_few_shapes,
-)
+from splinterjax.tasks.batches import Exchange, for_each_query
+from splinterjax.tasks.gradients import pull_back
+from splinterjax.tasks.products import real_valued_scores, with_few_shapes
 
 # A batch is asked in slices of about this many scores, and never fewer than this many queries.
 _SLICE_SCORES = 2**25
@@ -39,15 +38,32 @@ def _best(scores: Array, k: int) -> tuple[Array, Array]:
     return jnp.where(best > -jnp.inf, indices, -1), best
 
 
-def _search_scores(
-    score: Step, k: int, key: Array, queries: Any, exchange: Exchange
-) -> tuple[Array, Array]:
-    return with_few_shapes(lambda *given: _best(score(*given), k), key, queries, exchange)
+def _real_valued_steps(k: int, key: Array, queries: Any, exchange: Exchange) -> tuple[Array, Array]:
+    return with_few_shapes(lambda *xs: _best(real_valued_scores(*xs), k), key, queries, exchange)
 
 
-def _search_lattice(k: int, key: Array, queries: Any, exchange: Exchange) -> tuple[Array, ...]:
+def _lattice_steps(k: int, key: Array, queries: Any, exchange: Exchange) -> tuple[Array, ...]:
     splinters, secret = splint_rows(key, queries, exchange.info, "scores")
     return secret.best(exchange.ask(key, splinters), k)
+
+
+def _search(k: int, most: int, key: Array, queries: Any, exchange: Exchange) -> tuple[Array, ...]:
+    step = partial(_lattice_steps, k)
+    return for_each_query(step, key, queries, exchange, most, exchange.longest(most))
+
+
+def _forward(k: int, most: int, *given: Any) -> tuple[Any, Any]:
+    found = _search(k, most, *given)
+    return found, (given, found[0])
+
+
+def _backward(k: int, most: int, kept: Any, cotangents: Any) -> tuple[None, Array, None]:
+    given, indices = kept
+    return None, pull_back(*given, cotangents[1], indices, most), None
+
+
+_layer = jax.custom_vjp(_search, nondiff_argnums=(0, 1))
+_layer.defvjp(_forward, _backward)
 
 
 @overload
@@ -70,6 +86,7 @@ def nearest(
     *,
     return_ties: Literal[True],
 ) -> tuple[_Indices, _Scores, _Ties]: ...
+@again_if_outdated
 def nearest(
     key: Array,
     queries: ArrayLike,
@@ -79,12 +96,24 @@ def nearest(
     *,
     return_ties: bool = False,
 ) -> tuple[Array, ...]:
-    """The indices and scores of each query's `k` closest records, best first.
+    """Find each query's closest records. The server learns neither the query nor the result.
 
-    Closeness is the database's metric, and for "l2" a score is minus the squared distance. The
-    client ranks, so the server learns neither query nor result. Records whose scores lie within the
-    scheme's noise of each other come in a random order, and `return_ties` marks them in a third
-    array. Index -1 stands where no record is left, or under `jit` for a query that holds NaN.
+    Args:
+        key: A `secret_key`.
+        queries: The private vectors, of shape (..., dim).
+        database: A `Database`, or a server from `connect`. Its metric says what is close.
+        k: How many records to find.
+        scheme: How the queries are hidden. The default is `Lattice()`.
+        return_ties: Also mark the results whose scores lie within the scheme's noise of the one
+            before or after. Such records, equal ones among them, come in a random order.
+
+    Returns:
+        Indices and scores of shape (..., k), best first, and then the ties if they were asked for.
+        For "l2" a score is minus the squared distance. Index -1 stands where no record is left.
+
+    Raises:
+        ValueError: A query holds NaN or infinity, or the reply is damaged. Under `jit` the indices
+            are -1 and the scores NaN instead.
 
     >>> database = sj.Database.from_records([[0.0, 0.0], [3.0, 4.0], [9.0, 9.0]], metric="l2")
     >>> indices, scores = sj.nearest(sj.secret_key(), [3, 3], database, k=2)
@@ -99,13 +128,15 @@ def nearest(
     if return_ties and not is_lattice:
         raise ValueError("`return_ties` needs lattice splinters, whose noise is known.")
     vectors = require_queries(queries, info)
-    most = max(
-        2 ** (_SLICE_SCORES // (info.count * info.passes)).bit_length() // 2, _SHORTEST_SLICE
-    )
-    may_have_gradient = info.gradients and not is_concrete(vectors) and not return_ties
-    if may_have_gradient or not is_lattice:
-        search = partial(_search_scores, lattice_scores if is_lattice else real_valued_scores, k)
-        return for_each_query(search, key, vectors, exchange, most)
-    packed = exchange.longest(most)
-    found = for_each_query(partial(_search_lattice, k), key, vectors, exchange, most, packed)
+    most = max(2 ** (_SLICE_SCORES // (info.rows * info.passes)).bit_length() // 2, _SHORTEST_SLICE)
+    if fits_on_host(vectors):
+        # Every slice is checked before the first is sent.
+        is_bad = bad_rows(np.asarray(vectors).reshape(-1, info.dim))
+        raise_if(is_bad, "Query {index} holds NaN or infinity.")
+    if not is_lattice:
+        return for_each_query(partial(_real_valued_steps, k), key, vectors, exchange, most)
+    if info.gradients and not is_concrete(vectors):
+        found = _layer(k, most, key, vectors, refuse_gradient(exchange, NO_RECORD_GRADIENT))
+    else:
+        found = _search(k, most, key, vectors, exchange)
     return found if return_ties else found[:2]

@@ -134,6 +134,7 @@ def test_bad_updates(database):
     for records, bias, message in [
         (np.ones((2, 3)), None, r"shape \(records, 16\)"),
         (np.ones((2, 16)), [1, 2], "exactly when"),
+        (np.ones((2, 16)) * [[1], [1e20]], None, "Record 1 is too large"),
         ([[1] * 16, [np.nan] * 16], None, "Record 1 holds NaN"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -12,7 +12,7 @@ from splinterjax.audit.leaks.chance import cosine_test, label_test, pairing_test
 from splinterjax.audit.leaks.leak import Leak
 from splinterjax.audit.leaks.reconstruction import every_estimate, unit_rows
 from splinterjax.kernels.crypto.ring import centred
-from splinterjax.kernels.runtime.float64 import wide
+from splinterjax.kernels.runtime.float64 import in_float64
 from splinterjax.published import DecoySplinters, GaussianSplinters, MixtureSplinters
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.lattice import LatticeSplinters, Layout, ring
@@ -65,7 +65,7 @@ def _lattice_vectors(splinters: LatticeSplinters) -> Array:
         both = jnp.stack([ring.uniform(seed, jnp.arange(len(bodies))), ring.unpack(bodies)])
         return centred(both).astype(jnp.float32).reshape(2, -1)
 
-    both = wide(coefficients, splinters.seed, splinters.bodies[0])
+    both = in_float64(coefficients, splinters.seed, splinters.bodies[0])
     return both[:, places] * jnp.sign(numbers[places])[None]
 
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from splinterjax.audit.inputs import as_matrix
+from splinterjax.audit.leaks.changes import change_leaks
 from splinterjax.audit.leaks.decoys import decoy_leaks
 from splinterjax.audit.leaks.items import item_leaks
 from splinterjax.audit.leaks.matrices import gram_matrices, matrix_leaks
@@ -27,6 +28,7 @@ from splinterjax.core.checks import require_count
 from splinterjax.core.integers import ceil_div
 from splinterjax.keys import secret_key
 from splinterjax.published.labels import as_classes
+from splinterjax.schemes.lattice.scheme import Lattice
 from splinterjax.servers.database import Database
 
 _LEAST_ROWS = 32
@@ -125,6 +127,8 @@ def _audit(
         seen = server_views(scheme, keys, queries, database.info)
         found, example[name] = server_leaks(name, seen, queries, marks, shape)
         leaks += found + client_leaks(name, scheme, key, database)
+        if isinstance(scheme, Lattice):
+            leaks += change_leaks(name, key, rows[-_RECORDS:])
     progress("Items")
     leaks += item_leaks(key, rows[:_RECORDS])
     progress("Matrices")

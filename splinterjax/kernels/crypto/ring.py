@@ -1,7 +1,7 @@
 """Products of polynomials modulo X^n + 1 and 2^48, through a float64 FFT.
 
 Their reference is the schoolbook product in exact integers. Coefficients are int64, whose wrapping
-respects the modulus, so everything here runs inside `wide`.
+respects the modulus, so everything here runs inside `in_float64`.
 """
 
 from collections.abc import Callable
@@ -24,8 +24,6 @@ _LIMB_BITS = 24
 _CPU_FFT_VALUES = 2**14
 # A float64 this large has a last bit of 1, so adding it rounds, and the bits are the integer.
 _INTEGER_BIAS = 1.5 * 2.0**52
-# With more interleaved queries than this, an inverse FFT is cheaper than a matrix product.
-_MOST_ROTATIONS = 32
 _FEWEST_MATRIX_ROWS = 8
 
 
@@ -140,33 +138,23 @@ def sum_of_products(
     return lax.complex(re, im).transpose(1, 2, 0)
 
 
-def map_products(
-    function: Callable[..., Any], polynomials: Array, width: int, stride: int, *arrays: Any
-) -> Any:
+def map_products(function: Callable[..., Any], polynomials: Array, every: int, *arrays: Any) -> Any:
     """`function(times, *arrays)`, on a tile of the arrays' rows at a time.
 
     `times(spectra)` multiplies each of `spectra` by each of `polynomials`, and returns only the
-    coefficients of X^(k × width × stride + j) for j < stride. Coefficient (j, k) of the product
-    with polynomial i is at [:, i × stride + j, k].
+    coefficients of the powers of X^every, in the shape (spectra, polynomials, coefficients).
     """
-    (count, degree), every = polynomials.shape, width * stride
-    half, rows = degree // 2, count * stride
+    rows, degree = polynomials.shape
     spectra = to_spectrum(polynomials)
 
     def pointwise(others: Array) -> Array:
-        taken = width if stride == 1 else 1
-        products = from_spectrum(others[:, None] * spectra[None], taken)
-        products = products.reshape(len(others), count, -1, width // taken, stride)[:, :, :, 0]
-        return products.swapaxes(2, 3).reshape(len(others), rows, -1)
+        return from_spectrum(others[:, None] * spectra[None], every)
 
-    if rows < _FEWEST_MATRIX_ROWS or stride > _MOST_ROTATIONS or count == 1:
+    if rows < _FEWEST_MATRIX_ROWS:
         return map_polynomials(lambda *tile: function(pointwise, *tile), *arrays, degree=degree)
 
-    # Dividing by X^j brings the coefficients of each j to the powers of X^every.
-    angles = np.pi * np.outer(np.arange(stride), 4 * np.arange(half) - 1) / degree
-    aliases = min(every, half)
-    rotated = spectra[:, None] * (np.exp(1j * angles) / aliases)[None]
-    matrices = by_frequency(rotated.reshape(rows, 1, half), aliases).swapaxes(1, 2)
+    aliases = min(every, degree // 2)
+    matrices = by_frequency(spectra[:, None] * (1 / aliases), aliases).swapaxes(1, 2)
 
     def by_matrices(others: Array) -> Array:
         sums = sum_of_products(by_frequency(others[:, None], aliases), matrices)

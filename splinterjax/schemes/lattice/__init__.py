@@ -2,7 +2,7 @@
 
 Read in this order: `ring` (parameters and random elements), `packing` (where each number goes),
 `client` (encrypt and decrypt), `table` and `server` (the answer), `encoding` (floats to integers
-and back), `noise` (how exact they are), `scheme` (the client's two steps).
+and back), `scheme` (the client's two steps).
 """
 
 from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters, Layout, Traffic

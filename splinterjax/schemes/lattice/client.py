@@ -21,46 +21,48 @@ from splinterjax.schemes.lattice.messages import LatticeReply, receipt_for
 from splinterjax.schemes.lattice.packing import Packing
 
 
-def ciphertexts(
+def encrypt(
     key: Array, label: str, packing: Packing, integers: Int[Array, "queries dim"], *also: Array
-) -> tuple[UInt32[Array, "2 8"], UInt32[Array, "groups chunks packed"], Int[Array, "groups n"]]:
-    """Two seeds, the bodies a·s + e + `integers`, and each group's s. It runs inside `wide`.
+) -> tuple[UInt32[Array, " 8"], UInt32[Array, "queries chunks packed"], Int[Array, "queries n"]]:
+    """The seed of every a, the bodies a·s + e + `integers`, and each query's own secret s.
 
-    The first seed is sent, and gives a. The second is for the client's own noise. All randomness
-    is bound to the integers and to `also`, so no two messages share any.
+    All randomness is bound to the integers and to `also`, so no two messages share any. It runs
+    inside `in_float64`.
     """
     integers = evaluated_once(integers)
-    shape = packing.dim, packing.width, packing.stride
-    bound = bind_key(key, f"lattice {label} {shape}", integers, *also)
-    groups, per_group = packing.groups, packing.chunks + 1
-    numbers = jnp.arange(1 + groups + groups * per_group, dtype=jnp.int32)
+    bound = bind_key(key, f"lattice {label} {packing.dim} {packing.width}", integers, *also)
+    queries, per_query = packing.queries, packing.chunks + 1
+    numbers = jnp.arange(1 + queries + queries * per_query, dtype=jnp.int32)
     words = ring.random_words(jax.random.key_data(bound), numbers)
-    seeds = words[0, : 2 * KEY_WORDS].reshape(2, KEY_WORDS)
-    secrets = ring.ternary(words[1 : 1 + groups, : ring.DEGREE], width=30)
-    masks, spectra = ring.random_words(seeds[0], numbers[:per_group]), to_spectrum(secrets)
+    seed = words[0, :KEY_WORDS]
+    secrets = ring.ternary(words[1 : 1 + queries, : ring.DEGREE], width=30)
+    masks, spectra = ring.random_words(seed, numbers[:per_query]), to_spectrum(secrets)
 
     def bodies(numbers: Array, chunks: Array) -> Array:
-        group, chunk = jnp.divmod(numbers, per_group)
-        products = times_ternary(ring.unpack(masks[chunk]), spectra[group])
-        errors = ring.binomial_noise(words[1 + groups + numbers])
+        query, chunk = jnp.divmod(numbers, per_query)
+        products = times_ternary(ring.unpack(masks[chunk]), spectra[query])
+        errors = ring.binomial_noise(words[1 + queries + numbers])
         return ring.pack(products + errors + packing.query_polynomials(chunks))
 
     chunks = packing.query_chunks(integers)
     packed = map_polynomials(bodies, numbers[: len(chunks)], chunks, degree=ring.DEGREE)
-    return seeds, packed.reshape(groups, per_group, ring.PACKED_WORDS), secrets
+    return seed, packed.reshape(queries, per_query, ring.PACKED_WORDS), secrets
 
 
-def phases(secrets: Int[Array, "groups n"], reply: LatticeReply, *, packing: Packing) -> Array:
-    """b′ − a′·s as int32: each product over 2^16, plus noise. It runs inside `wide`.
-
-    Round that noise away, or drown it, before anyone else can see the result.
-    """
+def phases(
+    secrets: Int[Array, "queries n"],
+    masks: UInt32[Array, "blocks n"],
+    bodies: UInt32[Array, "queries count"],
+    *,
+    packing: Packing,
+) -> Int[Array, "queries count"]:
+    """b′ − a′·s as int32: each product over 2^16, plus noise. It runs inside `in_float64`."""
 
     def products(times: Callable[[Array], Array], masks: Array) -> Array:
         return times(to_spectrum(lax.bitcast_convert_type(masks, jnp.int32))).astype(jnp.uint32)
 
-    masked = map_products(products, secrets, packing.width, packing.stride, reply.masks)
-    return lax.bitcast_convert_type(reply.bodies - packing.by_query(masked), jnp.int32)
+    masked = map_products(products, secrets, packing.width, masks)
+    return lax.bitcast_convert_type(bodies - packing.by_query(masked), jnp.int32)
 
 
 def is_stray(seed: UInt32[Array, " 8"], reply: LatticeReply) -> Bool[Array, ""]:

@@ -1,10 +1,11 @@
 """Real queries and records as the integers that the ring multiplies, and scores from products.
 
 One pass gives about 20 bits of each product. Each further pass sends the query scaled by another
-2^14, against the records' next 14 bits beside their first. Its result wraps modulo q, and the pass
-before it says by how much. All of this is in float64, inside `wide`.
+2^14, against the records' next 14 bits beside their first. That finer product overflows the
+modulus, and the client uses the coarser one to undo that. Traced code runs inside `in_float64`.
 """
 
+import math
 import zlib
 from typing import Any
 
@@ -13,10 +14,13 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int, UInt32
 
+from splinterjax.core.arrays import float_type
+from splinterjax.core.checks import raise_if
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.kernels.linalg.sums import checksum, norms
 from splinterjax.kernels.runtime.float64 import from_bits, to_bits
 from splinterjax.schemes.lattice import ring
+from splinterjax.schemes.lattice.packing import Packing
 from splinterjax.schemes.lattice.table import RECORD_BITS, Rows
 from splinterjax.schemes.messages import Message
 
@@ -36,6 +40,20 @@ ZERO, REMOVED, NOT_FINITE = -(2**14), -(2**15), 2**14
 _LARGEST_EXPONENT = 1000
 # For "l2", records beyond this many radii publish the leading bits of their squared norms.
 _FAR = 64
+# Those bits are a float32's, which overflows a little beyond this many radii.
+MOST_RADII = 2.0**60
+
+# Two scores are in a certain order if they differ by this many deviations of their difference.
+CERTAIN = 5
+# Deviations, in a reply's last bit. Each record of a block adds some noise through the errors e,
+# and some through the FFT's rounding. Rounding the record itself to integers adds the rest.
+_FROM_ERRORS, _FROM_FFT, _FROM_RECORD = 3.24 * 2**4, 18, 840
+
+
+def error_deviation(packing: Packing) -> float:
+    """The deviation of a product's error, in the last bit of a reply's word."""
+    from_block = math.hypot(_FROM_ERRORS, _FROM_FFT) * math.sqrt(min(packing.block, packing.count))
+    return math.hypot(from_block, _FROM_RECORD)
 
 
 def _power_of_two(exponents: Array) -> Array:
@@ -144,18 +162,49 @@ class Encoding(Message):
         labels = self.labels(exponents, offsets)
         return Rows(jnp.hstack(digits), labels, deviations), exponents, offsets
 
-    def decode(self, values: np.ndarray, exponents: np.ndarray) -> tuple[np.ndarray, Any]:
-        """The records and the bias that a table's values were made from, on the host."""
-        *first, last = np.split(values, self.passes, axis=1)
-        rows = (last + 0.5) * 2.0**-FRACTION_BITS - _dither(last.shape[1])
-        for digits in reversed(first):
-            rows = rows * 2.0**-PASS_BITS + (digits >> FRACTION_BITS)
-        rows = np.ldexp(rows, exponents[:, None].astype(np.int32) - RECORD_BITS)
+    @np.errstate(all="ignore")
+    def require_storable(self, records: Any, bias: Any = None) -> None:
+        """Refuse records that could not join this table, or whose scores would overflow.
+
+        It runs on the host, and needs nothing of the table but these rules.
+        """
+        rows = np.asarray(records, float)
+        raise_if(~np.isfinite(rows).all(axis=1), "Record {index} holds NaN or infinity.")
+        largest = min(float(np.finfo(float_type()).max) / 256, 2.0 ** (_LARGEST_EXPONENT - 64))
+        radius = None if self.radius_bits is None else from_bits(np.asarray(self.radius_bits))
         if self.centre_bits is not None:
-            return rows[:, :-1] + from_bits(np.asarray(self.centre_bits)), None
-        if self.radius_bits is not None:
-            return rows[:, :-1], rows[:, -1] * from_bits(np.asarray(self.radius_bits))
-        return rows, None
+            rows = rows - from_bits(np.asarray(self.centre_bits))[None]
+            largest = min(math.sqrt(largest), MOST_RADII * radius)
+        elif bias is not None:
+            rows = np.column_stack([rows, bias / radius])
+        if self.metric != "cosine":
+            raise_if(
+                ~(np.linalg.norm(rows / largest, axis=1) < 1),
+                f"Record {{index}} is too large for this table, which holds norms up to "
+                f"{largest:.0e}" + (" from its centre." if self.metric == "l2" else "."),
+            )
+
+    def decode(
+        self, values: Any, exponents: np.ndarray, rows: np.ndarray, columns: np.ndarray
+    ) -> Float[np.ndarray, "rows columns"]:
+        """Some entries of the records that a table's values were made from, on the host.
+
+        A bias is the column after the last. Each entry is rounded to the table's finest step, so
+        that zeros and whole numbers come back exactly.
+        """
+        values, dim = np.asarray(values), values.shape[1] // self.passes
+        *coarser, finest = (values[np.ix_(rows, k * dim + columns)] for k in range(self.passes))
+        found = (finest + 0.5) * 2.0**-FRACTION_BITS - _dither(dim)[:, columns]
+        for digits in reversed(coarser):
+            found = found * 2.0**-PASS_BITS + (digits >> FRACTION_BITS)
+        bits = min(FRACTION_BITS + PASS_BITS * (self.passes - 1), 30)
+        scales, shifts = np.ones(dim), np.zeros(dim)
+        if self.centre_bits is not None:
+            shifts[:-1] = from_bits(np.asarray(self.centre_bits))
+        elif self.radius_bits is not None:
+            scales[-1] = from_bits(np.asarray(self.radius_bits))
+        steps = np.ldexp(1.0, exponents[rows, None].astype(np.int32) - RECORD_BITS - bits)
+        return np.rint(found * 2.0**bits) * steps * scales[None, columns] + shifts[None, columns]
 
     def queries(self, queries: Float[Array, "n dim"]) -> tuple[Array, Float[Array, "n 2"]]:
         """A row of integers for each query and pass, and each query's norm and ‖x − centre‖².

@@ -16,12 +16,7 @@ from splinterjax.kernels.linalg.sums import checksum
 from splinterjax.keys.secret import KEY_WORDS
 from splinterjax.schemes.lattice.packing import Packing, choose_packing
 from splinterjax.schemes.lattice.ring import DEGREE, PACKED_WORDS
-from splinterjax.schemes.messages import (
-    Message,
-    Request,
-    require_like,
-    size_of,
-)
+from splinterjax.schemes.messages import Message, Request, require_like, size_of
 
 # Sets the masks' places in the checksum apart from the bodies'.
 _MASK_COLUMN = 2**30
@@ -29,20 +24,22 @@ _MASK_COLUMN = 2**30
 
 @pytree
 class LatticeSplinters(Request):
-    """Ciphertexts a·s + e + query, and the seed of every a. Each group's last encrypts zero.
+    """Ciphertexts a·s + e + query, and the seed of every a. Each query's last encrypts zero.
 
-    The groups share the polynomials a, and each has its own s.
+    The queries share the polynomials a, and each has its own secret s.
 
     `operation` is "scores" or "gradients" for a `Database`, "items" for an `ItemTable` and
-    "buckets" for an `ItemSet`. `count` and `dim` are the shape of the table that is asked.
+    "buckets" for an `ItemSet`. `count` and `dim` are the shape of the table that is asked, and
+    `generation` says which arrangement of its rows the client knows.
     """
 
     seed: UInt32[Array, "*batch 8"]
-    bodies: UInt32[Array, "*batch groups chunks packed"]
+    bodies: UInt32[Array, "*batch queries chunks packed"]
     operation: str = static()
     count: int = static()
     dim: int = static()
     queries: int = static()
+    generation: int = static(default=0)
 
     @property
     def slots(self) -> int:
@@ -54,7 +51,8 @@ class LatticeSplinters(Request):
 class LatticeReply(Message):
     """Every coefficient of a′, and those of b′ that hold scores.
 
-    A body's word is 0 exactly when its record has been removed. The receipt's first word covers the
+    A body's word is 0 exactly when its record has been removed. In a database's reply, the word's
+    lowest bit says whether the server negated that record. The receipt's first word covers the
     splinters' seed and the rest of the reply, and its second what `info` says of these records.
     It catches accidents, and proves nothing.
     """
@@ -75,7 +73,12 @@ def receipt_for(
 
 
 class Traffic(NamedTuple):
-    """The bytes of one call's splinters and of its reply."""
+    """The bytes that one call moves.
+
+    Attributes:
+        up: The bytes of the splinters.
+        down: The bytes of the reply.
+    """
 
     up: int
     down: int
@@ -98,6 +101,7 @@ class Layout:
     operation: str
     count: int
     dim: int
+    generation: int = 0
 
     def packing(self, queries: int) -> Packing:
         """The packing, which each side works out for itself."""
@@ -106,10 +110,9 @@ class Layout:
     def splinters_like(self, queries: int) -> LatticeSplinters:
         """Splinters whose leaves are shapes and types."""
         packing = self.packing(queries)
-        bodies = _words(packing.groups, packing.chunks + 1, PACKED_WORDS)
-        return LatticeSplinters(
-            _words(KEY_WORDS), bodies, self.operation, self.count, self.dim, packing.queries
-        )
+        bodies = _words(packing.queries, packing.chunks + 1, PACKED_WORDS)
+        sizes = self.count, self.dim, packing.queries, self.generation
+        return LatticeSplinters(_words(KEY_WORDS), bodies, self.operation, *sizes)
 
     def reply_like(self, queries: int) -> LatticeReply:
         """A reply whose leaves are shapes and types."""

@@ -1,6 +1,6 @@
 """The ring Z_q[X]/(X^N + 1), with N = 2048 and q = 2^48: how it travels, and its random elements.
 
-The parameters are constants: no message can change them. `kernels.ring` has the arithmetic.
+The parameters are constants: no message can change them. `kernels.crypto` has the arithmetic.
 """
 
 import jax

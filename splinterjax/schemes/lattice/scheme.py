@@ -15,20 +15,19 @@ from splinterjax.core.checks import is_concrete, raise_if
 from splinterjax.core.gradients import refuse_gradient
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.kernels.crypto.ring import map_rows
-from splinterjax.kernels.runtime.float64 import from_bits, keep_digits, to_bits, wide_program, widen
-from splinterjax.kernels.runtime.padding import as_result, fits_on_host, resize, resize_rows
-from splinterjax.keys.secret import KEY_WORDS
-from splinterjax.schemes.database import DatabaseInfo
-from splinterjax.schemes.lattice import ring
-from splinterjax.schemes.lattice.client import ciphertexts, is_stray, phases
-from splinterjax.schemes.lattice.encoding import NOT_FINITE, Encoding
-from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters, Layout, receipt_for
-from splinterjax.schemes.lattice.noise import (
-    CERTAIN,
-    client_deviation,
-    client_noise,
-    total_deviation,
+from splinterjax.kernels.runtime.float64 import (
+    float64_program,
+    from_bits,
+    keep_digits,
+    to_bits,
+    widen,
 )
+from splinterjax.kernels.runtime.padding import as_result, fits_on_host, resize, resize_rows
+from splinterjax.schemes.database import OUTDATED, DatabaseInfo, Published, by_index
+from splinterjax.schemes.lattice import ring
+from splinterjax.schemes.lattice.client import encrypt, is_stray, phases
+from splinterjax.schemes.lattice.encoding import CERTAIN, NOT_FINITE, Encoding, error_deviation
+from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters, Layout, receipt_for
 from splinterjax.schemes.lattice.packing import Packing, padded_count, padded_queries
 from splinterjax.schemes.messages import require_like
 from splinterjax.schemes.metrics import within_range
@@ -45,28 +44,29 @@ _FEWEST_RANKED = 16
 class _Kept(NamedTuple):
     """What one call's encryption leaves with the client. `sizes` are `Encoding.queries`' bits."""
 
-    secrets: Int[Array, "*batch groups n"]
-    seeds: UInt32[Array, "*batch 2 8"]
+    secrets: Int[Array, "*batch slots n"]
+    seed: UInt32[Array, "*batch 8"]
     sizes: UInt32[Array, "*batch queries 2 2"]
 
 
-@wide_program
+@float64_program
 def _splint(
     key: Array, queries: Array, encoding: Encoding, also: Any, *, label: str, packing: Packing
-) -> tuple[Array, Array, _Kept]:
+) -> tuple[Array, _Kept]:
     rows = widen(queries)
     integers, sizes = encoding.queries(rows)
     # The integers alone would show whether two queries fall together under a server's `info`.
     bound = jax.tree.leaves((rows, encoding, also))
     label = f"{label} {encoding.metric} {encoding.passes}"
-    seeds, bodies, secrets = ciphertexts(key, label, packing, integers, *bound)
-    return seeds[0], bodies, _Kept(secrets, seeds, to_bits(sizes))
+    seed, bodies, secrets = encrypt(key, label, packing, integers, *bound)
+    return bodies, _Kept(secrets, seed, to_bits(sizes))
 
 
 def _rank(
     scores: Array, errors: Any, k: int, dtype: Any, is_fine: bool
 ) -> tuple[Array, Array, Array]:
     """The best `k` indices, their scores, and whether each may belong one place up or down."""
+    scores = jnp.pad(scores, ((0, 0), (0, max(k - scores.shape[1], 0))), constant_values=-jnp.inf)
     # Measured from the best, scores that need several passes keep their order in the result's type.
     keys = scores - scores.max(axis=1, keepdims=True) if is_fine else scores
     indices = lax.top_k(keys.astype(dtype), k)[1]
@@ -77,67 +77,64 @@ def _rank(
     return indices, best, ties
 
 
-@wide_program
+@float64_program
 def _unsplint(
     kept: _Kept,
     reply: LatticeReply,
-    encoding: Encoding,
-    published: tuple[Array, Array | None],
-    deviations: Array,
+    published: Published,
+    deviation: Array,
     *,
     packing: Packing,
     dtype: Any,
     k: int | None,
 ) -> tuple[Any, Array]:
-    exponents, offsets = published
+    encoding, (exponents, offsets, indices) = published
     is_present = reply.bodies[0] != 0
     labels = jnp.where(is_present, encoding.labels(exponents, offsets), 0)
     none = jnp.zeros((1, 1), jnp.uint32)
     is_outdated = reply.receipt[1] != receipt_for(none, none, labels, first=0, block=1)[1]
-    faults = jnp.stack([is_stray(kept.seeds[0], reply), is_outdated])
+    faults = jnp.stack([is_stray(kept.seed, reply), is_outdated])
     sizes = jnp.where(faults.any(), jnp.nan, from_bits(kept.sizes))
-    # The receipt covers the reply, so a second reply to these splinters gets other noise.
-    noise_seed = kept.seeds[1].at[KEY_WORDS - 1].set(reply.receipt[0])
+    signs = jnp.where(reply.bodies[:1] & 1 == 1, -1.0, 1.0)
 
-    def finish(numbers: Array, words: Array, sizes: Array) -> Any:
-        noise = client_noise(ring.random_words(noise_seed, numbers, packing.count), deviations[0])
-        scores = encoding.scores(encoding.unwrap(words) + noise, sizes, exponents, offsets)
+    def finish(words: Array, sizes: Array) -> Any:
+        scores = encoding.scores(encoding.unwrap(words) * signs, sizes, exponents, offsets)
         is_spoiled = jnp.isnan(sizes[:, :1])
         scores = jnp.where(is_present[None] | is_spoiled, scores, -jnp.inf)
         if k is None:
             return within_range(scores, encoding.metric).astype(dtype)
 
-        def errors(indices: Array) -> Array:
+        def errors(rows: Array) -> Array:
             added = encoding.noise * sizes[:, :1] * (2 if encoding.metric == "l2" else 1)
-            return CERTAIN * jnp.hypot(
-                deviations[1] * encoding.units(sizes, exponents[indices]), added
-            )
+            own = deviation.astype(jnp.float64) * encoding.units(sizes, exponents[rows])
+            return CERTAIN * jnp.hypot(own, added)
 
-        indices, best, ties = _rank(scores, errors, k, dtype, encoding.passes > 1)
+        rows, best, ties = _rank(scores, errors, k, dtype, encoding.passes > 1)
         is_spoiled |= (exponents == NOT_FINITE).any()
         best = jnp.where(is_spoiled, jnp.nan, within_range(best, encoding.metric))
-        return jnp.where(best > -jnp.inf, indices, -1), best.astype(dtype), ties
+        found = rows if indices is None else indices[rows]
+        return jnp.where(best > -jnp.inf, found, -1), best.astype(dtype), ties
 
-    words = phases(kept.secrets, reply, packing=packing).reshape(len(sizes), encoding.passes, -1)
-    numbers = jnp.arange(len(sizes), dtype=jnp.int32)
-    return map_rows(finish, numbers, words, sizes, row_bytes=8 * packing.count), faults
+    words = phases(kept.secrets, reply.masks, reply.bodies, packing=packing)
+    words = words.reshape(len(sizes), encoding.passes, -1)
+    return map_rows(finish, words, sizes, row_bytes=8 * packing.count), faults
 
 
 @pytree
 class LatticeSecret(Secret):
-    """The ring's secrets s, and what turns the decrypted products into scores."""
+    """The ring's secrets s, and what turns the decrypted products into `count` scores a query."""
 
     kept: _Kept
-    encoding: Encoding
-    exponents: Int[Array, "*batch count"]
-    offsets: UInt32[Array, "*batch count"] | None
+    published: Published
     layout: Layout = static()
+    count: int = static()
     query_shape: tuple[int, ...] = static()
     dtype: Any = static()
 
     def unsplint(self, reply: LatticeReply) -> Array:
         """The scores."""
-        return self._cut(self._open(reply, None), self.layout.count)
+        scores = self._cut(self._open(reply, None), self.layout.count)
+        return by_index(scores, self.published.rows.indices, self.count, -np.inf)
 
     def best(self, reply: LatticeReply, k: int) -> tuple[Array, Array, Array]:
         """The `k` best indices, their scores, and which of them noise may have put out of order."""
@@ -150,30 +147,28 @@ class LatticeSecret(Secret):
         return as_result(cut, (*self.query_shape, columns))
 
     def _open(self, reply: LatticeReply, k: int | None) -> Any:
-        layout, passes = self.layout, self.encoding.passes
-        asked = layout.packing(math.prod(self.query_shape) * passes)
+        layout, (encoding, rows) = self.layout, self.published
+        asked = layout.packing(math.prod(self.query_shape) * encoding.passes)
         require_like(reply, layout.reply_like(asked.queries), "reply")
         count = padded_count(layout.count, layout.dim) if is_concrete(reply) else layout.count
-        packing = dataclasses.replace(asked, count=count, queries=len(self.kept.sizes) * passes)
+        packing = dataclasses.replace(asked, count=count, queries=len(self.kept.secrets))
         masks = resize([reply.masks], (packing.blocks, ring.DEGREE))
-        padded = LatticeReply(
-            masks, resize([reply.bodies], (packing.queries, count)), reply.receipt
-        )
-        published = resize_rows([(self.exponents, self.offsets)], count)
-        shape = layout.count, layout.dim, asked.block, asked.stride
-        deviations = np.array([client_deviation(*shape), total_deviation(*shape)], np.float32)
-        options = {"packing": packing, "dtype": self.dtype, "k": k and min(k, count)}
+        bodies = resize([reply.bodies], (packing.queries, count))
         results, faults = _unsplint(
-            self.kept, padded, self.encoding, published, deviations, **options
+            self.kept,
+            LatticeReply(masks, bodies, reply.receipt),
+            Published(encoding, resize_rows([rows], count)),
+            np.float32(error_deviation(asked)),
+            packing=packing,
+            dtype=self.dtype,
+            k=k,
         )
         if is_concrete(faults):
             is_damaged, is_outdated = np.asarray(faults)
             raise_if(
                 is_damaged, "`reply` is damaged, or answers other splinters than this secret's."
             )
-            raise_if(
-                is_outdated, "These splinters were made from an outdated `info`. Get it again."
-            )
+            raise_if(is_outdated, OUTDATED)
         return results
 
 
@@ -181,15 +176,16 @@ def splint_rows(
     key: Array, queries: Any, info: DatabaseInfo, operation: str, *also: Array
 ) -> tuple[LatticeSplinters, LatticeSecret]:
     """Splint real queries against one table. The key is bound to the rows of `also` too."""
-    layout, (encoding, exponents, offsets) = info.layout(operation), info.published(operation)
+    layout, published = info.layout(operation), info.published(operation)
     queries, also = refuse_gradient((queries, also), NO_QUERY_GRADIENT)
-    shape, dtype = queries.shape[:-1], float_type(queries)
+    shape, dtype, encoding = queries.shape[:-1], float_type(queries), published.encoding
     count = room = math.prod(shape)
     if fits_on_host(queries):
         queries = np.array(queries, np.float64)
-        name = "Cotangent" if operation == "gradients" else "Query"
-        is_finite = (np.abs(queries) <= np.finfo(dtype).max).all(axis=-1).reshape(shape or 1)
-        raise_if(~is_finite, name + " {index} holds NaN or infinity.")
+        # A cotangent follows from a reply. Refusing it would show the server what that reply gave.
+        if operation == "scores":
+            is_finite = (np.abs(queries) <= np.finfo(dtype).max).all(axis=-1).reshape(shape or 1)
+            raise_if(~is_finite, "Query {index} holds NaN or infinity.")
         room = padded_queries(layout.count, layout.dim, count)
     rows = keep_digits(queries.reshape(count, queries.shape[-1]))
     rows, also = resize_rows([(rows, also)], max(room, 1))
@@ -199,11 +195,11 @@ def splint_rows(
         layout.packing(like.queries), count=0, queries=len(rows) * encoding.passes
     )
     bound = np.array([layout.count, count], np.int32), also
-    seed, bodies, kept = _splint(key, rows, encoding, bound, label=operation, packing=packing)
-    splinters = dataclasses.replace(
-        like, seed=seed, bodies=as_result(resize([bodies], like.bodies.shape))
-    )
-    return splinters, LatticeSecret(kept, encoding, exponents, offsets, layout, shape, dtype)
+    bodies, kept = _splint(key, rows, encoding, bound, label=operation, packing=packing)
+    sent = as_result(resize([bodies], like.bodies.shape))
+    results = info.count if operation == "scores" else info.dim
+    secret = LatticeSecret(kept, published, layout, results, shape, dtype)
+    return dataclasses.replace(like, seed=kept.seed, bodies=sent), secret
 
 
 @jax.tree_util.register_static

@@ -14,14 +14,14 @@ from jaxtyping import UInt32
 from splinterjax.core.checks import is_concrete
 from splinterjax.kernels.crypto.ring import drop_bits, from_spectrum, map_products, to_spectrum
 from splinterjax.kernels.crypto.ring_table import Products, multiply, transform_ciphertexts
-from splinterjax.kernels.runtime.float64 import from_bits, wide_program, wide_steps
+from splinterjax.kernels.runtime.float64 import float64_program, float64_steps, from_bits
 from splinterjax.kernels.runtime.padding import as_result, on_host, resize
 from splinterjax.kernels.runtime.threads import side_by_side
 from splinterjax.keys import bind_key, require_secret_key
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters, receipt_for
 from splinterjax.schemes.lattice.packing import SMALLEST_BATCH, Packing, padded_queries
-from splinterjax.schemes.lattice.table import Segment, Table, record_polynomials
+from splinterjax.schemes.lattice.table import Segment, Table, in_blocks, record_polynomials
 
 
 class _Request(NamedTuple):
@@ -31,33 +31,26 @@ class _Request(NamedTuple):
     zeros: UInt32[Array, "polynomials packed"]
     sizes: Array
     seed: UInt32[Array, " 8"]
-    noise_seed: UInt32[Array, " 8"] | None
     name: UInt32[Array, ""]  # a word of the splinters' seed, which the receipt returns
 
 
-@wide_program
+@float64_program
 def _receive(
     key: Array,
     sent: tuple[Array, Array, Array],
     digest: Array,
-    origin: Array | None,
     *,
     label: str,
     packing: Packing,
     is_stored: bool,
 ) -> _Request:
     seed, bodies, sizes = sent
-    label = f"{label} {packing.dim} {packing.width} {packing.stride}"
-    own_seed = jax.random.key_data(bind_key(key, f"answer {label}", *sent, digest))
-    # Not bound to later changes, or each would give a resent request a fresh sample for nothing.
-    noise_key = None if origin is None else bind_key(key, f"noise {label}", *sent, origin)
+    label = f"answer {label} {packing.dim} {packing.width}"
+    own_seed = jax.random.key_data(bind_key(key, label, *sent, digest))
     masks = ring.random_words(seed, jnp.arange(packing.chunks + 1, dtype=jnp.int32))
     words = jnp.concatenate([masks[None], bodies])
-    operands = transform_ciphertexts(
-        words[:, :-1], ring.unpack, packing.width, packing.stride, is_stored
-    )
-    noise_seed = None if noise_key is None else jax.random.key_data(noise_key)
-    return _Request(operands, words[:, -1], sizes, own_seed, noise_seed, seed[0])
+    operands = transform_ciphertexts(words[:, :-1], ring.unpack, packing.width, is_stored)
+    return _Request(operands, words[:, -1], sizes, own_seed, seed[0])
 
 
 def _fresh_zeros(packing: Packing, request: _Request, numbers: Array) -> Products:
@@ -79,19 +72,20 @@ def _fresh_zeros(packing: Packing, request: _Request, numbers: Array) -> Product
         return top_words(masks), top_words(times(factors))
 
     words = ring.random_words(request.seed, numbers, ring.DEGREE // 2)
-    return map_products(fresh, zeros[1:], packing.width, packing.stride, words)
+    return map_products(fresh, zeros[1:], packing.width, words)
 
 
 def _gaussian_noise(seed: Array, first: Array, queries: int, deviations: Array) -> Array:
     """Draws from 52 bits each: float32's few values would leave gaps to read scores through."""
-    own = ring.random_words(seed, first[None], len(seed))[0]
+    # The streams of numbers from 0 up belong to the blocks.
+    own = ring.random_words(seed, -1 - first[None], len(seed))[0]
     words = ring.random_words(own, jnp.arange(queries, dtype=jnp.int32), 2 * len(deviations))
     high, low = words[:, ::2].astype(jnp.int64), words[:, 1::2].astype(jnp.int64)
     draws = jax.scipy.special.ndtri(((high << 20 | low >> 12) + 0.5) * 2.0**-52)
     return jnp.round(draws * deviations[None]).astype(jnp.int64).astype(jnp.uint32)
 
 
-@wide_program
+@float64_program
 def _answer_segment(
     segment: Segment,
     request: _Request,
@@ -101,16 +95,19 @@ def _answer_segment(
     fraction: int,
 ) -> tuple[Array, Array, Array]:
     rows, (count, queries) = segment.rows, request.sizes
-    blocks = rows.values.reshape(-1, packing.block, packing.dim)
+    blocks = in_blocks(packing, rows.values, segment.is_negated)
     polynomials = partial(record_polynomials, packing, fraction)
     products = multiply(blocks, polynomials, segment.spectrum, request.operands, packing.width)
-    numbers = first // packing.block + jnp.arange(len(blocks), dtype=jnp.int32)
+    numbers = first // packing.block + jnp.arange(packing.blocks, dtype=jnp.int32)
     # Added as integers: inside the FFT, its rounding would let the records show through.
     masks, scores = jax.tree.map(jnp.add, products, _fresh_zeros(packing, request, numbers))
     bodies = packing.by_query(scores)
-    if request.noise_seed is not None and rows.deviations is not None:
+    if rows.deviations is not None:
         deviations = from_bits(rows.deviations, np.float32)
-        bodies += _gaussian_noise(request.noise_seed, first, packing.queries, deviations)
+        bodies += _gaussian_noise(request.seed, first, packing.queries, deviations)
+    if segment.is_negated is not None:
+        # A word's last bits hold only noise, so the sign travels there.
+        bodies = bodies >> 2 << 2 | 2 | segment.is_negated[None]
 
     # Only what was asked for is answered. The word 0 is kept for that, and for removed records.
     labels = jnp.where(first + jnp.arange(packing.count, dtype=jnp.int32) < count, rows.labels, 0)
@@ -121,7 +118,7 @@ def _answer_segment(
     return masks, bodies, receipt + jnp.stack([request.name * (first == 0), jnp.uint32(0)])
 
 
-@wide_steps
+@float64_steps
 def _answer(
     key: Array, table: Table, seed: Array, bodies: Array, *, count: int, asked: int, queries: int
 ) -> LatticeReply:
@@ -130,16 +127,9 @@ def _answer(
     packing = dataclasses.replace(layout.packing(asked), count=0, queries=queries)
     is_stored = asked < SMALLEST_BATCH and packing.width == table.layout.packing(1).width
     sizes = np.array([count if asked else 0, asked], np.int32)
-    sent = seed, resize([bodies], (packing.groups, *bodies.shape[1:])), sizes
-    origin = None if table.segments[0].rows.deviations is None else table.origin
+    sent = seed, resize([bodies], (packing.queries, *bodies.shape[1:])), sizes
     request = _receive(
-        key,
-        sent,
-        table.digest,
-        origin,
-        label=layout.operation,
-        packing=packing,
-        is_stored=is_stored,
+        key, sent, table.digest, label=layout.operation, packing=packing, is_stored=is_stored
     )
 
     def of_segment(segment: Segment, request: _Request, first: int) -> Any:
@@ -163,7 +153,7 @@ def answer(key: Array, table: Table, splinters: LatticeSplinters) -> LatticeRepl
     Splinters that were made for fewer rows than the table has now are answered for those rows.
     """
     key, count = require_secret_key(key), min(max(splinters.count, 1), table.layout.count)
-    dataclasses.replace(table.layout, count=count).check(splinters)
+    dataclasses.replace(table.layout, count=count, generation=splinters.generation).check(splinters)
     asked = splinters.queries
     queries = (
         padded_queries(count, table.layout.dim, asked) if is_concrete(splinters) else max(asked, 1)

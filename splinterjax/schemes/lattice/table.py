@@ -1,9 +1,15 @@
 """The server's rows of integers, transformed once so that answers are matrix products.
 
 They are kept in segments of a fixed length, so that a change rebuilds only those that it touches.
+
+A request formed by hand can mix the rows of a block in every word of its reply. Two such replies,
+from before and after a change, would differ by the changed row alone, and spell it out. So a
+database multiplies each row by a pseudo-random sign that follows from its segment's contents. Any
+change draws all of those signs anew, and the other rows no longer cancel.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -18,9 +24,10 @@ from splinterjax.core.integers import round_up
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.kernels.crypto.ring_table import Planes, transform_table
 from splinterjax.kernels.linalg.sums import checksum
-from splinterjax.kernels.runtime.float64 import wide_program
+from splinterjax.kernels.runtime.float64 import float64_program
 from splinterjax.kernels.runtime.padding import as_result, on_host, resize_rows
 from splinterjax.kernels.runtime.threads import side_by_side
+from splinterjax.keys.secret import KEY_WORDS, Use, stream
 from splinterjax.schemes.lattice.messages import Layout
 from splinterjax.schemes.lattice.packing import Packing, padded_count
 from splinterjax.schemes.lattice.ring import DEGREE
@@ -45,9 +52,13 @@ class Rows:
 
 @pytree
 class Segment:
-    """Consecutive rows, padded with zeros, and their spectra in the packing of a single query."""
+    """Consecutive rows, padded with zeros, and their spectra in the packing of a single query.
+
+    `is_negated` is 1 for each row that is multiplied with a minus sign, and 0 for the others.
+    """
 
     rows: Rows
+    is_negated: UInt32[Array, " rows"] | None
     spectrum: Planes
     digest: UInt32[Array, " 2"]
 
@@ -59,12 +70,11 @@ class Segment:
 class Table:
     """Rows that answer lattice splinters. Each value's last `fraction` bits are not multiplied.
 
-    `digest` changes with any row, and `origin` is the digest that the table was made with.
+    `digest` changes with any row.
     """
 
     segments: tuple[Segment, ...]
     digest: UInt32[Array, " 2"]
-    origin: UInt32[Array, " 2"]
     layout: Layout = static()
     fraction: int = static()
 
@@ -75,6 +85,20 @@ class Table:
     def is_sharded(self) -> bool:
         """Whether it was made for several devices, in which case it has one segment."""
         return len(self.segments[0].spectrum[0]) > 1
+
+    @property
+    def has_signs(self) -> bool:
+        """Whether it negates some rows. A table whose rows any client may read has no need to."""
+        return self.segments[0].is_negated is not None
+
+    @property
+    def parts(self) -> list[Rows]:
+        """Each segment's rows, on the host and without their padding."""
+        length = len(self.segments[0].rows.labels)
+        return [
+            resize_rows([jax.device_get(segment.rows)], min(length, self.layout.count - first))
+            for segment, first in zip(self.segments, itertools.count(0, length))
+        ]
 
 
 def segment_length(dim: int) -> int:
@@ -94,88 +118,98 @@ def segment_sizes(layout: Layout, shards: int = 1) -> dict[int, int]:
     return {first: min(length, room - first) for first in range(0, layout.count, length)}
 
 
-def record_polynomials(packing: Packing, fraction: int, blocks: Array) -> Array:
-    """The polynomials that blocks of a table's values stand for."""
-    return packing.record_polynomials(blocks >> fraction)
+def in_blocks(packing: Packing, *arrays: Array | None) -> Any:
+    """Arrays that have a row for each record, with a leading axis for the blocks."""
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, packing.block, *leaf.shape[1:]), arrays)
 
 
-@wide_program
+def record_polynomials(packing: Packing, fraction: int, blocks: Any) -> Array:
+    """The polynomials that a segment's values and signs, `in_blocks`, stand for."""
+    values, is_negated = blocks
+    values = values >> fraction
+    if is_negated is not None:
+        values = jnp.where(is_negated[..., None] == 1, -values, values)
+    return packing.record_polynomials(values)
+
+
+def _signs(digest: UInt32[Array, " 2"], count: int) -> UInt32[Array, " count"]:
+    return stream(jnp.pad(digest, (0, KEY_WORDS - len(digest))), Use.BITS, count) & 1
+
+
+@float64_program
 def _transform(
-    rows: Rows, first: Array, *, packing: Packing, fraction: int, shards: int
-) -> tuple[Planes, Array]:
-    blocks = rows.values.reshape(-1, packing.block, packing.dim)
-    spectrum = transform_table(blocks, partial(record_polynomials, packing, fraction), shards)
+    rows: Rows, first: Array, *, packing: Packing, fraction: int, has_signs: bool, shards: int
+) -> tuple[Array | None, Planes, Array]:
     of_labels = checksum(rows.labels[:, None], first, packing.dim)
-    return spectrum, checksum(rows.values.astype(jnp.uint32), first) + of_labels
+    digest = checksum(rows.values.astype(jnp.uint32), first) + of_labels
+    is_negated = _signs(digest, packing.count) if has_signs else None
+    blocks = in_blocks(packing, rows.values, is_negated)
+    spectrum = transform_table(blocks, partial(record_polynomials, packing, fraction), shards)
+    return is_negated, spectrum, digest
 
 
-def _segment(rows: Rows, first: int, layout: Layout, fraction: int, shards: int = 1) -> Segment:
+def _segment(
+    rows: Rows, first: int, layout: Layout, fraction: int, has_signs: bool, shards: int = 1
+) -> Segment:
     rows = jax.tree.map(as_result, rows)
     packing = dataclasses.replace(layout.packing(1), count=len(rows.labels))
-    prepared = _transform(rows, np.int32(first), packing=packing, fraction=fraction, shards=shards)
-    return Segment(rows, *prepared)
+    options = {"packing": packing, "fraction": fraction, "has_signs": has_signs, "shards": shards}
+    return Segment(rows, *_transform(rows, np.int32(first), **options))
 
 
-def _table(segments: Sequence[Segment], layout: Layout, fraction: int, origin: Any = None) -> Table:
+def _table(segments: Sequence[Segment], layout: Layout, fraction: int) -> Table:
     digest = as_result(sum(on_host(segment.digest) for segment in segments))
-    return Table(tuple(segments), digest, digest if origin is None else origin, layout, fraction)
+    return Table(tuple(segments), digest, layout, fraction)
 
 
-def table_of(layout: Layout, parts: Sequence[Rows], fraction: int = 0, shards: int = 1) -> Table:
+def table_of(
+    layout: Layout, parts: Sequence[Rows], fraction: int, shards: int = 1, has_signs: bool = True
+) -> Table:
     """A table of the rows in `parts`, of which the last may end with padding."""
 
     def segment(parts: Sequence[Rows], first: int, room: int) -> Segment:
-        return _segment(resize_rows(parts, room, first), first, layout, fraction, shards)
+        return _segment(resize_rows(parts, room, first), first, layout, fraction, has_signs, shards)
 
     sizes = segment_sizes(layout, shards).items()
     return _table(side_by_side(segment, [(parts, *size) for size in sizes]), layout, fraction)
 
 
 def make_table(operation: str, rows: Int[Any, "count dim"]) -> Table:
-    """A table of integer rows, whose norms are at most 2^RECORD_BITS."""
+    """A table of integer rows that any client may read. Their norms are at most 2^RECORD_BITS."""
     labels: Any = np.ones(len(rows), np.uint32)
-    return table_of(Layout(operation, *rows.shape), [Rows(rows, labels)])
+    return table_of(Layout(operation, *rows.shape), [Rows(rows, labels)], 0, has_signs=False)
 
 
-def append_rows(table: Table, parts: Sequence[Rows], added: int) -> Table:
-    """`table` with the first `added` rows of `parts` after its own."""
-    layout = dataclasses.replace(table.layout, count=table.layout.count + added)
-    length = segment_length(layout.dim)
+def change_rows(
+    table: Table,
+    places: Int[np.ndarray, " n"],
+    values: Int[np.ndarray, "n dim"] | None = None,
+    added: Sequence[Rows] = (),
+) -> Table:
+    """`table` with `added` after its own rows, and then other `values` in the rows at `places`.
+
+    Without `values`, those rows are erased. Each segment that changes is transformed once.
+    """
+    before = table.layout
+    after = dataclasses.replace(before, count=before.count + sum(len(x.labels) for x in added))
     # Each time that a table has grown about fourfold, a narrower packing moves fewer bytes.
-    is_packed_alike = layout.packing(1).width == table.layout.packing(1).width
-    kept = table.layout.count // length if is_packed_alike else 0
-    starts = range(kept * length, table.layout.count, length)
-    own = [
-        resize_rows([table.segments[first // length].rows], min(length, table.layout.count - first))
-        for first in starts
-    ]
-    rebuilt = [
-        _segment(
-            resize_rows([*own, *parts], room, first - starts.start), first, layout, table.fraction
-        )
-        for first, room in list(segment_sizes(layout).items())[kept:]
-    ]
-    return _table([*table.segments[:kept], *rebuilt], layout, table.fraction, table.origin)
+    is_packed_alike = after.packing(1).width == before.packing(1).width
+    parts = [*table.parts, *added]
+
+    def segment(number: int, first: int, room: int) -> Segment:
+        is_here = (first <= places) & (places < first + room)
+        has_grown = min(first + room, after.count) > before.count
+        if is_packed_alike and not (has_grown or is_here.any()):
+            return table.segments[number]
+        rows = resize_rows(parts, room, first)
+        if is_here.any():
+            rows = jax.tree.map(np.array, rows)
+            for leaf in jax.tree.leaves(rows) if values is None else [rows.values]:
+                leaf[places[is_here] - first] = 0 if values is None else values[is_here]
+        return _segment(rows, first, after, table.fraction, table.has_signs)
+
+    calls = [(number, *size) for number, size in enumerate(segment_sizes(after).items())]
+    return _table(side_by_side(segment, calls), after, table.fraction)
 
 
-def replace_rows(table: Table, indices: Int[np.ndarray, " n"], values: np.ndarray | None) -> Table:
-    """`table` with other `values` in the rows at `indices`, or for None without those rows."""
-    segments = list(table.segments)
-    length = segment_length(table.layout.dim)
-    numbers, places = np.divmod(indices, length)
-    for number in np.unique(numbers).tolist():
-        rows, here = jax.tree.map(np.array, segments[number].rows), numbers == number
-        if values is None:
-            for leaf in jax.tree.leaves(rows):
-                leaf[places[here]] = 0
-        else:
-            rows.values[places[here]] = values[here]
-        segments[number] = _segment(rows, number * length, table.layout, table.fraction)
-    return _table(segments, table.layout, table.fraction, table.origin)
-
-
-def read_values(table: Table, indices: Int[np.ndarray, " n"]) -> Int[np.ndarray, "n dim"]:
-    """The values of the rows at sorted `indices`."""
-    numbers, places = np.divmod(indices, len(table.segments[0].rows.labels))
-    held = enumerate(np.asarray(segment.rows.values) for segment in table.segments)
-    return np.concatenate([values[places[numbers == number]] for number, values in held])
+replace_rows = change_rows

@@ -24,7 +24,7 @@ from splinterjax.kernels.crypto.ring import MODULUS_BITS, drop_bits
 from splinterjax.kernels.runtime.float64 import wide_program
 from splinterjax.kernels.runtime.padding import resize
 from splinterjax.schemes.lattice import LatticeReply, LatticeSplinters, Layout, Traffic, ring
-from splinterjax.schemes.lattice.client import ciphertexts, is_stray, phases
+from splinterjax.schemes.lattice.client import encrypt, is_stray, phases
 from splinterjax.schemes.lattice.packing import Packing, padded_queries
 from splinterjax.schemes.messages import Limits, Message
 
@@ -139,23 +139,23 @@ def _padded(grid: Grid, queries: int) -> Packing:
 @wide_program
 def _splint_rows(key: Array, rows: Array, *, packing: Packing) -> tuple[Array, Array, Array]:
     one_hot = jax.nn.one_hot(rows, packing.dim, dtype=jnp.int64)
-    return ciphertexts(
-        key, f"rows of {packing.count}", packing, one_hot << MODULUS_BITS - WORD_BITS
-    )
+    return encrypt(key, f"rows of {packing.count}", packing, one_hot << MODULUS_BITS - WORD_BITS)
 
 
 def splint_rows(key: Array, grid: Grid, rows: np.ndarray) -> tuple[LatticeSplinters, Array]:
     """Splinters that select `rows`, and their secrets."""
     packing, like = _padded(grid, len(rows)), grid.layout.splinters_like(len(rows))
     chosen = np.pad(rows.astype(np.int32), (0, packing.queries - len(rows)), constant_values=-1)
-    seeds, bodies, secrets = _splint_rows(key, chosen, packing=packing)
-    seed, sent = np.asarray(seeds)[0], resize([bodies], like.bodies.shape)
+    seed, bodies, secrets = _splint_rows(key, chosen, packing=packing)
+    seed, sent = np.asarray(seed), resize([bodies], like.bodies.shape)
     return dataclasses.replace(like, seed=seed, bodies=sent), secrets
 
 
 @wide_program
 def _read_rows(seed: Array, secrets: Array, reply: LatticeReply, *, packing: Packing) -> Any:
-    words = drop_bits(phases(secrets, reply, packing=packing), ring.REPLY_BITS - WORD_BITS)
+    words = drop_bits(
+        phases(secrets, reply.masks, reply.bodies, packing=packing), ring.REPLY_BITS - WORD_BITS
+    )
     return words.astype(jnp.int16), is_stray(seed, reply)
 
 

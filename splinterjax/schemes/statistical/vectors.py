@@ -11,10 +11,11 @@ from jax import Array
 from jaxtyping import Float
 
 from splinterjax.core.arrays import einsum, matmul
-from splinterjax.core.checks import raise_if
+from splinterjax.core.checks import is_concrete
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.schemes.messages import (
     SMALL_SLOTS,
+    ContentError,
     Limits,
     Message,
     Request,
@@ -29,9 +30,13 @@ _TILE = 256
 
 @pytree
 class VectorSplinters(Request):
-    """Vectors that the server multiplies by its records in the clear."""
+    """Vectors that the server multiplies by its records in the clear.
+
+    `generation` says which arrangement of the table's rows the client knows.
+    """
 
     vectors: Float[Array, "*sets splinters dim"]
+    generation: int = static(default=0)
 
     operation = "vectors"
 
@@ -57,7 +62,8 @@ class VectorSplinters(Request):
             for start in range(0, max(len(vectors), 1), _TILE):
                 rows = slice(start, start + _TILE)
                 length = max(next_power_of_two(len(vectors[rows])), _TILE // 8)
-                padded = respond(VectorSplinters(pad_to(vectors[rows], (length, vectors.shape[1]))))
+                tile = pad_to(vectors[rows], (length, vectors.shape[1]))
+                padded = respond(VectorSplinters(tile, self.generation))
                 products[rows] = crop_to(padded.products, products[rows].shape)
         if reply.squared_norms is not None:
             reply.squared_norms[...] = padded.squared_norms
@@ -96,12 +102,12 @@ class VectorSecret(Secret):
                 f"but {self.coefficients.shape[-1]} were sent."
             )
         scores, spoiled = _combine(self, reply)
-        raise_if(
-            spoiled,
-            f"Rounding could move the scores of query {{index}} by over {self.max_error:g} of "
-            "‖x‖‖y‖, since it is too unlike the splinters. Use splinters that are near its size "
-            "and spread in every direction, such as random_mixture's, or float64.",
-        )
+        if is_concrete(spoiled) and spoiled.any():
+            raise ContentError(
+                f"Rounding could move a query's scores by over {self.max_error:g} of ‖x‖‖y‖, since "
+                "it is too unlike the splinters. Use splinters that are near its size and spread "
+                "in every direction, such as random_mixture's, or float64."
+            )
         return scores
 
 

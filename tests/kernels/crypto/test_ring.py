@@ -7,7 +7,7 @@ import pytest
 
 from splinterjax.kernels.crypto import ring, ring_table
 from splinterjax.kernels.linalg.sums import checksum
-from splinterjax.kernels.runtime.float64 import wide
+from splinterjax.kernels.runtime.float64 import in_float64
 from splinterjax.kernels.runtime.padding import resize
 
 
@@ -34,40 +34,31 @@ def test_products_with_a_ternary_polynomial_are_exact(bits, every, rng, x64):
     np.testing.assert_array_equal(multiply(words, ternary) % 2**bits, exact % 2**bits)
 
 
-@pytest.mark.parametrize(("count", "width", "stride"), [(1, 2, 8), (3, 2, 4), (8, 64, 1)])
-def test_chosen_coefficients_of_many_products(count, width, stride, rng, x64):
+@pytest.mark.parametrize(("count", "width"), [(3, 2), (8, 4), (8, 64)])
+def test_chosen_coefficients_of_many_products(count, width, rng, x64):
     words, small = rng.integers(-(2**31), 2**31, (count, 64)), rng.integers(-1, 2, (5, 64))
 
     @jax.jit
     def multiply(words, small):
-        return ring.map_products(
-            lambda times, x: times(ring.to_spectrum(x)), words, width, stride, small
-        )
+        return ring.map_products(lambda times, x: times(ring.to_spectrum(x)), words, width, small)
 
     exact = np.array([[exact_product(row, other) for row in words] for other in small])
-    exact = exact.reshape(5, count, -1, width, stride)[:, :, :, 0].swapaxes(2, 3)
-    np.testing.assert_array_equal(
-        multiply(words, small) % 2**48, exact.reshape(5, count * stride, -1) % 2**48
-    )
+    np.testing.assert_array_equal(multiply(words, small) % 2**48, exact[..., ::width] % 2**48)
 
 
-@pytest.mark.parametrize(
-    ("width", "stride", "is_stored"), [(4, 1, True), (4, 2, False), (32, 2, False)]
-)
-def test_a_table_times_ciphertexts(width, stride, is_stored, rng, x64):
+@pytest.mark.parametrize(("width", "is_stored"), [(4, True), (4, False), (64, False)])
+def test_a_table_times_ciphertexts(width, is_stored, rng, x64):
     words = rng.integers(-(2**40), 2**40, (3, 5, 64))
-    table = rng.integers(-99, 99, (6, 5, 64 // stride))
+    table = rng.integers(-99, 99, (6, 5, 64))
 
     @jax.jit
     def multiply(words, table):
         stored = ring_table.transform_table(table, lambda blocks: blocks, shards=2)
-        operands = ring_table.transform_ciphertexts(words, lambda x: x, width, stride, is_stored)
+        operands = ring_table.transform_ciphertexts(words, lambda x: x, width, is_stored)
         return ring_table.multiply(table, lambda blocks: blocks, stored, operands, width)
 
-    spread = np.zeros((6, 5, 64), int)
-    spread[..., ::stride] = table
-    exact = np.array([[sum(map(exact_product, row, block)) for row in words] for block in spread])
-    scores = exact[:, 1:].reshape(6, 2, -1, width, stride)[:, :, :, 0].swapaxes(2, 3)
+    exact = np.array([[sum(map(exact_product, row, block)) for row in words] for block in table])
+    scores = exact[:, 1:, ::width]
     for found, expected in zip(multiply(words, table), (exact[:, 0], scores), strict=True):
         errors = np.asarray(found) - (expected.reshape(found.shape) + 2**15 >> 16).astype(np.uint32)
         assert np.abs(errors.view(np.int32)).max() <= 1
@@ -75,7 +66,7 @@ def test_a_table_times_ciphertexts(width, stride, is_stored, rng, x64):
 
 def test_wide_code_sees_64_bits_and_the_caller_does_not():
     def high_word(value):
-        return wide(lambda v: (v.astype(jnp.int64) ** 2 >> 32).astype(jnp.int32), value)
+        return in_float64(lambda v: (v.astype(jnp.int64) ** 2 >> 32).astype(jnp.int32), value)
 
     assert jax.vmap(jax.jit(high_word))(jnp.array([2**20, 2**30])).tolist() == [2**8, 2**28]
     assert not jax.config.jax_enable_x64

@@ -24,10 +24,10 @@ def _polynomials(seed, bodies):
     return ring.uniform(seed, jnp.arange(len(bodies))), ring.unpack(bodies)
 
 
-def opened(splinters, secret, group=0):
-    """b − a·s for one group: its polynomials of queries, plus their errors."""
+def opened(splinters, secret, query=0):
+    """b − a·s for one query: its polynomials, plus their errors."""
     with jax.enable_x64(True):
-        masks, bodies = map(np.asarray, _polynomials(splinters.seed, splinters.bodies[group]))
+        masks, bodies = map(np.asarray, _polynomials(splinters.seed, splinters.bodies[query]))
     low, high = (
         np.rint(coefficients(spectrum(limb) * spectrum(np.asarray(secret)))).astype(np.int64)
         for limb in (masks % 2**24, masks >> 24)

@@ -15,24 +15,21 @@ from splinterjax.schemes.lattice.packing import (
 from splinterjax.schemes.lattice.ring import DEGREE
 
 
-@pytest.mark.parametrize(("width", "stride"), [(1, 1), (2048, 1), (4, 8), (2, 1024)])
-def test_scores_lie_where_the_packing_says(width, stride, rng):
-    packing = Packing(count=5, dim=7, queries=3, width=width, stride=stride)
+@pytest.mark.parametrize("width", [1, 4, 2048])
+def test_scores_lie_where_the_packing_says(width, rng):
+    packing = Packing(count=5, dim=7, queries=3, width=width)
     queries, records = rng.integers(-9, 9, (3, 7)), rng.integers(-9, 9, (5, 7))
     padded = np.pad(records, ((0, packing.blocks * packing.block - 5), (0, 0)))
     sent = np.asarray(packing.query_polynomials(packing.query_chunks(queries)))
-    sent = sent.reshape(packing.groups, packing.chunks + 1, -1)
-    held = np.zeros((packing.blocks, packing.chunks, DEGREE), int)
-    held[..., ::stride] = packing.record_polynomials(padded.reshape(packing.blocks, -1, 7))
-    products = np.zeros((packing.blocks, packing.groups, DEGREE), int)
-    for block, group, chunk in np.ndindex(packing.blocks, packing.groups, packing.chunks):
-        full = np.convolve(sent[group, chunk], held[block, chunk])
+    sent = sent.reshape(packing.queries, packing.chunks + 1, -1)
+    held = packing.record_polynomials(padded.reshape(packing.blocks, -1, 7))
+    products = np.zeros((packing.blocks, packing.queries, DEGREE), int)
+    for block, query, chunk in np.ndindex(packing.blocks, packing.queries, packing.chunks):
+        full = np.convolve(sent[query, chunk], held[block, chunk])
         low, high = np.split(np.pad(full, (0, 2 * DEGREE - len(full))), 2)
-        products[block, group] += low - high
+        products[block, query] += low - high
     assert not sent[:, -1].any()
-    scores = products.reshape(packing.blocks, packing.groups, -1, width, stride)[:, :, :, 0]
-    scores = scores.swapaxes(2, 3).reshape(packing.blocks, -1, packing.block)
-    np.testing.assert_array_equal(packing.by_query(scores), queries @ records.T)
+    np.testing.assert_array_equal(packing.by_query(products[..., ::width]), queries @ records.T)
 
 
 @settings(max_examples=50)
@@ -46,7 +43,7 @@ def test_a_batch_never_costs_more_than_its_queries_alone(count, dim, queries):
 
 
 @pytest.mark.parametrize(
-    ("count", "queries", "limit"), [(9000, 1, 0.94e6), (9000, 64, 0.148e6), (10**6, 1, 12.8e6)]
+    ("count", "queries", "limit"), [(9000, 1, 0.94e6), (9000, 64, 0.17e6), (10**6, 1, 12.8e6)]
 )
 @pytest.mark.parametrize("dim", [384, 385])
 def test_traffic_per_query(count, dim, queries, limit):
@@ -68,7 +65,3 @@ def test_a_growing_table_seldom_needs_new_programs():
     sizes = {count: padded_count(count, 384) for count in range(10**6, 10**6 + 10**5, 100)}
     assert len(set(sizes.values())) <= 3
     assert all(count <= padded <= 1.07 * count for count, padded in sizes.items())
-
-
-def test_queries_of_a_large_table_share_no_secret():
-    assert choose_packing(200_000, 384, 100).stride == choose_packing(10**6, 8, 64).stride == 1

@@ -90,18 +90,20 @@ def test_one_key_under_vmap_and_jit(key, database):
     assert jnp.isnan(sj.unsplint(secret, sj.respond(key, database, mapped[2]))).all()
 
 
-def test_equal_queries_in_one_batch_have_secrets_of_their_own(key, database):
-    splinters, secret = sj.splint(key, np.ones((2, DIM)), database.info)
-    bodies, secrets = np.asarray(splinters.bodies), np.asarray(secret.kept.secrets)
-    assert looks_uniform(bodies[0] - bodies[1])
-    assert np.mean(secrets[0] == secrets[1]) == pytest.approx(1 / 3, abs=0.05)
+@pytest.mark.parametrize("count", [2, 70])
+def test_every_query_of_a_batch_has_a_secret_of_its_own(count, key, database):
+    splinters, secret = sj.splint(key, np.ones((count, DIM)), database.info)
+    bodies, secrets = np.asarray(splinters.bodies), np.asarray(secret.kept.secrets)[:count]
+    assert len(bodies) == count
+    assert looks_uniform(bodies[1:] - bodies[:-1])
+    agreement = (secrets[:, None] == secrets[None]).mean(axis=2)[np.triu_indices(count, 1)]
+    np.testing.assert_allclose(agreement, 1 / 3, atol=0.05)
 
 
 def test_padding_does_not_pass_for_a_zero_query(key, database):
     queries = np.vstack([np.ones((69, DIM)), np.zeros(DIM)])
-    assert look_unrelated(
-        *(sj.splint(key, rows, database.info)[0] for rows in (queries, queries[:-1]))
-    )
+    longer, shorter = (sj.splint(key, rows, database.info)[0] for rows in (queries, queries[:-1]))
+    assert look_unrelated(dataclasses.replace(longer, bodies=longer.bodies[:-1]), shorter)
 
 
 def test_a_servers_radius_and_centre_cannot_make_two_queries_meet(key):
@@ -142,9 +144,8 @@ def test_masks_are_uniform_to_the_lowest_bit(key, database, monkeypatch):
     for held in (database, sj.Database.from_records(np.zeros((COUNT, DIM)))):
         masks = np.asarray(sj.respond(key, held, splinters).masks)
         assert looks_uniform(masks)
-        # These blocks hold equal records, so only fresh randomness can tell them apart.
         assert looks_uniform(masks[1:-1] - masks[:-2])
-    # Without the server's encryption of zero, equal blocks get equal masks.
+    # Without the server's encryption of zero, blocks of zeros get masks of zeros.
     receive = server._receive
 
     def without_zeros(*arguments, **options):
@@ -152,7 +153,7 @@ def test_masks_are_uniform_to_the_lowest_bit(key, database, monkeypatch):
         return request._replace(zeros=request.zeros * 0)
 
     monkeypatch.setattr(server, "_receive", without_zeros)
-    bare = np.asarray(sj.respond(key, database, splinters).masks)
+    bare = np.asarray(sj.respond(key, held, splinters).masks)
     assert not looks_uniform(bare[1:-1] - bare[:-2])
 
 
@@ -176,7 +177,6 @@ def test_a_servers_reused_key_is_bound_to_request_and_records(key, database):
 
 def test_a_reply_holds_one_body_word_for_each_score_asked(key, database):
     packing = database.info.layout("scores").packing(70)
-    assert packing.groups * packing.stride > 70
     reply = sj.respond(key, database, sj.splint(key, np.ones((70, DIM)), database.info)[0])
     assert reply.bodies.shape == (70, COUNT)
     assert reply.masks.shape == (-(-COUNT // packing.block), ring.DEGREE)

@@ -46,6 +46,10 @@ def test_size_boundaries(count, dim, batch, key, rng):
     assert scores.dtype == np.float32
 
 
+def test_many_records_of_few_columns_are_no_less_accurate(key, rng):
+    check(key, normal(rng, 2), normal(rng, 100_000, 2))
+
+
 def test_constant_rows(key, rng):
     check(key, np.full(5000, 0.3), np.repeat(normal(rng, 2047, 1), 5000, axis=1))
 
@@ -168,6 +172,7 @@ def test_an_outdated_centre_is_noticed(key):
         ({"count": COUNT + 1}, "splinters.count"),
         ({"count": COUNT - 1}, "splinters.count"),
         ({"dim": DIM - 1}, "splinters.dim"),
+        ({"generation": 1}, "outdated"),
         ({"operation": "items"}, "must be one of"),
         ({"operation": "gradients"}, "gradients=True"),
         ({"seed": np.zeros(8, np.float32)}, "splinters.seed"),
@@ -191,9 +196,6 @@ def test_noise_has_its_deviation_and_never_wraps(key, rng):
         sj.unsplint(secret, sj.respond(server_key, noisy, splinters))
         for server_key in (key, key, jax.random.fold_in(key, 1))
     )
-    # A change to the records gives a resent request no fresh sample.
-    later = sj.unsplint(secret, sj.respond(key, noisy.remove([0]), splinters))
-    np.testing.assert_allclose(later[1:], first[1:], atol=1e-3)
     draws = (first - records @ query) / (0.25 * np.linalg.norm(query))
     assert stats.kstest(draws, "norm").pvalue > 1e-3
     assert np.abs(draws).max() < 5

@@ -34,7 +34,8 @@ def test_the_largest_words_gather_the_noise_that_the_bound_assumes(key, rng):
     table = make_table("items", words)
     # No row is selected, so the reply is noise alone.
     splinters, secrets = entries.splint_rows(key, grid, np.array([-1]))
-    noise = wide_program(phases)(secrets, answer(key, table, splinters), packing=packing)
+    reply = answer(key, table, splinters)
+    noise = wide_program(phases)(secrets, reply.masks, reply.bodies, packing=packing)
     measured = np.std(np.asarray(noise, float)) * 2**16
     assert 0.95 < measured / noise_deviation(packing.chunks) < math.sqrt(1.25)
 
