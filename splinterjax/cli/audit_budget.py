@@ -9,9 +9,11 @@ from rich.console import Console
 from splinterjax.cli.plots import require_plot_path, save_plot
 from splinterjax.cli.tables import (
     DecimalOption,
+    EncodingOption,
     HeaderOption,
     IgnoreOption,
     LabelOption,
+    SkipOption,
     TableFile,
     read_table,
 )
@@ -23,6 +25,8 @@ def budget(
     ignore: IgnoreOption = None,
     header: HeaderOption = None,
     decimal: DecimalOption = None,
+    skip: SkipOption = 0,
+    encoding: EncodingOption = None,
     mode: Annotated[
         Literal["labelled", "shuffled", "mixture"],
         typer.Option(help="A plain reply: all scores in order, all shuffled, or one at random."),
@@ -49,7 +53,7 @@ def budget(
     from splinterjax.audit import audit_budget
 
     require_plot_path(plot)
-    records = read_table(file, label, ignore, header, decimal).values
+    records = read_table(file, label, ignore, header, decimal, skip, encoding).values
     with Console(stderr=True).status("Reading the records") as status:
         report = audit_budget(
             records,

@@ -8,9 +8,11 @@ from rich.console import Console
 
 from splinterjax.cli.tables import (
     DecimalOption,
+    EncodingOption,
     HeaderOption,
     IgnoreOption,
     LabelOption,
+    SkipOption,
     TableFile,
     read_table,
 )
@@ -22,6 +24,8 @@ def leaks(
     ignore: IgnoreOption = None,
     header: HeaderOption = None,
     decimal: DecimalOption = None,
+    skip: SkipOption = 0,
+    encoding: EncodingOption = None,
     image: Annotated[
         tuple[int, int] | None,
         typer.Option(metavar="HEIGHT WIDTH", help="Each row is a grey picture of this size."),
@@ -36,7 +40,7 @@ def leaks(
     """Measure what a server and a client can recover of your table, simulated in memory."""
     from splinterjax.audit.leaks import audit_leaks
 
-    table = read_table(file, label, ignore, header, decimal)
+    table = read_table(file, label, ignore, header, decimal, skip, encoding)
     if plot:
         plot.mkdir(parents=True, exist_ok=True)
     with Console(stderr=True).status("Preparing the table") as status:

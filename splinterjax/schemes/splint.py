@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from splinterjax.core.arrays import ArrayLike, as_real
+from splinterjax.core.checks import require_known_shape
 from splinterjax.core.pytrees import pytree
 from splinterjax.kernels.runtime.float64 import read_float64
 from splinterjax.keys import require_secret_key
@@ -51,6 +52,7 @@ def _finish(scores: Array, info: DatabaseInfo) -> Array:
 def require_queries(queries: ArrayLike, info: DatabaseInfo) -> Array | np.ndarray:
     """Real queries of the records' dimension. Host data stays on the host, with all its digits."""
     vectors = as_real(queries, "queries")
+    require_known_shape(vectors, "queries")
     if vectors.shape[-1:] != (info.dim,):
         raise ValueError(f"`queries` must have shape (..., {info.dim}), not {vectors.shape}.")
     return vectors

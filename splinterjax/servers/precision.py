@@ -66,7 +66,9 @@ def spread_sample(count: int, size: int) -> Int[np.ndarray, " about_size"]:
     return np.flatnonzero(np.arange(count) * ((5**0.5 - 1) / 2) % 1 < size / count)
 
 
-def _unit(rows: np.ndarray) -> np.ndarray:
+@np.errstate(all="ignore")
+def unit_rows(rows: np.ndarray) -> np.ndarray:
+    """Rows of norm 1 on the host, whatever their scale. A row of zeros stays so."""
     rows = rows / np.abs(rows).max(axis=1, keepdims=True)
     return np.nan_to_num(rows / np.linalg.norm(rows, axis=1, keepdims=True))
 
@@ -97,7 +99,7 @@ def _close_to(
 
     distinct = np.count_nonzero(np.diff(np.sort(probes, axis=0), axis=0), axis=0)
     points = read(np.arange(count), np.sort(np.argsort(-distinct, kind="stable")[:_TREE_COLUMNS]))
-    points = _unit(points) if is_cosine else points / (np.abs(points).max() or 1)
+    points = unit_rows(points) if is_cosine else points / (np.abs(points).max() or 1)
     tree = KDTree(points, leafsize=64, balanced_tree=False, compact_nodes=False)
     return tree.query(points[probed], _NEIGHBOURS + 1)[1]
 
@@ -110,7 +112,7 @@ def _measure(encoding: Encoding, read: Reader, exponents: np.ndarray, slack: flo
     def oriented(positions: np.ndarray) -> np.ndarray:
         rows = read(positions, slice(None))
         if metric == "cosine":
-            return _unit(rows) * unit
+            return unit_rows(rows) * unit
         return rows * unit if centre is None else (rows - centre[None]) * unit
 
     probed, searched = spread_sample(count, _PROBES), spread_sample(count, _SEARCHED)

@@ -31,7 +31,7 @@ def filled(message):
 def database_info(count, dim):
     encoding = Encoding(like((dim, 2), "u4"), like((2,), "u4"), "l2", 1, 0.0)
     arrays = like((count,), np.int16), like((count,), "u4"), like((dim,), np.int16), None
-    return filled(DatabaseInfo(encoding, *arrays, count, count, dim, True, True, False))
+    return filled(DatabaseInfo(encoding, *arrays, None, count, 0, count, dim, True, True, False))
 
 
 def encoded_with(**change):

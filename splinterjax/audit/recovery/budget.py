@@ -17,7 +17,9 @@ from splinterjax.audit.recovery.plans import plans
 from splinterjax.audit.recovery.report import BudgetReport, Finding
 from splinterjax.core.arrays import ArrayLike
 from splinterjax.core.checks import require_count
+from splinterjax.servers.disclosure import rebuilt_cosines, sample_size, slots_for_exact
 
+_BUDGETS = (0, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
 _MOST_COLUMNS = 8192
 _MOST_UNLABELLED_ENTRIES = 10**7
 
@@ -34,12 +36,26 @@ def audit_budget(
     seed: int = 0,
     progress: Callable[[str], object] = lambda name: None,
 ) -> BudgetReport:
-    """Find how few queries recover every record to a relative error of `tolerance`.
+    """Find how few queries give a table's records away, exactly and approximately.
 
     Use it to choose a query budget: any budget that it reports is unsafe, and a smaller one may
-    be too. It simulates two servers in memory. One answers plain queries, as `Oracle` describes
-    `mode`, `noise`, `cap` and `grid`. The other is `Database.from_records(records, noise=noise)`.
-    `progress` is called with each method's name as it starts.
+    be too. It simulates two servers in memory. One answers plain queries, and the other is
+    `Database.from_records(records, noise=noise)`.
+
+    Args:
+        records: The owner's records, of shape (count, dim).
+        mode: What a plain reply holds: every score in order ("labelled"), every score in a fresh
+            order ("shuffled"), or one unnamed record's score ("mixture").
+        noise: The deviation of Gaussian noise on each score.
+        cap: The largest entry that a plain query may have.
+        grid: Round the records to multiples of this. By default their own grid is found.
+        tolerance: The relative error within which a record counts as recovered.
+        max_queries: Where one attempt gives up.
+        seed: Seeds the queries, the noise and any sample of the records.
+        progress: Called with each method's name as it starts.
+
+    Returns:
+        A report to print or plot.
 
     >>> records = np.random.default_rng(0).integers(2, size=(50, 40))
     >>> audit_budget(records).plain_cheapest.queries
@@ -81,6 +97,10 @@ def audit_budget(
             attempts = _until_recovered(run, efforts, plan.stride)
             yield Finding(plan.name, len(server.records), tuple(attempts), plan.obstacle)
 
+    budgets, typical = (
+        [each for each in _BUDGETS if each < dim],
+        _sample(rng, rows, sample_size(dim)),
+    )
     served = count if mode == "labelled" else prior.count
     return BudgetReport(
         count=count,
@@ -93,6 +113,8 @@ def audit_budget(
         else math.inf,
         plain=tuple(search(plain)),
         lattice=tuple(search(lattice)),
+        approximate=dict(zip(budgets, rebuilt_cosines(typical, budgets), strict=True)),
+        slots_by_hand=slots_for_exact(typical),
         reply_bytes=lattice.reply_bytes(count),
         content_bytes=lattice.content_bytes(count),
     )

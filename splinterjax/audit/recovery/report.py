@@ -12,7 +12,14 @@ _HUGE = 1e12
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """One method's attempts on `count` records, up to a success; or why it was not tried."""
+    """What one method achieved.
+
+    Attributes:
+        method: Its name.
+        count: How many records it was tried on.
+        attempts: Its attempts by rising effort, up to the first success.
+        obstacle: Why it was not tried, if it was not.
+    """
 
     method: str
     count: int
@@ -49,7 +56,24 @@ class Finding:
 
 @dataclasses.dataclass(frozen=True)
 class BudgetReport:
-    """Findings against a server of `plain` queries and against `lattice` splinters. Print it."""
+    """What a budget audit found. Print it.
+
+    Attributes:
+        count: The number of records.
+        dim: The number of columns.
+        mode: What a plain reply held.
+        grid: The step of which every value is a multiple, if there is one.
+        tolerance: The relative error that counted as recovered.
+        paper_bound: The queries that the splintering paper's bound would allow.
+        plain: Each method's result against a server of plain queries.
+        lattice: Each method's result against lattice splinters, for an honest client.
+        approximate: For some budgets, the median cosine between a record and what a client with
+            similar data rebuilds of it, without noise.
+        slots_by_hand: An estimate of the slots that give every record exactly, to a client that
+            forms its own requests.
+        reply_bytes: The size of the reply to one query.
+        content_bytes: The size of the records, at the entropy of their values.
+    """
 
     count: int
     dim: int
@@ -59,6 +83,8 @@ class BudgetReport:
     paper_bound: float
     plain: tuple[Finding, ...]
     lattice: tuple[Finding, ...]
+    approximate: dict[int, float]
+    slots_by_hand: int
     reply_bytes: int
     content_bytes: int
 
@@ -99,7 +125,11 @@ class BudgetReport:
             if findings is self.plain:
                 bound = f"{self.paper_bound:,.0f}" if self.paper_bound < _HUGE else "over 10¹²"
                 yield f"  The paper's bound would allow {bound}."
+        yield "\nApproximate records, for a client that has similar data"
+        yield "  Queries       " + "".join(f"{each:>6,}" for each in self.approximate)
+        yield "  Median cosine " + "".join(f"{each:6.2f}" for each in self.approximate.values())
         yield "\nLattice splinters, any client"
+        yield f"  About {_queries(self.slots_by_hand)} formed by hand can give every record exactly."
         yield f"  One reply has {self.reply_bytes:,} bytes."
         content = f"The records, about {self.content_bytes:,} bytes,"
         yield f"  {content} fit in the replies to {_queries(self.byte_bound)}."
