@@ -19,7 +19,6 @@ import pytest
 from jax.experimental import checkify
 
 import splinterjax as sj
-from splinterjax.kernels.runtime.references import references_only
 from tests.mixtures import mixture
 
 ROWS, DIM, DEVICES = 48, 2, 2
@@ -245,7 +244,7 @@ MODES = {
     "debug_nans": under(lambda: jax.debug_nans(True)),
     "strict_promotion": under(lambda: jax.numpy_dtype_promotion("strict")),
     "disable_jit": under(jax.disable_jit),
-    "references_only": under(references_only),
+    "references_only": under(sj.references_only),
     "checkify": checked,
     "export": exported,
     "symbolic_batch": symbolic,
@@ -257,19 +256,18 @@ AVAILABLE = MODES | MESH_MODES if HAS_DEVICES else MODES
 
 # The cells that we refuse, and the words of the error, which the docs repeat.
 QUERIES = [name for name, (varying, _) in CASES.items() if varying == "queries"]
+MATRICES = ["inverse", "solve", "solve-gradient"]
 FITS = ["fit_mixture", "fit_private_mixture", "fit_private_classes"]
 REFUSED = {
     (name, "symbolic_batch"): "must know its sizes when it is traced"
-    for name in [*FITS, *QUERIES, "distance_covariance", "distance_correlation"]
+    for name in [*FITS, *QUERIES, *MATRICES, "distance_covariance", "distance_correlation"]
 }
-MATRICES = ["inverse", "solve", "solve-gradient", "splint_matrix"]
 KNOWN_FAILURES = {
-    "export": CASES,
-    "symbolic_batch": [name for name, _ in REFUSED] + ["bic", *MATRICES],
-    "explicit_sharding": ["from_factors", "total_variation", *MATRICES],
+    "symbolic_batch": [*FITS, *QUERIES, "distance_covariance", "distance_correlation", "bic"],
+    "explicit_sharding": ["from_factors", "total_variation", "splint_matrix"],
     "strict_promotion": [*FITS, *QUERIES, "init_decoy-step_decoy", "fit_decoy"],
-    "shard_map": [*FITS, *MATRICES, "fit_decoy"],
-    "checkify": [*FITS[1:], *MATRICES],
+    "shard_map": [*FITS, "fit_decoy"],
+    "checkify": FITS[1:],
     "debug_nans": ["fit_decoy"],
 }
 

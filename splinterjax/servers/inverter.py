@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import float_type, matmul
 from splinterjax.core.pytrees import pytree
-from splinterjax.kernels.linalg.dense import invert
+from splinterjax.kernels.linalg.dense import invert, iterate
 from splinterjax.schemes.matrix.messages import InverterInfo, MatrixReply, MatrixSplinters
 from splinterjax.schemes.matrix.numerics import over_batch
 
@@ -31,7 +31,12 @@ class Inverter:
         return InverterInfo()
 
     def respond(self, key: Array, splinters: Any) -> MatrixReply:
-        """Invert both splinters. Nothing here is random, so `key` is unused."""
+        """The server's step: invert both splinters.
+
+        Args:
+            key: Unused, since nothing here is random.
+            splinters: From `splint_matrix`.
+        """
         self.info.reply_like(splinters)
         if splinters.large.dtype != float_type(splinters.large):
             raise TypeError("`splinters` may be float64 only where jax_enable_x64 is on.")
@@ -59,4 +64,4 @@ def _polished_inverse(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
         again = (rounding < left_over) & (left_over < 1) & (steps + 1 < _MAX_NEWTON_STEPS)
         return inverse + matmul(inverse, residual), again, steps + 1
 
-    return lax.while_loop(lambda state: state[1], step, (start, jnp.array(True), 0))[0]
+    return iterate(lambda state: state[1], step, (start, jnp.array(True), 0))[0]

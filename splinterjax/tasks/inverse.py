@@ -11,12 +11,24 @@ from splinterjax.schemes.protocol import Server, ask, server_info, unsplint
 
 
 def inverse(key: Array, matrix: ArrayLike, server: Server) -> Array:
-    """The inverse of each matrix in (..., n, n), for O(n² log n) work of the caller's own.
+    """Invert matrices on a server, for O(n² log n) work of the caller's own.
 
     Rows and columns of very different sizes are scaled first. The server learns n and the ratios
     of the scaled matrix's singular values, and the result is checked to a relative error of
-    max(10·cond, 100)·ε in those scales. A singular matrix or a wrong reply raises `ValueError`, or
-    gives NaN under `jit`. A gradient asks the server nothing more.
+    max(10·cond, 100)·ε in those scales. One request is sent, whatever the reply, and a gradient
+    asks the server nothing more.
+
+    Args:
+        key: From `sj.secret_key()`.
+        matrix: Real matrices of shape (..., n, n).
+        server: An `Inverter`, or a remote server that holds one.
+
+    Returns:
+        The inverses, of the same shape.
+
+    Raises:
+        ValueError: If a matrix is singular or not finite, or the reply is wrong. Under `jit` that
+            matrix's result is NaN.
 
     >>> sj.inverse(sj.secret_key(), [[2.0, 1.0], [1.0, 1.0]], sj.Inverter()).round(2).tolist()
     [[1.0, -1.0], [-1.0, 2.0]]
@@ -27,11 +39,23 @@ def inverse(key: Array, matrix: ArrayLike, server: Server) -> Array:
 
 
 def solve(key: Array, matrix: ArrayLike, rhs: ArrayLike, server: Server) -> Array:
-    """The x with `matrix @ x == rhs`, checked like `inverse`. The server never sees `rhs`.
+    """Solve `matrix @ x == rhs` on a server, which never sees `rhs`.
 
-    As in `numpy.linalg.solve`, `rhs` is one vector (n,) or columns (..., n, m), and leading axes
-    broadcast. Prefer this to multiplying by `inverse`: it is faster and more accurate, and its
-    gradient takes O(n²) work for each column.
+    The result is checked as that of `inverse` is. Prefer this to multiplying by an inverse: it is
+    faster and more accurate, and its gradient takes O(n²) work for each column.
+
+    Args:
+        key: From `sj.secret_key()`.
+        matrix: Real matrices of shape (..., n, n).
+        rhs: One vector (n,), or columns (..., n, m) whose leading axes broadcast as in NumPy.
+        server: An `Inverter`, or a remote server that holds one.
+
+    Returns:
+        The solutions x, of shape (..., n) for one vector and otherwise (..., n, m).
+
+    Raises:
+        ValueError: If a matrix is singular, an input is not finite, or the reply is wrong. Under
+            `jit` the solution is NaN.
 
     >>> sj.solve(sj.secret_key(), [[2.0, 1.0], [1.0, 1.0]], [4.0, 3.0], sj.Inverter()).round(2)
     Array([1., 2.], dtype=float32)

@@ -1,3 +1,4 @@
+import contextlib
 import re
 
 import jax
@@ -12,6 +13,8 @@ from sklearn.datasets import load_breast_cancer
 import splinterjax as sj
 from benchmarks.accuracy.inverse import allowance, exact_inverse, relative_error, with_spectrum
 from splinterjax.schemes.matrix import MatrixReply
+from splinterjax.schemes.messages import ContentError
+from tests.watching import Watched
 
 SERVER = sj.Inverter()
 KEY = sj.secret_key(bytes(32))
@@ -126,6 +129,16 @@ def test_gradients_match_and_ask_nothing_more(key, rng):
     for got, expected in zip(ours, gradient(jnp.linalg.inv, jnp.linalg.solve), strict=True):
         assert relative_error(got, expected) < 1e-5
     assert len(server.requests) in (1, 2)  # XLA may merge the two equal requests
+
+
+@pytest.mark.parametrize("size", [0, 1e-7, 1e-5, 1e-3, np.nan])
+def test_no_reply_causes_another_request(size, key):
+    """Whether a reply passes depends on private values, so a retry would show something of them."""
+    for task in (sj.inverse, lambda key, matrix, server: sj.solve(key, matrix, [1, 1], server)):
+        server = Watched(SERVER, lambda reply: MatrixReply(reply.large + size, reply.small))
+        with contextlib.nullcontext() if size < 1e-6 else contextlib.suppress(ContentError):
+            task(key, [[2.0, 1.0], [1.0, 1.0]], server)
+        assert len(server.seen) == 1
 
 
 def test_second_derivatives(key):

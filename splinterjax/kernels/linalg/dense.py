@@ -5,7 +5,7 @@ Each docstring opens with the plain expression that the operation computes.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from splinterjax.core.arrays import matmul
+from splinterjax.core.pytrees import select
 from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.devices import on_cpu
 from splinterjax.kernels.runtime.dispatch import per_device
@@ -24,6 +25,8 @@ from splinterjax.kernels.runtime.tiles import (
     take_tile,
     tile_length,
 )
+
+T = TypeVar("T")
 
 _MAX_FUSED_RANK = 4
 _MIN_TILE_WIDTH = 64
@@ -73,9 +76,26 @@ def minus_product(
     return matrix - sum(jnp.outer(column, row) for column, row in zip(left.T, right, strict=True))
 
 
+@jax.custom_batching.custom_vmap
+def _any_in_batch(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    return flag
+
+
+_any_in_batch.def_vmap(lambda _, __, flags: (_any_in_batch(flags.any()), False))
+
+
+def iterate(go_on: Callable[[T], Array], step: Callable[[T], T], start: T) -> T:
+    """`lax.while_loop(go_on, step, start)`, in a form that `checkify` accepts under `vmap`."""
+
+    def step_if_unfinished(now: T) -> T:
+        return select(go_on(now), step(now), now)
+
+    return loops.while_loop(lambda now: _any_in_batch(go_on(now)), step_if_unfinished, start)
+
+
 def nan_unless(keep: Bool[Array, ""], matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """`jnp.where(keep, matrix, nan)`. A loop of at most one step needs no second n×n buffer."""
-    return loops.fori_loop(0, jnp.where(keep, 0, 1), lambda _, x: x * jnp.nan, matrix)
+    return iterate(lambda now: ~now[0], lambda now: (~now[0], now[1] * jnp.nan), (keep, matrix))[1]
 
 
 @per_device

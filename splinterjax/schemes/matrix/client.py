@@ -10,9 +10,10 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, as_floats, matmul
-from splinterjax.core.checks import raise_if
+from splinterjax.core.checks import raise_if, require_known_shape
 from splinterjax.core.pytrees import pytree
 from splinterjax.kernels.linalg.dense import nan_unless
+from splinterjax.kernels.runtime.loops import vary_together
 from splinterjax.keys import require_secret_key
 from splinterjax.schemes.matrix.masks import Masks, mask
 from splinterjax.schemes.matrix.messages import MatrixReply, MatrixSplinters
@@ -21,6 +22,7 @@ from splinterjax.schemes.matrix.rotations import rotate
 from splinterjax.schemes.matrix.scaling import Scaling
 from splinterjax.schemes.matrix.verification import Operator, verify
 from splinterjax.schemes.matrix.woodbury import woodbury
+from splinterjax.schemes.messages import ContentError
 from splinterjax.schemes.protocol import Secret
 
 
@@ -48,11 +50,21 @@ class MatrixSecret(Secret):
 
 
 def splint_matrix(key: Array, matrix: ArrayLike) -> tuple[MatrixSplinters, MatrixSecret]:
-    """Split matrices of shape (..., n, n) into splinters for an `Inverter` and a secret to keep.
+    """Split matrices into splinters for an `Inverter` and a secret to keep.
 
     The splinters are Z₁ = P·R·M·C·Q − U·Z₂·V and a small Z₂, for secret rotations P and Q. R and
     C scale the rows and columns. The splinters show n and the singular values of R·M·C. Use this
     to carry the messages yourself; `inverse` and `solve` take all three steps.
+
+    Args:
+        key: From `sj.secret_key()`.
+        matrix: Real matrices of shape (..., n, n).
+
+    Returns:
+        The splinters to send, and the secret that `unsplint` needs.
+
+    Raises:
+        ValueError: If a matrix is not square, or holds NaN or infinity.
 
     >>> splinters, secret = sj.splint_matrix(sj.secret_key(), [[2.0, 1.0], [1.0, 1.0]])
     >>> reply = sj.respond(sj.secret_key(), sj.Inverter(), splinters)
@@ -62,6 +74,7 @@ def splint_matrix(key: Array, matrix: ArrayLike) -> tuple[MatrixSplinters, Matri
     key = require_secret_key(key)
     matrices = as_floats(matrix, "matrix")
     require_square(matrices.shape)
+    require_known_shape(matrices, "matrix")
     splinters, masks, not_finite = mask(key, lax.stop_gradient(matrices))
     raise_if(not_finite, f"{_subject(not_finite)} holds NaN or infinity.")
     return splinters, MatrixSecret(matrices, masks, splinters)
@@ -91,12 +104,15 @@ def _subject(flags: Array) -> str:
 
 def _raise_if_refused(refused: Array, result: Array) -> None:
     wider = ", or use float64" if result.dtype == jnp.float32 else ""
-    raise_if(
-        refused,
-        f"{_subject(refused)} is singular to {result.dtype} precision, or the server's reply is "
-        "wrong: the result failed its check. If the server is sound, regularise the "
-        f"matrix{wider}.",
-    )
+    try:
+        raise_if(
+            refused,
+            f"{_subject(refused)} is singular to {result.dtype} precision, or the server's reply "
+            "is wrong: the result failed its check. If the server is sound, regularise the "
+            f"matrix{wider}.",
+        )
+    except ValueError as error:
+        raise ContentError(*error.args) from None
 
 
 @jax.jit
@@ -144,6 +160,7 @@ def _solutions(secret: MatrixSecret, reply: MatrixReply, rhs: Array) -> tuple[Ar
 
 
 def _solve_one(secret: MatrixSecret, reply: MatrixReply, rhs: Array) -> tuple[Array, Array]:
+    secret, reply, rhs = vary_together((secret, reply, rhs))
     fixed, reply = lax.stop_gradient((secret, reply))
     masks, scaling = fixed.masks, fixed.masks.scaling
     matrix = Operator.of(fixed.matrix).scaled(scaling.rows, scaling.columns)

@@ -17,7 +17,7 @@ from splinterjax.schemes.matrix.scaling import Scaling, scaling_for
 from splinterjax.schemes.matrix.verification import PROBES, probes_from
 
 # Change it with any change to how draws become masks, or a reused key would give related masks.
-_LABEL = "matrix masks 4"
+_LABEL = "matrix masks 5"
 _RANK = 4
 # The rotations do the hiding, so the low-rank term is kept small.
 _LOW_RANK_NORM = 0.01

@@ -45,8 +45,8 @@ class MatrixSplinters(Request):
 
     def require_within(self, limits: Limits) -> None:
         """Refuse too many matrices, or too large a one."""
-        require_at_most(self.slots, limits.batch, "The batch", "--max-batch")
-        require_at_most(self.large.shape[-1], limits.matrix, "The matrix's size", "--max-matrix")
+        require_at_most(self.slots, limits.batch, "The batch", "max_batch")
+        require_at_most(self.large.shape[-1], limits.matrix, "The matrix's size", "max_matrix")
         if self.small.shape[-1] > _MOST_RANK:
             raise ValueError(f"`splinters.small` must have at most {_MOST_RANK} rows.")
 

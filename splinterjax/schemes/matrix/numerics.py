@@ -6,8 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float
+
+from splinterjax.kernels.linalg.dense import iterate
 
 Linear = Callable[[Array], Array]
 
@@ -15,10 +17,20 @@ _MAX_REFINEMENTS = 30
 
 
 def over_batch(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
-    """`jax.vmap` over each of the first `axes` axes."""
+    """`jax.vmap` over each of the first `axes` axes. The results are sharded as the batch is."""
     for _ in range(axes):
         function = jax.vmap(function)
-    return function
+
+    def call(*arguments: Any) -> Any:
+        shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(arguments)]
+        if not (explicit := [each for each in shardings if each.mesh.explicit_axes]):
+            return function(*arguments)
+        # On automatic axes the compiler decides how each step is split.
+        with jax.sharding.use_abstract_mesh(explicit[0].mesh):
+            batch = jax.P(*explicit[0].spec[:axes])
+            return jax.sharding.auto_axes(function, out_sharding=batch)(*arguments)
+
+    return call
 
 
 def refine(
@@ -48,5 +60,5 @@ def refine(
 
     rough = times_inverse(rhs)
     start: tuple[Array, ...] = (rough, lengths(rough), lengths(rough) > 0, jnp.array(1))
-    solution, moved, _, _ = lax.while_loop(unfinished, step, start)
+    solution, moved, _, _ = iterate(unfinished, step, start)
     return solution * peaks, moved / jnp.maximum(lengths(solution), limits.tiny)

@@ -7,15 +7,16 @@ an orthogonal block. `advantage` bounds how far the result is from a uniformly r
 import itertools
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, UInt32
 
 from splinterjax.core.arrays import matmul
+from splinterjax.core.integers import ceil_div
 from splinterjax.core.pytrees import pytree
 from splinterjax.kernels.linalg.dense import multiply_sides, qr
+from splinterjax.kernels.runtime import loops
 
 MOST_ADVANTAGE = 1e-3
 _GROUP = 16
@@ -23,6 +24,12 @@ _GROUP = 16
 _GROUPS_FROM = 64
 # No block spreads a coordinate more evenly than Hadamard's, whose entries are all ±1/4.
 _HADAMARD = np.array([[(-1) ** (i & j).bit_count() / 4 for i in range(16)] for j in range(16)])
+
+
+def _argsort(*keys: Array) -> UInt32[Array, "shuffles n"]:
+    """The order of each row by the keys. JAX's own loses track of how it varies in `shard_map`."""
+    places = lax.broadcasted_iota(jnp.uint32, keys[0].shape, 1)
+    return lax.sort(loops.vary_together((*keys, places)), num_keys=len(keys))[-1]
 
 
 @pytree
@@ -35,22 +42,25 @@ class Rotation:
 
     def transpose(self) -> "Rotation":
         """The inverse rotation."""
-        places = jnp.arange(self.orders.shape[-1], dtype=self.orders.dtype)
-        undo = jax.vmap(lambda order: places.at[order].set(places))(self.orders)
+        undo = _argsort(self.orders)
         signs = jnp.take_along_axis(self.signs, undo, axis=1)
         return Rotation(undo[::-1], signs[::-1], self.blocks[::-1].mT)
 
     def __matmul__(self, columns: Float[Array, "n m"]) -> Float[Array, "n m"]:
         (n, width), size = columns.shape, self.blocks.shape[-1]
-        grouped = n - n % size  # the other coordinates sit the round out
+        # The coordinates that are left over sit the round out, in a padded group of their own.
+        groups, spare = ceil_div(n, size), ((0, 0), (0, -n % size))
+        is_whole = (np.arange(groups) < n // size)[:, None, None]
 
         def mix(values: Array, stage: tuple[Array, Array, Array]) -> tuple[Array, None]:
             order, signs, block = stage
-            shuffled = values[order] * signs[:, None]
-            mixed = matmul(block, shuffled[:grouped].reshape(size, grouped // size * width))
-            return jnp.vstack([mixed.reshape(grouped, width), shuffled[grouped:]]), None
+            shuffled = (values[order] * signs[:, None]).reshape(groups, size, width)
+            # A CPU takes many small products over adjacent rows twice as fast as one long one.
+            blocks = jnp.where(is_whole, block[None], jnp.eye(size, dtype=block.dtype)[None])
+            return matmul(blocks, shuffled).reshape(values.shape), None
 
-        mixed, _ = lax.scan(mix, columns, (self.orders[:-1], self.signs[:-1], self.blocks))
+        stages = jnp.pad(self.orders[:-1], spare), jnp.pad(self.signs[:-1], spare), self.blocks
+        mixed, _ = loops.scan(mix, jnp.pad(columns, spare[::-1]), stages)
         return mixed[self.orders[-1]] * self.signs[-1][:, None]
 
 
@@ -106,4 +116,4 @@ def rotation_from(normals: Float[Array, " draws"], n: int) -> Rotation:
     # One draw for each coordinate would tie too often. The bits of their sizes sort fastest.
     draws = for_shuffles.reshape(2, rounds + 1, n)
     ranks = lax.bitcast_convert_type(jnp.abs(draws), f"int{8 * draws.itemsize}")
-    return Rotation(jnp.lexsort(ranks).astype(jnp.uint32), _signs(draws[0]), blocks)
+    return Rotation(_argsort(*ranks), _signs(draws[0]), blocks)

@@ -11,7 +11,8 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.pytrees import pytree, select
-from splinterjax.kernels.linalg.dense import thin_product, transposed_product
+from splinterjax.kernels.linalg.dense import iterate, thin_product, transposed_product
+from splinterjax.kernels.runtime import loops
 
 # Leaving the rows and columns as they are may multiply an entry's error by this much.
 _MOST_SPREAD = 32
@@ -50,7 +51,7 @@ def scaling_for(matrix: Float[Array, "n n"]) -> Scaling:
     tiny = jnp.finfo(matrix.dtype).tiny
     equal = jnp.full(len(matrix), lax.rsqrt(jnp.maximum(peaks.rows.max(), tiny)))
     even = Scaling(equal, equal)
-    balanced = lax.cond(_is_uneven(peaks), lambda: _balance(matrix, peaks), lambda: even)
+    balanced = loops.cond(_is_uneven(peaks), lambda: _balance(matrix, peaks), lambda: even)
     chosen = select(_is_uneven(balanced), balanced, even)
     # Rounding this to a power of two would leave part of the matrix's scale in the splinters.
     share = jnp.maximum(jnp.sum(chosen(matrix) ** 2) / len(matrix), tiny) ** -0.25
@@ -90,6 +91,6 @@ def _balance(matrix: Array, peaks: Scaling) -> Scaling:
     rows, columns = peaks.rows[:, None] ** -blame, peaks.columns[:, None] ** blame
     logs = jnp.zeros((2, *rows.shape), rows.dtype)
     start: tuple[Array, ...] = rows, columns, logs, jnp.ones(3, rows.dtype), jnp.array(0)
-    rows, columns, _, imbalance, _ = lax.while_loop(unfinished, step, start)
+    rows, columns, _, imbalance, _ = iterate(unfinished, step, start)
     best = imbalance.argmin()
     return Scaling(first.rows * jnp.sqrt(rows[:, best]), first.columns * jnp.sqrt(columns[:, best]))

@@ -4,10 +4,11 @@ from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Float
 
 from splinterjax.kernels.linalg.dense import thin_product, transposed_product
+from splinterjax.kernels.runtime import loops
 from splinterjax.schemes.matrix.numerics import Linear
 
 PROBES = 32
@@ -62,7 +63,7 @@ def verify(
         solved = inverse.times(columns)
         return matrix.times(solved) - columns, (columns, solved)
 
-    _, (residuals, solved) = lax.scan(power, probes, length=3)
+    _, (residuals, solved) = loops.scan(power, probes, length=3)
     squared_residual = jnp.linalg.norm(residuals[2])
     error = jnp.linalg.norm(solved[1] - solved[2]) / jnp.linalg.norm(solved[0])
 
