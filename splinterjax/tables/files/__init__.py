@@ -6,12 +6,14 @@ from splinterjax.tables.files.errors import TableError
 from splinterjax.tables.files.matrix import NumberTable, read_numbers
 from splinterjax.tables.files.numbers import parse_numbers
 from splinterjax.tables.files.private import PrivateTable, read_private
+from splinterjax.tables.files.spelling import as_text
 from splinterjax.tables.files.writing import check_writable, write_table
 
 __all__ = [
     "NumberTable",
     "PrivateTable",
     "TableError",
+    "as_text",
     "check_writable",
     "parse_numbers",
     "read_columns",

@@ -16,7 +16,7 @@ MARKS: dict[Decimal, tuple[str, str]] = {"point": (".", ","), "comma": (",", "."
 _SPACING = " \u00a0\u202f'\u2019"  # between thousands, in one locale or another
 
 
-def spelling(decimal: Decimal) -> str:
+def _pattern(decimal: Decimal) -> str:
     """A regular expression for the numbers that are written with this decimal mark."""
     if decimal not in MARKS:
         raise ValueError(f'decimal must be "point" or "comma", not {decimal!r}.')
@@ -25,7 +25,7 @@ def spelling(decimal: Decimal) -> str:
     return f"[-+\u2212]?({whole}([{mark}][0-9]*)?|[{mark}][0-9]+)([eE][-+]?[0-9]+)?"
 
 
-NUMBER = re.compile(f"{spelling('point')}|{spelling('comma')}")
+NUMBER = re.compile(f"{_pattern('point')}|{_pattern('comma')}")
 
 
 def is_text(column: Column) -> bool:
@@ -34,7 +34,7 @@ def is_text(column: Column) -> bool:
 
 
 def _parse_text(column: Column, decimal: Decimal) -> Column:
-    pattern, (mark, group) = spelling(decimal), MARKS[decimal]
+    pattern, (mark, group) = _pattern(decimal), MARKS[decimal]
     plain = column
     if decimal == "comma":
         plain = pc.replace_substring(pc.replace_substring(column, ".", "?"), ",", ".")

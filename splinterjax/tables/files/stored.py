@@ -2,11 +2,8 @@
 
 import contextlib
 import csv
-import datetime
-import decimal as decimals
 import io
 import os
-import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping
@@ -19,7 +16,8 @@ import pyarrow.compute as pc
 
 from splinterjax.core.limits import require_memory
 from splinterjax.tables.files.delimited import Delimited
-from splinterjax.tables.files.numbers import MARKS, Column, Decimal
+from splinterjax.tables.files.numbers import Column, Decimal
+from splinterjax.tables.files.spelling import cell_text, objects_as_text
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _STORED = (".npy", ".npz", ".parquet", ".pq")
@@ -43,30 +41,6 @@ def unique_names(names: Iterable[Any]) -> list[str]:
     return taken
 
 
-def _cell_text(cell: Any, decimal: Decimal) -> str:
-    """Text that means what the cell does, or "" for a missing one."""
-    if isinstance(cell, str):
-        return cell if cell.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", cell)
-    if isinstance(cell, float | np.floating | decimals.Decimal):
-        # A fourth decimal keeps 1.125 from ever being read as over a thousand.
-        text = re.sub(r"(\.\d{3})$", r"\g<1>0", str(cell).removesuffix(".0"))
-        return "" if text.lower() == "nan" else text.replace(".", MARKS[decimal][0])
-    if isinstance(cell, bool | np.bool_):
-        return str(cell).lower()  # as Arrow spells it
-    if isinstance(cell, bytes):
-        return cell.decode(errors="replace")
-    if isinstance(cell, datetime.timedelta):
-        return _cell_text(cell.total_seconds(), decimal)
-    if isinstance(cell, int) and cell.bit_length() > 1024:
-        return ""  # past any float, and perhaps too long for Python to print
-    text = str(cell.tolist() if isinstance(cell, np.ndarray) else cell)
-    return "" if cell is None or text in ("<NA>", "NaT") else _cell_text(text, decimal)
-
-
-def _as_text(cells: Iterable[Any], decimal: Decimal) -> pa.Array:
-    return pa.array([_cell_text(cell, decimal) or None for cell in cells], pa.string())
-
-
 def _plain(column: Column, decimal: Decimal) -> Column:
     """The column as strings, numbers, booleans, dates, times, or something nested."""
     kind = column.type
@@ -82,11 +56,11 @@ def _plain(column: Column, decimal: Decimal) -> Column:
         try:
             column.validate(full=True)
         except pa.ArrowInvalid:
-            return _as_text(column.cast(pa.large_binary()).to_pylist(), decimal)
+            return objects_as_text(column.cast(pa.large_binary()).to_pylist(), decimal)
         return column.cast(pa.string())
     if pa.types.is_primitive(kind) or pa.types.is_nested(kind):
         return column
-    return _as_text(column.to_pylist(), decimal)
+    return objects_as_text(column.to_pylist(), decimal)
 
 
 def _to_arrow(values: Any, decimal: Decimal) -> Column:
@@ -113,7 +87,7 @@ def _to_arrow(values: Any, decimal: Decimal) -> Column:
     with contextlib.suppress(pa.ArrowTypeError, pa.ArrowNotImplementedError):
         if is_typed:
             return _plain(pa.array(values), decimal)
-    return _as_text(values.tolist() if hasattr(values, "tolist") else values, decimal)
+    return objects_as_text(values.tolist() if hasattr(values, "tolist") else values, decimal)
 
 
 def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
@@ -202,5 +176,5 @@ def read_sheet(path: Path, decimal: Decimal) -> tuple[Delimited, str, int]:
     writer = csv.writer(text := io.StringIO())
     for row in rows:
         cells = [c.value if isinstance(c, calamine.CellError) else c for c in row]
-        writer.writerow([] if row == [""] else [_cell_text(cell, decimal) for cell in cells])
+        writer.writerow([] if row == [""] else [cell_text(cell, decimal) for cell in cells])
     return Delimited(text.getvalue().encode(), ",", is_sheet=True), sheet.name, len(names)

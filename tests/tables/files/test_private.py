@@ -6,7 +6,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from splinterjax.tables.files import TableError, parse_numbers, read_private
+from splinterjax.tables.files import TableError, as_text, parse_numbers, read_private
 
 ROWS = [f"{1.7 + n / 1000:.3f},Zürich,{n}".encode() for n in range(30)]
 ODD_ROWS = [
@@ -78,7 +78,7 @@ def test_it_counts_what_it_could_not_read(read):
         ("a|b\ré|2\r".encode("cp1252"), {"encoding": "cp1252"}),
         ('\ufeffa, b\n"é", "2"\n', {}),
         ("Sales in May\n\na,b\né,2\n", {"skip": 1}),
-        ('"a\n",b\né,2\n', {"header": True}),
+        ('a,"b\n"\né,2\n', {"header": True}),
         ("a,id,b\né,7,2\n", {"ignore": ["ID"]}),
         ("# a b\n  é   2 \n", {"header": True, "name": "t.txt"}),
         ("% x\n@relation r\n@attribute a string\n@attribute b real\n@data\n%\n'é', 2\n", {}),
@@ -95,7 +95,7 @@ def test_ways_to_save_a_table_agree(read, content, options):
         ("Sales,,", "'Sales', looks like a title"),
         ("Ann,39,x", "may be a row"),
         ('a,"b,c', "opens a quote"),
-        ('5" disk,b,"c', "opens a quote"),
+        ('a,5" disk,"c', "opens a quote"),
     ],
 )
 def test_a_first_line_that_may_not_be_the_header_is_refused(read, line, message):
@@ -118,6 +118,26 @@ def test_a_stored_number_means_the_same_beside_text(tmp_path, mark):
     for source in (frame, tmp_path / "t.xlsx", {"x": list(frame.x)}):
         values = parse_numbers(read_private(source, decimal=mark).cells["x"], mark)
         np.testing.assert_array_equal(values, [1.125, 2, 1e-7, np.nan])
+
+
+@pytest.mark.parametrize("mark", ["point", "comma"])
+def test_a_cell_has_one_text_whatever_its_column_s_type(mark, rng):
+    moments = pd.to_datetime(["2020-01-02", "2020-01-02 03:04:00.5", None], format="ISO8601")
+    sizes = rng.normal(size=200) * 10.0 ** rng.integers(-9, 20, 200)
+    columns = [
+        [1.125, -0.0, 40.0, 1e10, 1e-4, np.inf, np.nan, *sizes],
+        [10**10, -3],
+        [True, False],
+        moments,
+        moments.tz_localize("Asia/Kolkata"),
+        moments.tz_localize("UTC"),
+        moments.date[:2],
+        moments.time[:2],
+    ]
+    for values in map(pd.Series, columns):
+        typed, mixed = pa.array(values), pd.concat([values.astype(object), pd.Series(["x"])])
+        cells = [read_private({"x": each}, decimal=mark).cells["x"] for each in (typed, mixed)]
+        assert as_text(cells[0], mark).to_pylist() == as_text(cells[1], mark).to_pylist()[:-1]
 
 
 def test_a_note_beside_a_sheet_adds_no_column(tmp_path):
