@@ -7,6 +7,7 @@ import importlib as _importlib
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
+    from splinterjax import audit as audit
     from splinterjax import published as published
     from splinterjax.api import *  # noqa: F403
 
@@ -16,8 +17,8 @@ else:
     def __getattr__(name: str) -> object:
         if name == "__version__":
             return _importlib.import_module("importlib.metadata").version(__name__)
-        if name == "published":
-            return _importlib.import_module("splinterjax.published")
+        if name in ("audit", "published"):
+            return _importlib.import_module(f"splinterjax.{name}")
         api = _importlib.import_module("splinterjax.api")
         globals().update({each: getattr(api, each) for each in (*api.__all__, "__all__")})
         if name not in globals():
@@ -25,4 +26,4 @@ else:
         return globals()[name]
 
     def __dir__() -> list[str]:
-        return [*__getattr__("__all__"), "__version__", "published"]
+        return [*__getattr__("__all__"), "__version__", "audit", "published"]
