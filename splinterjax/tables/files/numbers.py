@@ -21,8 +21,9 @@ def _pattern(decimal: Decimal) -> str:
     if decimal not in MARKS:
         raise ValueError(f'decimal must be "point" or "comma", not {decimal!r}.')
     mark, group = MARKS[decimal]
-    whole = f"([0-9]+|[1-9][0-9]{{0,2}}([{group}{_SPACING}][0-9]{{3}})+)"
-    return f"[-+\u2212]?({whole}([{mark}][0-9]*)?|[{mark}][0-9]+)([eE][-+]?[0-9]+)?"
+    plain = f"([0-9]+([{mark}][0-9]*)?|[{mark}][0-9]+)([eE][-+]?[0-9]+)?"
+    grouped = f"[1-9][0-9]{{0,2}}([{group}{_SPACING}][0-9]{{3}})+([{mark}][0-9]*)?"
+    return f"[-+\u2212]?({plain}|{grouped})"
 
 
 NUMBER = re.compile(f"{_pattern('point')}|{_pattern('comma')}")
