@@ -1,6 +1,6 @@
 """Training decoys: the optax loop, its closeness certificate, and saving the results."""
 
-from splinterjax.decoys.loop import DecoyRun, Stop
+from splinterjax.decoys.results import DecoyRun, Stop
 from splinterjax.decoys.steps import DecoyState
 from splinterjax.decoys.storage import load, save
 from splinterjax.decoys.training import fit_decoy, init_decoy, step_decoy

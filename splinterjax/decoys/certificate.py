@@ -1,42 +1,49 @@
 """The total-variation certificate that decides when training has succeeded."""
 
-import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from splinterjax.core.checks import is_concrete
 from splinterjax.stats.mixture import Mixture
-from splinterjax.stats.variation import FAILURE_PROBABILITY, TotalVariation, total_variation
+from splinterjax.stats.variation import FAILURE_PROBABILITY, TotalVariation, variation_in_batches
 
 CHECK_EVERY = 10
-_MAX_DRAWS = 2**17
+BATCH_DRAWS, _MOST_BATCHES = 2**11, 2**6
 _LEAST_TAU = 2e-4  # the bound's margin with that many draws
 
 
-def require_tau(tau: float) -> float:
-    """Check a wanted distance. It sets the number of draws, so it is static."""
-    if isinstance(tau, jax.core.Tracer):
-        raise TypeError("`tau` must be a Python number (static under jit).")
-    if not 0 < tau <= 1:
-        raise ValueError(f"`tau` is a total variation, so it must lie in (0, 1], not {tau}.")
-    if tau < _LEAST_TAU:
+def require_tau(tau: Any) -> Any:
+    """Check a wanted distance, and return it as a Python number unless it is traced."""
+    if np.shape(tau):
+        raise ValueError("`tau` must be one number. Use jax.vmap to try several.")
+    if not is_concrete(tau):
+        return tau
+    if not 0 < (tau := float(tau)) <= 1:
+        raise ValueError(f"`tau` is a total variation, so it must lie in (0, 1], not {tau:g}.")
+    if np.float32(tau) < np.float32(_LEAST_TAU):
         raise ValueError(
             f"A `tau` of {tau:g} cannot be certified: the limit is {_LEAST_TAU:g}, which is the "
-            f"margin of a certificate with its most draws, {_MAX_DRAWS:,}."
+            f"margin of a certificate with its most draws, {BATCH_DRAWS * _MOST_BATCHES:,}."
         )
-    return float(tau)
+    return tau
 
 
-def check(key: Array, target: Mixture, decoy: Mixture, tau: float, step: Array) -> TotalVariation:
+def batches_for(tau: Array | float) -> Array:
+    """The bound's margin is about 24/draws, and this many batches keep it near a quarter of τ."""
+    return jnp.clip(jnp.ceil(100 / BATCH_DRAWS / tau), 1, _MOST_BATCHES).astype(jnp.int32)
+
+
+def check(key: Array, target: Mixture, decoy: Mixture, tau: Array, step: Array) -> TotalVariation:
     """Bound the distance on draws that are fresh for this step.
 
     The chances of failure sum to one in a million over all steps, even if each is checked three
     times: as trained, after its steps are undone, and when a later call goes on from it.
     """
-    # The bound's margin is about 24/draws, and this keeps it near a quarter of tau.
-    draws = min(2 ** max(10, math.ceil(math.log2(100 / tau))), _MAX_DRAWS)
     count = step.astype(jnp.float32)
     chance = FAILURE_PROBABILITY / (3 * (count + 1) * (count + 2))
     fresh = jax.random.fold_in(key, step + 1)
-    return total_variation(fresh, target, decoy, draws=draws, failure_probability=chance)
+    return variation_in_batches(fresh, target, decoy, chance, batches_for(tau), BATCH_DRAWS)

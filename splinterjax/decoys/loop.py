@@ -1,67 +1,79 @@
-"""Taking training steps until the certificate holds."""
+"""Taking training steps until the certificate holds.
+
+The loop goes in turns. A turn takes up to ten steps and then checks the certificate. If those steps
+made things worse, they are undone. That is a setback, and it shortens all later steps.
+"""
 
 import dataclasses
-import enum
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
-from jaxtyping import Float
 
+from splinterjax.core.checks import is_concrete, require_count
 from splinterjax.core.gradients import refuse_gradient
-from splinterjax.core.pytrees import select
-from splinterjax.decoys.certificate import CHECK_EVERY, check
+from splinterjax.core.integers import ceil_div
+from splinterjax.core.pytrees import pytree, select, static
+from splinterjax.decoys.certificate import CHECK_EVERY, check, require_tau
+from splinterjax.decoys.results import DecoyRun, History, Stop, unmeasured
+from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.pooled_loop import pooled_loop
 from splinterjax.stats.mixture import Mixture
 
 _MAX_SETBACKS = 8
+_LEAST_SLOTS = 512
 
 
-class Stop(enum.IntEnum):
-    """Why a run ended. `Stop(int(run.stop)).cause` says it in a sentence."""
+@pytree
+class Limits:
+    """When to stop. Only `slots`, the room in the history, shapes the compiled program."""
 
-    CERTIFIED = 0
-    OUT_OF_STEPS = 1
-    DIVERGED = 2
-    TOO_FEW_COMPONENTS = 3
-    MALFORMED = 4
-    LABELS_SHOW = 5  # only in the modified EM
-
-    @property
-    def cause(self) -> str:
-        """What happened, and what to try."""
-        return (
-            "The decoy is certified.",
-            "The steps ran out before the decoy was certified. Allow more steps, or a larger τ.",
-            "Training diverged, even with much shorter steps. Try another objective or optimiser.",
-            "The decoy has too few components to come any closer. Give it more, or a larger τ.",
-            "The target or the start is not a valid mixture: its weights must sum to 1, and its "
-            "moments must be finite and positive definite in its own float type.",
-            "The decoy is close enough, but its samples still depend on the labels.",
-        )[self]
+    tau: Any
+    max_steps: Any
+    slots: int = static()
 
 
-class History(NamedTuple):
-    """One slot per step of a call, NaN where nothing was measured.
+@pytree
+class Recipe:
+    """How to train a state that has a `mixture`, `steps` and `setbacks`.
 
-    `objective` is from before each step. `tv` is an estimate from after every tenth and the last.
+    Attributes:
+        step: Maps a state to the next state and the objective before the step.
+        is_closer: If given, a turn's steps are kept only if `is_closer(after, before)`.
+        has_users_code: Whether `step` calls a user's objective or optimiser, which JAX must trace
+            in the ordinary way. Otherwise finished members of a `vmap` batch drop out.
     """
 
-    objective: Float[Array, " max_steps"]
-    tv: Float[Array, " max_steps"]
+    step: Partial
+    is_closer: Partial | None = None
+    has_users_code: bool = static(default=False)
 
 
-class DecoyRun(NamedTuple):
-    """A decoy, the bound on its distance from the target, and the state from which to go on."""
+class _Task(NamedTuple):
+    """What stays the same in every turn."""
 
-    mixture: Mixture
-    tv_bound: Array
-    converged: Array
-    steps: Array  # in all, earlier calls included
+    key: Array
+    target: Mixture
+    recipe: Recipe
+    tau: Array
+    first_step: Array
+    last_step: Array
+
+
+class _Training(NamedTuple):
+    """What one turn hands to the next."""
+
     state: Any
+    checked: Mixture  # the decoy to which `tv_bound` belongs
+    tv_bound: Array
     history: History
-    stop: Array  # the number of a `Stop`
+    next_check: Array  # the count of steps at which the next turn ends
+    last_setback: Array  # the `Stop` to report if the setbacks run out
 
 
 def without_gradient(inputs: Any) -> Any:
@@ -73,66 +85,117 @@ def without_gradient(inputs: Any) -> Any:
     )
 
 
-def train_until_certified(
-    key: Array,
-    target: Mixture,
-    state: Any,
-    step: Partial,
-    tau: float,
-    max_steps: int,
-    step_bytes: int,
-    is_closer: Partial | None = None,
-) -> DecoyRun:
-    """Run `state, objective = step(state)`, for a state with `mixture`, `steps` and `setbacks`.
+def run_within(train: Callable[[Limits], DecoyRun], tau: Any, max_steps: int) -> DecoyRun:
+    """Check a user's limits, and call a compiled `train` so that nearby limits share a program."""
+    tau, max_steps = require_tau(tau), require_count(max_steps, "max_steps", 0)
+    slots = _LEAST_SLOTS << (ceil_div(max_steps + CHECK_EVERY, _LEAST_SLOTS) - 1).bit_length()
+    tau = np.float64(tau) if is_concrete(tau) else without_gradient(tau)
+    run = train(Limits(tau, np.int32(max_steps), slots))
+    return run._replace(history=dataclasses.replace(run.history, max_steps=max_steps))
 
-    The steps between two checks are undone if they end in NaN, more than double the objective, or
-    fail `is_closer(after, before)`. That is a setback, which shortens later steps. `step_bytes` is
-    the size of a step's largest array. The functions close over no array, so they can be sharded.
-    """
-    dtype = target.means.dtype
 
-    def next_check(steps: Array, first: Array) -> Array:
-        return jnp.minimum((steps // CHECK_EVERY + 1) * CHECK_EVERY, first + max_steps)
+def _code(stop: Stop) -> Array:
+    return jnp.int32(stop.value)
 
-    def turn(inputs: tuple, carry: tuple) -> tuple[tuple, Array]:
-        key, target, step, is_closer, first = inputs
-        before, history, _, until, has_diverged = carry
 
-        def one_step(now: tuple[Any, Array]) -> tuple[Any, Array]:
-            state, objective = step(now[0])
-            return state, now[1].at[now[0].steps - first].set(objective.astype(dtype))
+def _check_after(steps: Array, task: _Task) -> Array:
+    return jnp.minimum((steps // CHECK_EVERY + 1) * CHECK_EVERY, task.last_step)
 
-        start = before, history.objective
-        state, objectives = lax.while_loop(lambda now: now[0].steps < until, one_step, start)
-        tv = check(key, target, state.mixture, tau, until)
-        is_last = jnp.arange(len(objectives)) == until - first - 1
-        history = History(objectives, jnp.where(is_last, tv.estimate, history.tv))
 
-        old, new = objectives[before.steps - first], objectives[until - first - 1]
-        is_sound = jnp.isfinite(tv.bound) & (new - old <= 1 + abs(old))
-        is_kept = is_sound if is_closer is None else is_sound & is_closer(state, before)
-        is_undone = ~is_kept & (until > before.steps)
-        restored = dataclasses.replace(before, steps=until, setbacks=before.setbacks + 1)
-        state = select(is_undone, restored, state)
-        # A restored decoy is checked in a turn of no steps. A bound of NaN there ends the run.
-        can_go_on = (until < first + max_steps) & (state.setbacks < _MAX_SETBACKS)
-        again = is_undone | (can_go_on & (tv.bound > tau))
-        until = jnp.where(is_undone, until, next_check(until, first))
-        return (state, history, tv.bound, until, select(is_undone, ~is_sound, has_diverged)), again
+def _take_steps(task: _Task, start: Any, end: Array) -> tuple[Any, Array]:
+    """The state at step `end`, and the objective before each of the steps there."""
+    dtype = task.target.means.dtype
 
-    # A state that has been trained may be certified already, so it is checked first.
-    first = state.steps
-    until = jnp.where(first > 0, first, next_check(first, first))
-    blank = jnp.full(max(max_steps, 1), jnp.nan, dtype)
-    state, history, bound, _, has_diverged = pooled_loop(
-        turn,
-        (key, target, step, is_closer, first),
-        (state, History(blank, blank), blank[0], until, jnp.array(is_closer is None)),
-        step_bytes,
+    def step(carry: tuple[Any, Array]) -> tuple[Any, Array]:
+        state, objectives = carry
+        is_now = jnp.arange(CHECK_EVERY, dtype=jnp.int32) == state.steps - start.steps
+        state, objective = task.recipe.step(state)
+        return state, jnp.where(is_now, objective.astype(dtype), objectives)
+
+    empty = jnp.full(CHECK_EVERY, unmeasured(dtype))
+    return loops.while_loop(lambda carry: carry[0].steps < end, step, (start, empty))
+
+
+def _recorded(history: History, start: Array, end: Array, objectives: Array, tv: Array) -> History:
+    is_last = jnp.arange(len(history.tv_slots), dtype=jnp.int32) == end - 1
+    return History(
+        lax.dynamic_update_slice(history.objective_slots, objectives, [start]),
+        jnp.where(is_last, tv, history.tv_slots),
     )
-    history = History(history.objective[:max_steps], history.tv[:max_steps])
-    stop = jnp.where(has_diverged, Stop.DIVERGED.value, Stop.TOO_FEW_COMPONENTS.value)
-    stop = jnp.where(state.setbacks < _MAX_SETBACKS, Stop.OUT_OF_STEPS.value, stop)
-    stop = jnp.where(jnp.isnan(bound), Stop.MALFORMED.value, stop)
-    stop = jnp.where(bound <= tau, Stop.CERTIFIED.value, stop).astype(jnp.int32)
-    return DecoyRun(state.mixture, bound, bound <= tau, state.steps, state, history, stop)
+
+
+def _turn(task: _Task, training: _Training) -> tuple[_Training, Array]:
+    """Take steps and check them. Also returns whether another turn is needed."""
+    before, end = training.state, training.next_check
+    after, objectives = _take_steps(task, before, end)
+    decoy = after.mixture
+    tv = check(task.key, task.target, decoy, task.tau, end)
+    span = before.steps - task.first_step, end - task.first_step
+    history = _recorded(training.history, *span, objectives, tv.estimate)
+
+    first, last = objectives[0], objectives[end - before.steps - 1]
+    has_diverged = ~(jnp.isfinite(tv.bound) & (last - first <= 1 + abs(first)))
+    is_worse = has_diverged
+    if task.recipe.is_closer is not None:
+        is_worse |= ~task.recipe.is_closer(after, before)
+    is_undone = is_worse & (end > before.steps)
+    cause = jnp.where(has_diverged, _code(Stop.DIVERGED), _code(Stop.TOO_FEW_COMPONENTS))
+
+    # A restored decoy is checked by a turn of no steps. A bound of NaN there ends the run.
+    restored = dataclasses.replace(before, steps=end, setbacks=before.setbacks + 1)
+    state, next_check, last_setback = select(
+        is_undone, (restored, end, cause), (after, _check_after(end, task), training.last_setback)
+    )
+    may_go_on = (end < task.last_step) & (state.setbacks < _MAX_SETBACKS)
+    needs_another = is_undone | (may_go_on & (tv.bound > task.tau))
+    return _Training(state, decoy, tv.bound, history, next_check, last_setback), needs_another
+
+
+def _why_stopped(training: _Training, tau: Array) -> Array:
+    has_given_up = training.state.setbacks >= _MAX_SETBACKS
+    stop = jnp.where(has_given_up, training.last_setback, _code(Stop.OUT_OF_STEPS))
+    stop = jnp.where(jnp.isnan(training.tv_bound), _code(Stop.MALFORMED), stop)
+    return jnp.where(training.tv_bound <= tau, _code(Stop.CERTIFIED), stop)
+
+
+def train_until_certified(
+    key: Array, target: Mixture, state: Any, recipe: Recipe, limits: Limits
+) -> DecoyRun:
+    """Follow `recipe` from `state` until the decoy is within τ of `target`, or must stop."""
+    dtype, first = target.means.dtype, state.steps
+    task = _Task(
+        key, target, recipe, jnp.asarray(limits.tau, dtype), first, first + limits.max_steps
+    )
+    empty = jnp.full(limits.slots, unmeasured(dtype))
+    training = _Training(
+        state,
+        checked=jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda x: x.mixture, state)),
+        tv_bound=jnp.ones((), dtype),
+        history=History(empty, empty),
+        # A state that has been trained may be certified already, so it is checked first.
+        next_check=jnp.where(first > 0, first, _check_after(first, task)),
+        last_setback=_code(Stop.DIVERGED if recipe.is_closer is None else Stop.TOO_FEW_COMPONENTS),
+    )
+    if recipe.has_users_code:
+        turn, start = partial(_turn, task), (training, jnp.array(True))
+        training, _ = loops.while_loop(lambda last: last[1], lambda last: turn(last[0]), start)
+    else:
+        training = pooled_loop(_turn, task, training)
+    stop = _why_stopped(training, task.tau)
+    state, converged = training.state, stop == _code(Stop.CERTIFIED)
+    return DecoyRun(
+        training.checked, training.tv_bound, converged, state.steps, state, training.history, stop
+    )
+
+
+def blame_objective(run: DecoyRun, at_target: Callable[[], Array]) -> DecoyRun:
+    """Change a failed run's `stop` if it found a lower objective than the target's own."""
+
+    def judged() -> Array:
+        slots = run.history.objective_slots
+        own = at_target().astype(slots.dtype)
+        is_lower = (slots != unmeasured(slots.dtype)) & (slots < own - 1e-3 - 1e-5 * abs(own))
+        return jnp.where(is_lower.any(), _code(Stop.WRONG_OBJECTIVE), run.stop)
+
+    is_in_doubt = (run.stop == _code(Stop.OUT_OF_STEPS)) | (run.stop == _code(Stop.DIVERGED))
+    return run._replace(stop=loops.cond(is_in_doubt, judged, lambda: run.stop))

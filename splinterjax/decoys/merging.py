@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from splinterjax.kernels.runtime import loops
 from splinterjax.stats.covariances import from_variances, inverse_and_logdet, outer
 from splinterjax.stats.mixture import Mixture, alike
 
@@ -46,6 +47,6 @@ def merge_down(target: Mixture, components: int) -> Mixture:
     logdets = inverse_and_logdet(target.covariances)[1]
     costs = lax.map(lambda index: _costs(target, logdets, index)[0], jnp.arange(count))
     start = target, logdets, costs, jnp.ones(count, bool)
-    mixture, _, _, is_left = lax.fori_loop(0, count - components, merge, start)
+    mixture, _, _, is_left = loops.fori_loop(0, count - components, merge, start)
     (left,) = jnp.nonzero(is_left, size=components)
     return jax.tree.map(lambda leaf: leaf[left], mixture)

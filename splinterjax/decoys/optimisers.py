@@ -18,13 +18,13 @@ def _learning_rate(step: Array) -> Array:
     return jnp.maximum(optax.cosine_decay_schedule(0.1, _DECAY_STEPS)(step), 1 / (step + 50))
 
 
-# These three have states of one structure, so `init_decoy` need not know which will be used.
+# These two have states of one structure, so `init_decoy` need not know which will be used.
 # Short memories follow gradients that fall by orders of magnitude within a few steps.
 DEFAULT_OPTIMIZER = optax.adam(_learning_rate, b1=0.7, b2=0.9)
 # A merged start is already close, and gradients from draws are noisy.
 POLISHING_OPTIMIZER = optax.adam(lambda step: _learning_rate(step) / 5, b1=0.7, b2=0.9)
-# A natural gradient has the right length already. With so large an ε, Adam only caps long steps.
-NATURAL_OPTIMIZER = optax.adam(optax.constant_schedule(4.0), b1=0.0, b2=0.5, eps=4.0)
+# A natural gradient has the right length already, so its steps are only capped.
+NATURAL_OPTIMIZER = optax.chain(optax.clip(4.0), optax.sgd(1.0))
 
 
 def is_key(leaf: Any) -> bool:
@@ -61,23 +61,26 @@ def own_state(optimizer: Optimizer, parameters: Any, state: Any) -> optax.OptSta
     return jax.tree.unflatten(structure, leaves)
 
 
+def shortened(updates: Any, setbacks: Array) -> Any:
+    """Each setback shortens later updates to a quarter."""
+    return jax.tree.map(lambda x: x * 0.25 ** setbacks.astype(x.dtype), updates)
+
+
 def descend(
     optimizer: Optimizer,
     state: Any,
     value_and_gradient: tuple[Array, Any],
-    loss: Callable[[Any], Array] | None = None,
+    loss: Callable[[Any], Array],
 ) -> dict[str, Any]:
-    """The fields of a training `state` that one update changes. A line search also calls `loss`.
-
-    Each of the state's `setbacks` shortens the update to a quarter.
-    """
+    """The fields of a training `state` that one update changes. A line search also calls `loss`."""
     value, gradient = value_and_gradient
-    updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
-        gradient, state.optimizer_state, state.parameters, value=value, grad=gradient, value_fn=loss
-    )
-    updates = jax.tree.map(lambda x: x * 0.25 ** state.setbacks.astype(x.dtype), updates)
+    extras = {"value": value, "grad": gradient, "value_fn": loss}
+    with jax.numpy_dtype_promotion("standard"):  # optax mixes integer counts with floats
+        updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
+            gradient, state.optimizer_state, state.parameters, **extras
+        )
     return {
-        "parameters": optax.apply_updates(state.parameters, updates),
+        "parameters": optax.apply_updates(state.parameters, shortened(updates, state.setbacks)),
         "optimizer_state": _strongly_typed(optimizer_state),
         "steps": state.steps + 1,
     }

@@ -1,4 +1,4 @@
-"""A decoy's starting point."""
+"""A decoy's starting point: warm, from the target's components, or cold, from its draws."""
 
 import math
 
@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Int
 
+from splinterjax.core.arrays import matmul
 from splinterjax.decoys.merging import merge_down
 from splinterjax.decoys.parameters import LOGIT_GAIN, Frame, Parameters, frame_at, moved
 from splinterjax.kernels.gaussian.sampling import draw_normals
@@ -48,15 +49,37 @@ def _sampling_errors(key: Array, frame: Frame) -> Parameters:
     return Parameters(logits, means / math.sqrt(draws), factors)
 
 
-def starting_frame(key: Array, target: Mixture, components: int) -> Frame:
-    """The components' `sources`, each with errors of its own, and sharing that source's weight.
-
-    With too few components for that, it is Runnalls' merging of the target's.
-    """
-    if components < target.components:
-        return frame_at(merge_down(target, components))
+def copied_frame(target: Mixture, components: int) -> Frame:
+    """The target itself with more components. The copies of a source share its weight."""
     chosen, ranks = sources(target, components), np.arange(components) % target.components
     frame = jax.tree.map(lambda leaf: leaf[chosen], frame_at(target))
     copies = np.bincount(ranks)[ranks].astype(frame.logits.dtype)
-    frame = frame._replace(logits=frame.logits - np.log(copies))
+    return frame._replace(logits=frame.logits - np.log(copies))
+
+
+def warm_frame(key: Array, target: Mixture, components: int) -> Frame:
+    """A copy of the target in which each component has errors of its own.
+
+    With too few components for a copy, it is Runnalls' merging of the target's.
+    """
+    if components < target.components:
+        return frame_at(merge_down(target, components))
+    frame = copied_frame(target, components)
     return moved(frame, _sampling_errors(key, frame))
+
+
+def cold_frame(key: Array, target: Mixture, components: int) -> Frame:
+    """Equal weights, draws of the target as means, and its overall covariance for each."""
+    if target.is_diagonal:
+        offsets = target.means - target.mean()[None]
+        overall = matmul(target.weights, target.covariances + offsets**2)
+    else:
+        overall = target.covariance()
+        # Between very distant components, rounding could leave a matrix that is not definite.
+        overall += jnp.diag(4 * target.dim * jnp.finfo(overall.dtype).eps * jnp.diag(overall))
+    one = frame_at(Mixture(jnp.ones(1, overall.dtype), target.mean()[None], overall[None]))
+    frame = jax.tree.map(lambda leaf: jnp.repeat(leaf, components, axis=0), one)
+    return frame._replace(means=jax.lax.stop_gradient(target).sample(key, components))
+
+
+STARTS = {"warm": warm_frame, "cold": cold_frame}

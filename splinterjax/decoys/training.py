@@ -2,7 +2,7 @@
 
 import dataclasses
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,14 @@ from jax import Array
 from jax.tree_util import Partial
 
 from splinterjax.core.arrays import ArrayLike, as_floats
-from splinterjax.core.checks import raise_if, require_count, require_finite_rows
-from splinterjax.decoys.certificate import require_tau
-from splinterjax.decoys.loop import DecoyRun, train_until_certified, without_gradient
+from splinterjax.core.checks import (
+    is_concrete,
+    raise_if,
+    require_choice,
+    require_count,
+    require_finite_rows,
+)
+from splinterjax.decoys import loop
 from splinterjax.decoys.matching import goal_of
 from splinterjax.decoys.optimisers import (
     DEFAULT_OPTIMIZER,
@@ -22,36 +27,52 @@ from splinterjax.decoys.optimisers import (
     own_state,
 )
 from splinterjax.decoys.parameters import zero_parameters
-from splinterjax.decoys.start import starting_frame
+from splinterjax.decoys.results import DecoyRun
+from splinterjax.decoys.schema import without_schema
+from splinterjax.decoys.start import STARTS, copied_frame
 from splinterjax.decoys.steps import (
-    STEP_DRAWS,
     DecoyState,
     EmTerm,
     Objective,
+    full_loss,
     gradient_step,
     is_closer,
     natural_step,
 )
 from splinterjax.kernels.runtime.batching import bounded_under_vmap, tiled_under_vmap
 from splinterjax.keys import require_key
-from splinterjax.stats.divergences import kl_coupled
+from splinterjax.stats import divergences
 from splinterjax.stats.mixture import Mixture, require_mixture
 
+OBJECTIVES = {
+    name: getattr(divergences, name)
+    for name in ("kl_symmetric", "kl_coupled", "kl_upper", "kl_average", "kl_surrogate")
+}
 
-def pair_bytes(target: Mixture, components: int) -> int:
-    """The size of a matrix for each pair of components, which a divergence may hold."""
-    return (target.components + components) ** 2 // 2 * target.covariances[0].nbytes
+
+class _Method(NamedTuple):
+    """The functions that a user chose. None is the default."""
+
+    objective: Objective | None
+    optimizer: Optimizer | None
+
+    @property
+    def has_users_code(self) -> bool:
+        is_ours = any(self.objective is each for each in (None, *OBJECTIVES.values()))
+        return not is_ours or self.optimizer is not None
 
 
-@partial(jax.jit, static_argnums=(2, 3))
-def _init(key: Array, target: Mixture, components: int, optimizer: Optimizer | None) -> DecoyState:
-    key, start = jax.random.fold_in(key, 0), partial(starting_frame, components=components)
-    frame_bytes = max(components, target.components) * target.covariances[0].nbytes
-    frame = tiled_under_vmap(start, frame_bytes)(key, target)
+@jax.jit(static_argnums=(2, 3, 4))
+def _init(
+    key: Array, target: Mixture, components: int, start: str, optimizer: Optimizer | None
+) -> DecoyState:
+    key, is_cold = jax.random.fold_in(key, 0), start == "cold"
+    frame = tiled_under_vmap(partial(STARTS[start], components=components))(key, target)
     parameters, zero = zero_parameters(frame), jnp.zeros((), jnp.int32)
     optimizer_state = fresh_state(optimizer or DEFAULT_OPTIMIZER, parameters)
-    seed = jax.random.bits(key, dtype=jnp.uint32) if components < target.components else None
-    return DecoyState(frame, parameters, optimizer_state, zero, zero, seed)
+    is_merged = components < target.components and not is_cold
+    seed = jax.random.bits(key, dtype=jnp.uint32) if is_merged else None
+    return DecoyState(frame, parameters, optimizer_state, zero, zero, seed, is_cold)
 
 
 def _resumed(state: DecoyState, optimizer: Optimizer | None) -> DecoyState:
@@ -59,66 +80,63 @@ def _resumed(state: DecoyState, optimizer: Optimizer | None) -> DecoyState:
     return dataclasses.replace(state, optimizer_state=own)
 
 
-def _recipe(
-    target: Mixture,
-    components: int,
-    em: EmTerm,
-    objective: Objective | None,
-    optimizer: Optimizer | None,
-) -> dict[str, Any]:
-    """The step that these options choose, as `train_until_certified` takes it."""
+def _recipe(state: DecoyState, target: Mixture, em: EmTerm | None, method: _Method) -> loop.Recipe:
+    """The kind of step that suits these options."""
+    components, (objective, optimizer) = len(state.frame.means), method
+    recipe = partial(loop.Recipe, has_users_code=method.has_users_code)
 
-    def stepping(objective: Objective | None, default: Optimizer) -> Partial:
+    def descending(objective: Objective | None, default: Optimizer) -> Partial:
         step = partial(gradient_step, objective=objective, optimizer=optimizer or default)
         return Partial(step, target=target, em=em)
 
-    if objective is None and em is None and components < target.components:
-        return {
-            "step": stepping(None, POLISHING_OPTIMIZER),
-            "step_bytes": STEP_DRAWS * target.means.nbytes + pair_bytes(target, components),
-            "is_closer": Partial(is_closer, target),
-        }
-    if objective is None and em is None and optimizer is None:
-        return {
-            "step": Partial(natural_step, goal=goal_of(target, components)),
-            "step_bytes": 4 * components * max(target.covariances[0].nbytes, target.means.nbytes),
-        }
-    step = stepping(objective or kl_coupled, DEFAULT_OPTIMIZER)
-    return {"step": step, "step_bytes": pair_bytes(target, components)}
+    if objective is None and em is None and not state.is_cold:
+        if components < target.components:
+            return recipe(descending(None, POLISHING_OPTIMIZER), Partial(is_closer, target))
+        if optimizer is None:
+            return recipe(Partial(natural_step, goal=goal_of(target, components)))
+    return recipe(descending(objective or divergences.kl_coupled, DEFAULT_OPTIMIZER))
 
 
-@partial(jax.jit, static_argnames=("objective", "optimizer"))
+@jax.jit(static_argnums=3)
 def _step(
-    state: DecoyState,
-    target: Mixture,
-    em: EmTerm,
-    objective: Objective | None,
-    optimizer: Optimizer | None,
+    state: DecoyState, target: Mixture, em: EmTerm | None, method: _Method
 ) -> tuple[DecoyState, Array]:
-    recipe = _recipe(target, len(state.frame.means), em, objective, optimizer)
-    return recipe["step"](_resumed(state, optimizer))
+    return _recipe(state, target, em, method).step(_resumed(state, method.optimizer))
 
 
-@partial(jax.jit, static_argnames=("objective", "optimizer", "components", "tau", "max_steps"))
-def _fit(
+def _train(
     key: Array,
     target: Mixture,
-    state: DecoyState | None,
-    em: EmTerm,
-    components: int,
-    tau: float,
-    max_steps: int,
-    objective: Objective | None,
-    optimizer: Optimizer | None,
+    state: DecoyState,
+    em: EmTerm | None,
+    limits: loop.Limits,
+    method: _Method,
 ) -> DecoyRun:
-    def train(key: Array, target: Mixture, state: DecoyState | None, em: EmTerm) -> DecoyRun:
-        state = _resumed(state, optimizer) if state else _init(key, target, components, optimizer)
-        recipe = _recipe(target, components, em, objective, optimizer)
-        return train_until_certified(key, target, state, tau=tau, max_steps=max_steps, **recipe)
+    recipe, components = _recipe(state, target, em, method), len(state.frame.means)
+    if recipe.step.func is natural_step:
+        # These steps use no optimiser's state, which the loop would otherwise copy in every turn.
+        bare = dataclasses.replace(state, optimizer_state=())
+        run = loop.train_until_certified(key, target, bare, recipe, limits)
+        whole = dataclasses.replace(run.state, optimizer_state=state.optimizer_state)
+        return run._replace(state=whole)
+    run = loop.train_until_certified(key, target, state, recipe, limits)
+    objective = method.objective or divergences.kl_coupled
+    if (objective is divergences.kl_coupled and em is None) or components < target.components:
+        return run
+    copy = copied_frame(target, components).mixture
+    return loop.blame_objective(run, partial(full_loss, objective, em, target, copy))
 
-    # A run holds a frame, its parameters, two moments and a history.
-    run_bytes = 4 * components * target.covariances[0].nbytes + 8 * max_steps
-    return bounded_under_vmap(train, run_bytes)(key, target, state, em)
+
+@jax.jit(static_argnames=("components", "start", "method"))
+def _fit(
+    inputs: tuple, limits: loop.Limits, components: int, start: str, method: _Method
+) -> DecoyRun:
+    def fit(limits: Any, key: Array, target: Mixture, state: Any, em: EmTerm | None) -> DecoyRun:
+        if state is None:
+            state = _init(key, target, components, start, method.optimizer)
+        return _train(key, target, _resumed(state, method.optimizer), em, limits, method)
+
+    return (fit if method.has_users_code else bounded_under_vmap(fit))(limits, *inputs)
 
 
 def checked_rows(data: ArrayLike, target: Mixture, name: str = "data") -> Array:
@@ -130,14 +148,19 @@ def checked_rows(data: ArrayLike, target: Mixture, name: str = "data") -> Array:
     return rows
 
 
-def _em_term(data: ArrayLike | None, em_weight: float | None, target: Mixture) -> EmTerm:
-    if data is None:
-        if em_weight is not None and (isinstance(em_weight, jax.core.Tracer) or em_weight):
-            raise ValueError("`em_weight` weighs the EM loss on `data`; pass `data` too.")
-        return None
-    weight = 1.0 if em_weight is None else em_weight
-    raise_if(~(jnp.asarray(weight) >= 0), "`em_weight` must be zero or more.")
-    return checked_rows(data, target), weight
+def checked_em_term(data: ArrayLike, weight: Any, target: Mixture, name: str = "data") -> EmTerm:
+    """A user's rows and their weight, in the target's type."""
+    weight = jnp.asarray(weight, target.means.dtype)
+    raise_if(~(weight >= 0), "`em_weight` must be zero or more.")
+    return EmTerm(checked_rows(data, target, name), weight)
+
+
+def _em_term(data: ArrayLike | None, weight: float | None, target: Mixture) -> EmTerm | None:
+    if data is not None:
+        return checked_em_term(data, 1.0 if weight is None else weight, target)
+    if not is_concrete(weight) or weight:
+        raise ValueError("`em_weight` weighs the EM loss on `data`; pass `data` too.")
+    return None
 
 
 def _require_state(state: Any, target: Mixture) -> DecoyState:
@@ -151,9 +174,13 @@ def _require_state(state: Any, target: Mixture) -> DecoyState:
     return state
 
 
-def _components(target: Mixture, components: int | None) -> int:
-    default = 2 * require_mixture(target, "target").components
-    return default if components is None else require_count(components, "components")
+def _checked_target(target: Mixture) -> Mixture:
+    return require_mixture(without_schema(target), "target")
+
+
+def decoy_components(target: Mixture, components: int | None) -> int:
+    """The count that a user gave, or twice the target's."""
+    return 2 * target.components if components is None else require_count(components, "components")
 
 
 def init_decoy(
@@ -162,10 +189,23 @@ def init_decoy(
     components: int | None = None,
     *,
     optimizer: Optimizer | None = None,
+    start: str = "warm",
 ) -> DecoyState:
-    """The state from which `fit_decoy` starts, for your own loop over `step_decoy`."""
-    count = _components(target, components)
-    return _init(require_key(key), target, count, optimizer)
+    """The state from which `fit_decoy` starts, for your own loop over `step_decoy`.
+
+    Args:
+        key: A random key.
+        target: The mixture to imitate.
+        components: The decoy's count of components. By default it is twice the target's.
+        optimizer: The optax optimiser that later steps will use.
+        start: "warm" or "cold", as in `fit_decoy`.
+
+    Returns:
+        The state at step 0. Its `mixture` is the untrained decoy.
+    """
+    target = _checked_target(target)
+    require_choice(start, "start", STARTS)
+    return _init(require_key(key), target, decoy_components(target, components), start, optimizer)
 
 
 def step_decoy(
@@ -177,16 +217,29 @@ def step_decoy(
     data: ArrayLike | None = None,
     em_weight: float | None = None,
 ) -> tuple[DecoyState, Array]:
-    """One of `fit_decoy`'s steps: the next state, and the objective before the step."""
+    """Take one of `fit_decoy`'s steps. It certifies nothing, and undoes nothing.
+
+    Args:
+        state: From `init_decoy`, an earlier step or a run.
+        target: The mixture to imitate.
+        objective: As in `fit_decoy`.
+        optimizer: The optimiser with which `state` was made.
+        data: As in `fit_decoy`.
+        em_weight: As in `fit_decoy`.
+
+    Returns:
+        The next state, and the objective before the step.
+    """
+    target = _checked_target(target)
     state, em = _require_state(state, target), _em_term(data, em_weight, target)
-    return _step(state, target, em, objective, optimizer)
+    return _step(state, target, em, _Method(objective, optimizer))
 
 
 def fit_decoy(
     key: Array,
     target: Mixture,
     components: int | None = None,
-    tau: float = 0.05,
+    tau: float | Array = 0.05,
     *,
     objective: Objective | None = None,
     optimizer: Optimizer | None = None,
@@ -194,33 +247,46 @@ def fit_decoy(
     em_weight: float | None = None,
     max_steps: int = 500,
     state: DecoyState | None = None,
+    start: str = "warm",
 ) -> DecoyRun:
     """Train a mixture until it is certified to lie within total variation `tau` of `target`.
 
-    `converged` rests on that certificate alone, which is wrong with probability under 10⁻⁶, and
-    `stop` says why the run ended. By default it follows the natural gradient of the coupled bound,
-    or with fewer `components` than the target's, merges them and keeps only what improves on that.
-    An `objective` is any function of target and decoy. `data` adds `em_weight` (1 unless given)
-    times its mean negative log-likelihood. With `state`, this takes up to `max_steps` more steps.
-    `jax.vmap` over keys trains many decoys, and each pays only for its own steps. A gradient
-    through it is an error.
+    Map it with `jax.vmap` over keys, targets or `tau` to train many decoys. It has no gradient.
+
+    Args:
+        key: A random key, for the start and for the certificate's draws.
+        target: The mixture to imitate.
+        components: The decoy's count of components. By default it is twice the target's. With
+            fewer than the target's, `tau` may be out of reach.
+        tau: The distance to certify, from 0.0002 to 1. It may be traced.
+        objective: A function of the target and the decoy, to minimise. By default, training lowers
+            the coupled bound on KL.
+        optimizer: Any optax optimiser. By default, a warm start follows the natural gradient, and
+            anything else uses Adam.
+        data: Rows of shape (n, dim), whose mean negative log-likelihood is added to the objective.
+        em_weight: The weight of that term, which is 1 unless given.
+        max_steps: The most steps that this call takes, as a Python integer.
+        state: An earlier run's `state`, from which to go on.
+        start: "warm" starts from the target's components, each with random errors. "cold" starts
+            from draws of the target, each with its overall covariance.
+
+    Returns:
+        The run. Its `converged` rests on the certificate alone, which is wrong with probability
+        under 10⁻⁶, and its `stop` says why it ended.
 
     >>> target = sj.random_mixture(jax.random.key(0), dim=3, components=4)
     >>> run = sj.fit_decoy(jax.random.key(1), target)
     >>> bool(run.converged), run.mixture.components
     (True, 8)
     """
-    count = _components(target, components)
+    target = _checked_target(target)
+    count = decoy_components(target, components)
+    require_choice(start, "start", STARTS)
     if state is not None:
         count = len(_require_state(state, target).frame.means)
         if components not in (None, count):
             raise ValueError(f"`state` has {count} components, not {components}.")
-    return _fit(
-        require_key(key),
-        *without_gradient((target, state, _em_term(data, em_weight, target))),
-        components=count,
-        tau=require_tau(tau),
-        max_steps=require_count(max_steps, "max_steps", 0),
-        objective=objective,
-        optimizer=optimizer,
-    )
+    given = loop.without_gradient((target, state, _em_term(data, em_weight, target)))
+    method = _Method(objective, optimizer)
+    fit = partial(_fit, (require_key(key), *given), components=count, start=start, method=method)
+    return loop.run_within(fit, tau, max_steps)

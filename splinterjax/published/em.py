@@ -12,15 +12,23 @@ from jax.tree_util import Partial
 from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, matmul
-from splinterjax.core.checks import raise_if, require_choice, require_count
+from splinterjax.core.checks import require_choice, require_count
 from splinterjax.core.integers import ceil_div
 from splinterjax.core.pytrees import pytree
-from splinterjax.decoys.certificate import require_tau
-from splinterjax.decoys.loop import DecoyRun, Stop, train_until_certified, without_gradient
+from splinterjax.decoys.loop import (
+    Limits,
+    Recipe,
+    blame_objective,
+    run_within,
+    train_until_certified,
+    without_gradient,
+)
 from splinterjax.decoys.optimisers import Optimizer, descend, fresh_state, own_state
 from splinterjax.decoys.parameters import Frame
-from splinterjax.decoys.start import starting_frame
-from splinterjax.decoys.training import checked_rows, pair_bytes
+from splinterjax.decoys.results import DecoyRun, Stop
+from splinterjax.decoys.start import warm_frame
+from splinterjax.decoys.steps import EmTerm, full_loss
+from splinterjax.decoys.training import checked_em_term, checked_rows
 from splinterjax.keys import require_key
 from splinterjax.published.labels import (
     Classes,
@@ -58,8 +66,15 @@ def _as_mixture(frame: Frame, weights: Array, parameters: Samples) -> Mixture:
 class SampleState:
     """The modified EM as it stands.
 
-    `label_dependence` is the label penalty over its mean under shuffled labels: 1 or less once
-    they are hidden, and 0 if there are none.
+    Attributes:
+        frame: The starting mixture, in whose units `parameters` are measured.
+        weights: The components' weights, of shape (k,), which EM sets.
+        parameters: What the optimiser moves: each component's mean and its matrix of samples.
+        optimizer_state: The optimiser's own state.
+        label_dependence: The label penalty over its mean under shuffled labels. It is 1 or less
+            once the labels are hidden, and 0 if there are none.
+        steps: How many steps have been taken.
+        setbacks: How often `modified_em` has undone steps.
     """
 
     frame: Frame
@@ -100,7 +115,7 @@ def _init(
     optimizer: Optimizer,
 ) -> SampleState:
     for_frame, for_jitter, for_labels = jax.random.split(jax.random.fold_in(key, 0), 3)
-    frame = starting_frame(for_frame, target.as_full(), components)
+    frame = warm_frame(for_frame, target.as_full(), components)
     columns, dependence = _whitened(for_jitter, data), jnp.zeros((), data.dtype)
     if classes is not None:
         # The objective sees only each Z_b's mean and covariance, and the penalty is lowered with
@@ -116,37 +131,43 @@ def _init(
 def _step(
     state: SampleState,
     target: Mixture,
-    rows: Array,
-    em_weight: float,
+    em: EmTerm,
     kind: str,
     optimizer: Optimizer,
 ) -> tuple[SampleState, Array]:
     as_mixture = partial(_as_mixture, state.frame, state.weights)
-    surrogate = partial(kl_surrogate, target, kind=kind)
+    surrogate = partial(kl_surrogate, kind=kind)
 
     def loss(parameters: Samples) -> Array:
-        decoy = as_mixture(parameters)
-        return surrogate(decoy) + em_weight * em_loss(decoy, rows)
+        return full_loss(surrogate, em, target, as_mixture(parameters))
 
     decoy, pull_back = jax.vjp(as_mixture, state.parameters)
-    em = jax.value_and_grad(em_loss)(decoy, rows)
-    value, slope = optax.tree.add_scale(jax.value_and_grad(surrogate)(decoy), em_weight, em)
+    of_rows = jax.value_and_grad(em_loss)(decoy, em.rows)
+    of_target = jax.value_and_grad(surrogate, 1)(target, decoy)
+    value, slope = optax.tree.add_scale(of_target, em.weight, of_rows)
     # EM's new weights n_b/N, read off the slope so that the rows are passed over once.
-    weights = jnp.maximum(-state.weights * em[1].weights, _LEAST_WEIGHT)
+    weights = jnp.maximum(-state.weights * of_rows[1].weights, _LEAST_WEIGHT)
     own = own_state(optimizer, state.parameters, state.optimizer_state)
     state = dataclasses.replace(state, optimizer_state=own, weights=weights / weights.sum())
     changes = descend(optimizer, state, (value, *pull_back(slope)), loss)
     return dataclasses.replace(state, **changes), value
 
 
-@partial(jax.jit, static_argnames=("kind", "optimizer", "tau", "max_steps"))
+@partial(jax.jit, static_argnames=("kind", "optimizer"))
 def _train(
-    key: Array, target: Mixture, state: SampleState, tau: float, max_steps: int, **recipe: Any
+    key: Array,
+    target: Mixture,
+    state: SampleState,
+    limits: Limits,
+    em: EmTerm,
+    kind: str,
+    optimizer: Optimizer,
 ) -> DecoyRun:
-    static = {name: recipe.pop(name) for name in ("kind", "optimizer")}
-    step = Partial(partial(_step, **static), target=target, **recipe)
-    step_bytes = pair_bytes(target, len(state.weights))
-    run = train_until_certified(key, target, state, step, tau, max_steps, step_bytes)
+    step = Partial(partial(_step, kind=kind, optimizer=optimizer), target=target, em=em)
+    recipe = Recipe(step, has_users_code=optimizer is not SAMPLE_OPTIMIZER)
+    run = train_until_certified(key, target, state, recipe, limits)
+    surrogate = partial(kl_surrogate, kind=kind)
+    run = blame_objective(run, partial(full_loss, surrogate, em, target, target))
     shows_labels = run.converged & ~(state.label_dependence <= 1)
     stop = jnp.where(shows_labels, Stop.LABELS_SHOW.value, run.stop)
     return run._replace(converged=run.converged & ~shows_labels, stop=stop)
@@ -161,13 +182,8 @@ def _recipe(
     optimizer: Optimizer | None,
 ) -> dict[str, Any]:
     require_choice(kind, "kind", ("dcor", "dcov"))
-    raise_if(~(jnp.asarray(em_weight) >= 0), "`em_weight` must be zero or more.")
-    return {
-        "rows": checked_rows(rows, require_mixture(target, "target"), name),
-        "kind": kind,
-        "em_weight": em_weight,
-        "optimizer": optimizer or SAMPLE_OPTIMIZER,
-    }
+    em = checked_em_term(rows, em_weight, require_mixture(target, "target"), name)
+    return {"em": em, "kind": kind, "optimizer": optimizer or SAMPLE_OPTIMIZER}
 
 
 def init_modified_em(
@@ -179,7 +195,19 @@ def init_modified_em(
     labels: Any = None,
     optimizer: Optimizer | None = None,
 ) -> SampleState:
-    """The state from which `modified_em` starts, with any `labels` already hidden."""
+    """The state from which `modified_em` starts, for your own loop over `step_modified_em`.
+
+    Args:
+        key: A random key.
+        target: The mixture to imitate.
+        data: Rows of shape (n, dim), from which each matrix of samples starts.
+        components: The decoy's count of components. By default it is the target's.
+        labels: A class for each row of `data`. The state's samples already hide them.
+        optimizer: The optax optimiser that later steps will use.
+
+    Returns:
+        The state at step 0.
+    """
     rows = checked_rows(data, require_mixture(target, "target"))
     if len(rows) < target.dim + 2:
         raise ValueError(f"`data` needs {target.dim + 2} rows for a covariance, not {len(rows)}.")
@@ -198,7 +226,19 @@ def step_modified_em(
     em_weight: float = _EM_WEIGHT,
     optimizer: Optimizer | None = None,
 ) -> tuple[SampleState, Array]:
-    """One of `modified_em`'s steps: the next state, and the objective before the step."""
+    """Take one of `modified_em`'s steps, with no certificate.
+
+    Args:
+        state: From `init_modified_em`, or from an earlier step.
+        target: The mixture to imitate.
+        em_data: Rows of shape (n, dim) on which the EM loss is taken.
+        kind: The surrogate, "dcor" or "dcov".
+        em_weight: The weight of the EM loss.
+        optimizer: The optimiser with which `state` was made.
+
+    Returns:
+        The next state, and the objective before the step.
+    """
     if not isinstance(state, SampleState):
         raise TypeError(f"`state` must come from the modified EM, not be {type(state).__name__}.")
     require_mixture(target, "target", state.frame.means.shape[-1])
@@ -221,11 +261,27 @@ def modified_em(
 ) -> DecoyRun:
     """Train a decoy as §6.3 does, to compare with `fit_decoy`, under the same certificate.
 
-    Each component (as many as the target's, unless given) is a matrix Z_b the shape of `data`.
-    A step takes the weights from EM, then moves each mean and Z_b by optax to lower
-    `kl_surrogate(kind)` + `em_weight` × the EM loss on `em_data`, which defaults to `data`.
-    With class `labels`, the rows of each Z_b (`run.state.samples`) are also moved until their
-    distance covariance with the labels is below its mean under shuffling; `converged` needs both.
+    Each component is a matrix Z_b of samples. A step takes the weights from EM, and then moves each
+    mean and Z_b to lower the paper's surrogate plus the weighted EM loss.
+
+    Args:
+        key: A random key.
+        target: The mixture to imitate.
+        data: Rows of shape (n, dim), from which each Z_b starts.
+        components: The decoy's count of components. By default it is the target's.
+        tau: The total variation to certify.
+        labels: A class for each row of `data`. The rows of each Z_b are then moved until their
+            distance covariance with the labels is below its mean under shuffling, and `converged`
+            requires that too.
+        kind: The surrogate, "dcor" or "dcov", as in `kl_surrogate`.
+        em_data: Rows on which the EM loss is taken, in place of `data`. Draws of the target
+            work best.
+        em_weight: The weight of the EM loss.
+        optimizer: Any optax optimiser.
+        max_steps: The most steps to take.
+
+    Returns:
+        A run as `fit_decoy` gives. Its `state.samples` are the matrices Z_b.
 
     >>> target = sj.random_mixture(jax.random.key(0), dim=3, components=2)
     >>> data = target.sample(jax.random.key(1), 4000)
@@ -235,6 +291,6 @@ def modified_em(
     """
     rows, name = (data, "data") if em_data is None else (em_data, "em_data")
     recipe = _recipe(target, rows, name, kind, em_weight, optimizer)
-    limits = require_tau(tau), require_count(max_steps, "max_steps", 0)
     state = init_modified_em(key, target, data, components, labels=labels, optimizer=optimizer)
-    return _train(require_key(key), target, state, *limits, **without_gradient(recipe))
+    recipe["em"] = without_gradient(recipe["em"])
+    return run_within(partial(_train, require_key(key), target, state, **recipe), tau, max_steps)

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float, Int
 
 from splinterjax.core.arrays import as_host_array, matmul
 from splinterjax.core.checks import is_concrete
 from splinterjax.kernels.linalg.covariances import factor_and_whitener
+from splinterjax.kernels.runtime import loops
 
 _BINS = 256
 _WIDTH = 0.04  # of a bin, in deviations
@@ -102,4 +103,4 @@ def hide_labels(
         return whiten(moved), 0.8 * level + 0.2 * penalty, steps + 1
 
     start = columns, jnp.array(2, columns.dtype), jnp.array(0)
-    return lax.while_loop(lambda c: (c[1] > _GOAL) & (c[2] < _MAX_STEPS), step, start)[:2]
+    return loops.while_loop(lambda c: (c[1] > _GOAL) & (c[2] < _MAX_STEPS), step, start)[:2]

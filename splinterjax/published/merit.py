@@ -6,12 +6,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Float
 
 from splinterjax.core.arrays import ArrayLike, as_floats
 from splinterjax.core.checks import raise_if, require_count
 from splinterjax.kernels.gaussian.pairs import log_overlaps
+from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.batching import map_items
 from splinterjax.keys import require_key
 from splinterjax.stats.covariances import inverse_and_logdet
@@ -33,7 +34,7 @@ def _condition_number(key: Array, mixture: Mixture, draws: int) -> Array:
         def estimate() -> Array:
             return jnp.minimum(least, total_variation(key, f, g, draws=draws).estimate)
 
-        return lax.cond(floor > least, lambda: least, estimate), None
+        return loops.cond(floor > least, lambda: least, estimate), None
 
     # Total variation is at least 1 − ∫√(fg), which spares most pairs their draws.
     k, dim = mixture.means.shape
@@ -41,7 +42,7 @@ def _condition_number(key: Array, mixture: Mixture, draws: int) -> Array:
     roots = Mixture(mixture.weights, mixture.means, 2 * mixture.covariances)
     floors = -jnp.expm1(log_overlaps(roots) + halves[:, None] + halves[None])
     a, b = map(jnp.asarray, np.triu_indices(k, 1))
-    return 1 / lax.scan(lower, mixture.weights.min(), (a, b, floors[a, b] - _SLACK))[0]
+    return 1 / loops.scan(lower, mixture.weights.min(), (a, b, floors[a, b] - _SLACK))[0]
 
 
 def condition_number(key: Array, mixture: Mixture, *, draws: int = 2**14) -> Array:
@@ -146,4 +147,4 @@ def _convexity_with(covariance: Array, decoy: Mixture) -> Convexity:
 
 @jax.jit
 def _convexity(target: Mixture, decoy: Mixture) -> Convexity:
-    return map_items(_convexity_with, decoy.covariances.nbytes, target.covariances, decoy)
+    return map_items(_convexity_with, target.covariances, decoy)

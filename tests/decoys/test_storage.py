@@ -37,7 +37,7 @@ def test_files_of_version_1_open_and_train_on():
     chex.assert_trees_all_close(state.mixture, sj.load(VERSION_1 / "decoy.safetensors"), atol=1e-5)
     run = sj.fit_decoy(jax.random.key(0), target, state=state)
     assert run.converged
-    assert run.state.optimizer_state[0].count == run.steps > 3
+    assert run.steps > state.steps == 3
 
 
 def test_a_state_with_its_optimisers_layout_opens():

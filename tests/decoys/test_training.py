@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental import checkify
 
 import splinterjax as sj
 from tests.mixtures import mixture, moments
@@ -79,6 +80,92 @@ def test_vmap_certifies_overlapping_targets_to_a_small_tau():
     assert runs.converged.all()
     assert runs.steps.min() < runs.steps.max()
     assert all(true_distance(targets[i], runs.mixture[i]) < 0.003 for i in range(0, 20, 4))
+
+
+def test_tau_can_be_mapped(target):
+    taus = np.float32([0.3, 0.02, 0.002])
+    runs = jax.vmap(lambda tau: sj.fit_decoy(KEY, target, tau=tau))(taus)
+    assert runs.converged.all()
+    assert runs.steps[0] < runs.steps[2]
+    for index, tau in enumerate(taus):
+        alone = sj.fit_decoy(KEY, target, tau=tau)
+        assert true_distance(target, runs.mixture[index]) < runs.tv_bound[index] <= tau
+        assert runs.tv_bound[index] == pytest.approx(float(alone.tv_bound), rel=0.01)
+
+
+def test_other_limits_compile_nothing(target, caplog):
+    sj.fit_decoy(KEY, target)
+    with jax.log_compiles():
+        runs = [sj.fit_decoy(KEY, target, tau=0.1 / n, max_steps=7 * n) for n in (1, 9, 30)]
+        assert not caplog.records
+        assert [len(run.history.tv) for run in runs] == [7, 63, 210]
+        assert caplog.records
+
+
+@pytest.mark.parametrize("is_diagonal", [False, True])
+def test_the_cold_start_knows_only_draws_and_is_certified(target, is_diagonal, tmp_path):
+    overall = np.cov(
+        reference.sample(reference.to_numpy(target), np.random.default_rng(0), 10**5).T
+    )
+    if is_diagonal:
+        variances = np.diagonal(target.covariances, axis1=1, axis2=2)
+        target, overall = sj.Mixture(target.weights, target.means, variances), np.diag(overall)
+    sj.save(tmp_path / "state", sj.init_decoy(KEY, target, start="cold"))
+    state = sj.load(tmp_path / "state")
+    np.testing.assert_allclose(state.mixture.covariances, [overall] * 6, rtol=0.03, atol=0.1)
+    assert true_distance(target.as_full(), state.mixture.as_full()) > 0.5
+    run = sj.fit_decoy(KEY, target, state=state)
+    assert true_distance(target.as_full(), run.mixture.as_full()) < run.tv_bound <= 0.05
+    started = jax.eval_shape(lambda: sj.fit_decoy(KEY, target, start="cold"))
+    assert started.state.is_cold
+
+
+def squared_gap(f, g):
+    return jnp.sum((f.mean() - g.mean()) ** 2)
+
+
+def test_a_users_objective_is_traced_in_the_users_context(target):
+    def objective(f, g):
+        return jnp.sum(f.means @ g.means.T) + squared_gap(f, g)
+
+    train = jax.jit(lambda: sj.fit_decoy(KEY, target, objective=objective))
+    with jax.default_matmul_precision("high"):
+        assert "precision = [HIGH, HIGH]" in train.lower().as_text()
+
+
+def test_checkify_sees_into_a_users_objective(target):
+    def objective(f, g):
+        checkify.check(squared_gap(f, g) < 0, "planted")
+        return squared_gap(f, g)
+
+    error, _ = checkify.checkify(lambda: sj.fit_decoy(KEY, target, objective=objective))()
+    assert "planted" in error.get()
+
+
+def test_a_users_objective_may_average_over_a_named_axis(target):
+    def first_objective(shift):
+        def objective(f, g):
+            return squared_gap(f, g) + jax.lax.pmean(shift, "parts")
+
+        return sj.fit_decoy(KEY, target, objective=objective, max_steps=1).history.objective[0]
+
+    found = jax.vmap(first_objective, axis_name="parts")(jnp.array([1.0, 5.0]))
+    expected = squared_gap(target, sj.init_decoy(KEY, target).mixture) + 3
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_a_healthy_run_holds_no_nan(target):
+    with jax.debug_nans():
+        run = sj.fit_decoy(KEY, target)
+        assert np.isnan(np.asarray(run.history.tv)[0])
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(run))
+
+
+def test_a_whole_run_is_saved(target, tmp_path):
+    sj.save(tmp_path / "run", run := sj.fit_decoy(KEY, target, max_steps=30))
+    loaded = sj.load(tmp_path / "run")
+    assert jax.tree.structure(loaded) == jax.tree.structure(run)
+    chex.assert_trees_all_equal(loaded, run)
 
 
 def test_a_diagonal_decoy_holds_no_matrix(rng, tmp_path):
@@ -187,7 +274,13 @@ def test_plain_d_avg_shrinks_the_covariance_and_is_refused():
         KEY, target, 1, objective=sj.kl_average, optimizer=optax.lbfgs(), max_steps=20
     )
     np.testing.assert_allclose(run.mixture.covariances[0], np.eye(4) / np.sqrt(2), atol=0.01)
-    assert not run.converged
+    assert (run.converged, run.stop) == (False, sj.Stop.WRONG_OBJECTIVE)
+    assert "not least at the target" in sj.Stop(int(run.stop)).cause
+
+
+def test_a_sound_objective_that_runs_out_of_steps_is_not_blamed(target):
+    run = sj.fit_decoy(KEY, target, objective=sj.kl_symmetric, max_steps=2)
+    assert run.stop == sj.Stop.OUT_OF_STEPS
 
 
 def test_the_em_loss_rescues_the_surrogate_under_vmap_of_a_closure(target):
@@ -202,7 +295,7 @@ def test_the_em_loss_rescues_the_surrogate_under_vmap_of_a_closure(target):
         )
 
     runs = jax.vmap(train)(jnp.array([0.0, 10.0]))
-    assert runs.converged.tolist() == [False, True]
+    assert runs.stop.tolist() == [sj.Stop.WRONG_OBJECTIVE, sj.Stop.CERTIFIED]
 
 
 @pytest.mark.parametrize(
@@ -210,6 +303,8 @@ def test_the_em_loss_rescues_the_surrogate_under_vmap_of_a_closure(target):
     [
         ({"tau": 0}, "`tau`"),
         ({"tau": 1e-9}, "the limit is 0.0002"),
+        ({"tau": np.ones(2) / 2}, "jax.vmap"),
+        ({"start": "hot"}, "`start`"),
         ({"components": 0}, "`components`"),
         ({"max_steps": -1}, "`max_steps`"),
         ({"em_weight": 1}, "pass `data`"),
