@@ -3,31 +3,34 @@
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
+import rich.progress
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+
+from splinterjax.decoys.runs.progress import Progress, Report
 
 _SECONDS_BETWEEN_LINES = 10
 
 
 @contextlib.contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with how much of `total` is done."""
+def showing_progress() -> Iterator[Report]:
+    """Gives a `progress` callback for the library's long jobs."""
     console = Console(stderr=True)
     if console.is_terminal:
-        columns = *Progress.get_default_columns(), MofNCompleteColumn()
-        with Progress(*columns, console=console, transient=True) as bar:
-            task = bar.add_task(title, total=total, completed=done)
-            yield lambda done: bar.update(task, completed=done)
+        columns = *rich.progress.Progress.get_default_columns(), rich.progress.MofNCompleteColumn()
+        with rich.progress.Progress(*columns, console=console, transient=True) as bar:
+            task = bar.add_task("Starting", total=None)
+            yield lambda at: bar.update(
+                task, description=at.stage, completed=at.done, total=at.total
+            )
         return
     due = 0.0
 
-    def log(done: int) -> None:
+    def log(at: Progress) -> None:
         nonlocal due
         if time.monotonic() >= due:
-            print(f"{title}: {done:,} of {total:,}", file=sys.stderr, flush=True)
+            print(f"{at.stage}: {at.done:,} of {at.total:,}", file=sys.stderr, flush=True)
             due = time.monotonic() + _SECONDS_BETWEEN_LINES
 
-    log(done)
     yield log

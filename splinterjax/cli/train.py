@@ -1,11 +1,7 @@
 """`splinterjax train`: fit a target to a table, and train certified decoys for it."""
 
-import contextlib
-import functools
-import importlib
-import re
+import importlib.util
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,32 +9,31 @@ import jax
 import numpy as np
 import typer
 
-from splinterjax.cli import realism
-from splinterjax.cli.batches import size_of, train_decoys
-from splinterjax.cli.classes import class_numbers, read_classes
-from splinterjax.cli.costs import require_room
-from splinterjax.cli.draws import draw_rows
-from splinterjax.cli.plots import require_plot_path
-from splinterjax.cli.private import Privacy, fit_private_target, privacy_options
-from splinterjax.cli.run_folder import RunFolder, file_digest
+from splinterjax.cli import tables
+from splinterjax.cli.plots import require_plot_path, save_plot
+from splinterjax.cli.progress import showing_progress
 from splinterjax.cli.runtime import use_every_core
-from splinterjax.cli.schema import label_name, observed_columns
 from splinterjax.cli.tables import (
     DecimalOption,
+    EncodingOption,
     HeaderOption,
     IgnoreOption,
     LabelOption,
-    Table,
+    SkipOption,
     TableFile,
-    read_table,
 )
-from splinterjax.cli.tables.table import counted
-from splinterjax.cli.targets import Fitter
-from splinterjax.decoys import Stop, load
+from splinterjax.core.names import counted, find_column, listed
 from splinterjax.decoys.certificate import require_tau
-from splinterjax.decoys.runs import Schema, load_run
-from splinterjax.stats import divergences
-from splinterjax.stats.mixture import Mixture
+from splinterjax.decoys.runs import TrainedDecoys, load_run
+from splinterjax.decoys.runs.batches import Options, fill_folder
+from splinterjax.decoys.runs.costs import Size, require_room
+from splinterjax.decoys.runs.folder import RunFolder, file_digest
+from splinterjax.decoys.runs.pictures import side_by_side
+from splinterjax.decoys.runs.trained import causes_of_misses
+from splinterjax.decoys.targets import DELTA, fit_target, rows_to_hold_out
+from splinterjax.decoys.training import OBJECTIVES
+from splinterjax.keys import secret_key
+from splinterjax.tables.files import parse_numbers, read_lines
 
 TauOption = Annotated[float, typer.Option(help="The total variation to certify.")]
 SeedOption = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seed of the training.")]
@@ -49,58 +44,119 @@ def _private(text: str, metavar: str | None = None) -> Any:
     return typer.Option(help=text, metavar=metavar, rich_help_panel="Differential privacy")
 
 
-def _component_count(text: str) -> int | None:
+def _component_count(text: str) -> Any:
     if text.lower() == "auto":
-        return None
+        return "auto"
     if not text.isdecimal() or not int(text):
         raise ValueError(f"--components must be a count of 1 or more, or auto, not {text!r}.")
     return int(text)
 
 
-@contextlib.contextmanager
-def _naming_columns(table: Table) -> Iterator[None]:
-    """The library knows a column only by its position among those that were not set aside."""
+def _numbers(text: str) -> list[float]:
     try:
-        yield
+        numbers = [float(part) for part in text.split(",")]
+    except ValueError:
+        numbers = [np.nan]
+    if not np.isfinite(numbers).all():
+        raise ValueError(f"--bounds takes numbers, or lists such as 0,-5,0, and not {text!r}.")
+    return numbers
+
+
+def _privacy(given: dict[str, Any], reading_rows: dict[str, object]) -> dict[str, Any]:
+    """Check the options. `reading_rows` holds those that would escape the guarantee, if given."""
+    if given["epsilon"] is None:
+        if any(value is not None for value in given.values()):
+            raise ValueError("--delta, --bounds and --norm are for a private fit. Give --epsilon.")
+        return given
+    if refused := [option for option, is_given in reading_rows.items() if is_given]:
+        raise ValueError(f"{refused[0]} reads the rows without noise, so --epsilon refuses it.")
+    if (given["bounds"] is None) == (given["norm"] is None):
+        raise ValueError(
+            "--epsilon needs either --bounds LOW HIGH or --norm R. Choose them from what you know "
+            "of the columns, without looking at the rows."
+        )
+    bounds = given["bounds"] and [_numbers(end) for end in given["bounds"]]
+    return given | {"bounds": bounds, "delta": DELTA if given["delta"] is None else given["delta"]}
+
+
+def _read_plainly(file: Path, reading: dict[str, Any]) -> dict[str, Any]:
+    """The table, as arguments of `fit_target`."""
+    table = tables.read_table(file, **reading)
+    names = {"names": table.names, "label_name": table.label_name} if table.has_names else {}
+    return {"rows": table.values, "labels": table.labels, **names}
+
+
+def _read_privately(file: Path, reading: dict[str, Any]) -> dict[str, Any]:
+    """The same, with each cell read by itself, so that no row changes how another is read."""
+    label, ignore = reading["label"], reading["ignore"] or ()
+    # A label's position counts the ignored columns too, so then they are set aside afterwards.
+    is_position = label is not None and label.lstrip("-").isdecimal()
+    layout = {name: reading[name] for name in ("header", "decimal", "skip", "encoding")}
+    cells = tables.read_private_table(file, () if is_position else ignore, **layout).cells
+    found, names = {}, cells.column_names
+    try:
+        aside = {names[find_column(column, names)] for column in ignore if is_position}
+        if label is not None:
+            aside.add(label := names[find_column(label, names)])
+            found = {"labels": cells[label].cast("string").fill_null(""), "label_name": label}
     except ValueError as error:
-        if not (found := re.match(r"Column (\d+) of `data`(.*)", str(error))):
-            raise
-        cause = found[2].replace("turn on jax_enable_x64", "set JAX_ENABLE_X64=1")
-        raise ValueError(f"Column {table.names[int(found[1])]!r}{cause} Or --ignore it.") from None
+        raise ValueError(f"Cannot read {file}: {error}") from None
+    if not (names := [name for name in names if name not in aside]):
+        raise ValueError(f"Cannot read {file}: it has no columns left.")
+    decimal = reading["decimal"] or "point"
+    rows = np.column_stack([parse_numbers(cells[x], decimal, booleans=True) for x in names])
+    if (is_bad := np.isnan(rows)).any():
+        print(
+            f"For you alone, as this count is not private: Dropped {is_bad.any(axis=1).sum():,} of "
+            f"{counted(len(rows), 'row')} for cells that are not numbers, in "
+            f"{listed(np.compress(is_bad.any(axis=0), names).tolist())}. See --ignore and --decimal.",
+            file=sys.stderr,
+        )
+    return {"rows": rows, "names": names, **found}
 
 
-def _fit_plain_target(
-    table: Table, fitter: Fitter, components: int | None, classes: list[str] | None, seed: int
-) -> tuple[Mixture, Schema]:
-    rows, schema = table.values, Schema(observed_columns(table))
-    if components and components > len(rows):
-        raise ValueError(f"The table has {len(rows):,} rows; give --components at most that.")
-    offered = np.ones(len(rows), bool)
-    offered[realism.held_out(len(rows), seed)] = False
-    if classes is None or table.labels is None:
-        fit, others = fitter.fit(rows, offered, components), ""
-    else:
-        labels, others = class_numbers(table.labels, classes), " or of a rare or unlisted class"
-        fit, owners = fitter.fit_classes(rows, offered, components, labels)
-        schema.label, schema.classes = label_name(table), [classes[owner] for owner in owners]
-    held = f", and held out {np.sum(~offered):,} to test the draws" if not offered.all() else ""
+def _fit(table: dict[str, Any], privacy: dict[str, Any], seed: int, **options: Any) -> Any:
+    """Call `fit_target`, and say what it did."""
+    count, dim = table["rows"].shape
+    table = table | {"labels": None} if options["classes"] is None else table
+    if privacy["epsilon"] is not None:
+        if any(len(end) not in (1, dim) for end in privacy["bounds"] or ()):
+            raise ValueError(f"--bounds must give one number or {dim} for each end.")
+        bounds = privacy["bounds"] and [np.resize(end, dim) for end in privacy["bounds"]]
+        target = fit_target(secret_key(), **table, **privacy | {"bounds": bounds}, **options)
+        print(f"Fitted privately, with ε = {privacy['epsilon']:g} and δ = {privacy['delta']:g}")
+        return target
+    key, held = jax.random.split(jax.random.key(seed))[0], rows_to_hold_out(count, seed)
+    with showing_progress() as progress:
+        target = fit_target(key, **table, held_out=held, progress=progress, **options)
+    fitted = target.schema.rows or 0
     print(
-        f"Fitted {counted(fit.used.sum(), 'row')}. Left out "
-        f"{counted(offered.sum() - fit.used.sum(), 'row')} that draws could show{others}{held}"
+        f"Fitted {counted(fitted, 'row')}. "
+        f"Left out {counted(count - len(held) - fitted, 'row')} that draws could show"
+        + (" or of a rare or unlisted class" if options["classes"] else "")
+        + (f", and held out {len(held):,} to test the draws" if len(held) else "")
     )
-    return fit.mixture, schema
+    return target
 
 
-def _compare(table: Table, folder: RunFolder, seed: int, report: bool, plot: Path | None) -> None:
+def _compare(rows: np.ndarray, run: TrainedDecoys, seed: int, report: bool, plot: Any) -> None:
     """Set draws beside the held-out rows. A small table has none, and is only plotted."""
-    run, held = load_run(folder.path), realism.held_out(len(table.values), seed)
-    real = np.asarray(table.values[held] if len(held) else table.values, float)
-    assert run.schema
-    draws = np.vstack([rows for rows, _ in draw_rows(run, run.schema, len(real), seed)])
-    if report and len(held):
-        print(realism.classifier_report(real, draws, seed))
+    held = rows_to_hold_out(len(rows), seed)
+    real = np.asarray(rows[held] if len(held) else rows, float)
+    drawn = run.sample(jax.random.key(seed), len(real)).select(range(run.target.dim))
+    draws = np.asarray(drawn, float)
+    if report and len(held) and not importlib.util.find_spec("xgboost"):
+        print("Draws against held-out rows: not tested; pip install 'splinterjax[audit]'")
+    elif report and len(held):
+        from splinterjax.audit.leaks.classifier import classifier_test
+
+        test = classifier_test(real, draws, seed=seed)
+        print(
+            "Draws against held-out rows: a classifier tells them apart with accuracy "
+            f"{test.accuracy:.2f} ({test.low:.2f} to {test.high:.2f}; 0.50 is chance)"
+        )
     if plot:
-        realism.plot_side_by_side(real, draws, table.names, plot)
+        save_plot(side_by_side(real, draws, drawn.column_names), plot)
 
 
 def train(
@@ -151,68 +207,62 @@ def train(
     ignore: IgnoreOption = None,
     header: HeaderOption = None,
     decimal: DecimalOption = None,
+    skip: SkipOption = 0,
+    encoding: EncodingOption = None,
 ) -> None:
     """Fit a target to a table and train decoys. The same command resumes an interrupted run."""
     use_every_core()
     require_tau(tau)
-    require_plot_path(plot)
-    if plot:
-        importlib.import_module("matplotlib")  # fail now if it is missing
     count = _component_count(components)
-    reading_rows = {"--components auto": count is None, "--report": report, "--plot": plot}
-    privacy = privacy_options(epsilon, delta, bounds, norm, reading_rows)
+    privacy = _privacy(
+        {"epsilon": epsilon, "delta": delta, "bounds": bounds, "norm": norm},
+        {"--components auto": count == "auto", "--report": report, "--plot": plot},
+    )
+    require_plot_path(plot)
     if classes and label is None:
         raise ValueError("--classes lists the labels in a column. Name that column with --label.")
-    class_names = read_classes(classes) if classes else None
-    options = {
-        # A checksum of the table would tell it from its neighbours.
-        "data_sha256": None if privacy else file_digest(file),
-        **(privacy._asdict() if privacy else dict.fromkeys(Privacy._fields)),
-        **{"label": label, "ignore": ignore or None, "header": header, "decimal": decimal},
-        **{"components": count or "auto", "classes": class_names, "seed": seed},
-        "covariance": None if covariance == "full" else covariance,
-        **{"tau": tau, "max_steps": max_steps, "objective": objective},
-        "x64": jax.config.values["jax_enable_x64"],
-    }
-    table = functools.cache(lambda: read_table(file, label, ignore, header, decimal))
+    class_names = classes and [line.strip() for line in read_lines(classes) if line.strip()]
+    reading = {"label": label, "ignore": ignore or None, "header": header, "decimal": decimal}
+    reading |= {"skip": skip, "encoding": encoding}
+    fitting = {"components": count, "classes": class_names, "covariance": covariance}
+    is_private, table = epsilon is not None, None
 
-    with RunFolder(output, decoys, options) as folder:
-        target_key, decoy_key = jax.random.split(jax.random.key(seed))
-        if folder.target.exists():
-            unread = f" {file} is not read, and no more ε is spent." if privacy else ""
+    with RunFolder(output) as folder:
+        # A checksum of a private table would tell it from its neighbours.
+        claim = {"data_sha256": None if is_private else file_digest(file), "seed": seed}
+        defaults = {
+            "skip": skip or None,
+            "covariance": None if covariance == "full" else covariance,
+        }
+        folder.claim_for_target(claim | privacy | reading | fitting | defaults)
+        if (target := folder.target()) is not None:
+            unread = f" {file} is not read, and no more ε is spent." if is_private else ""
             print(f"Going on from the target in {output}.{unread}", file=sys.stderr)
         else:
-            fitter, total = Fitter(target_key, folder, covariance), len(class_names or [None])
-            require_room(fitter.size((count or 1) * total, len(table().names)), decoys, output)
-            with _naming_columns(table()):
-                if privacy and count:
-                    fitted = fit_private_target(table(), privacy, count, covariance, class_names)
-                    print(f"Fitted privately, with ε = {epsilon:g} and δ = {privacy.delta:g}")
-                else:
-                    fitted = _fit_plain_target(table(), fitter, count, class_names, seed)
-            folder.save_target(*fitted)
-        target, was_finished = load(folder.target), folder.finished_count() == decoys
-        stops: set[Stop] = set()
-        if not was_finished:
-            require_room(size_of(target), decoys, output)
-            function = objective and getattr(divergences, objective)
-            stops = train_decoys(
-                decoy_key, target, folder, tau=tau, max_steps=max_steps, objective=function
+            table = (_read_privately if is_private else _read_plainly)(file, reading)
+            least = (1 if count == "auto" else count) * len(class_names or [None])
+            is_diagonal = covariance in ("diag", "spherical")
+            require_room(Size(least, table["rows"].shape[1], is_diagonal), decoys, output)
+            target = _fit(table, privacy, seed, folder=folder, **fitting)
+        was_finished = folder.finished_count() == decoys
+        options = Options(tau, seed, max_steps, objective and OBJECTIVES[objective])
+        with showing_progress() as progress:
+            results = fill_folder(
+                folder, target, decoys, options, None if was_finished else progress
             )
-        certificates = folder.finish()
 
-    certified, worst = sum(certificates.converged), np.max(np.array(certificates.tv_bound, float))
-    print(f"Target: {counted(target.components, 'component')}, in {folder.target}")
-    print(f"Decoys: {certified:,} of {decoys:,} within {tau:g}, in {folder.decoys}")
-    print(f"Certified total variation: at most {worst:.4f}", flush=True)
-    report = not (was_finished or privacy) if report is None else report
-    if certified and folder.schema and (report or plot):
-        _compare(table(), folder, seed, report, plot)
+    certified = int(results["converged"].sum())
+    print(f"Target: {counted(target.components, 'component')}, in {folder.target_file}")
+    print(f"Decoys: {certified:,} of {decoys:,} within {tau:g}, in {folder.decoys_file}")
+    print(f"Certified total variation: at most {results['tv_bound'].max():.4f}", flush=True)
+    report = not (was_finished or is_private) if report is None else report
+    if certified and (report or plot) and (run := load_run(output)).schema:
+        _compare((table or _read_plainly(file, reading))["rows"], run, seed, report, plot)
     if certified < decoys:
-        causes = "".join(f"{stop.cause} " for stop in sorted(stops - {Stop.CERTIFIED}))
         typer.echo(
-            f"error: τ = {tau:g} was not reached; {folder.certificates} says by which decoys. "
-            f"{causes}To try other options on this target, delete {folder.decoys}.",
+            f"error: τ = {tau:g} was not reached; {folder.certificates_file} says by which decoys. "
+            f"{causes_of_misses(results)} To try other options on this target, delete "
+            f"{folder.decoys_file}.",
             err=True,
         )
         raise typer.Exit(1)

@@ -1,4 +1,4 @@
-"""Training decoys: the optax loop, its closeness certificate, and saving the results."""
+"""Training Gaussian decoys: one at a time, or thousands into a folder that can be resumed."""
 
 from splinterjax.decoys.results import DecoyRun, Stop
 from splinterjax.decoys.steps import DecoyState

@@ -1,11 +1,13 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import splinterjax as sj
-from splinterjax.cli import private
+from splinterjax.cli import train
+from splinterjax.decoys import targets
 from tests.cli.training import command, run_train, two_clusters, write_table
 
 PRIVATE = "--epsilon", 8, "--bounds", -4, "12,13"
@@ -39,7 +41,7 @@ def test_a_resumed_run_spends_nothing_twice(tmp_path, table, monkeypatch):
     run_train(table, tmp_path / "run", *PRIVATE)
     target = (tmp_path / "run/target.safetensors").read_bytes()
     (tmp_path / "run/decoys.safetensors").unlink()
-    monkeypatch.delattr(private, "fit_private_mixture")
+    monkeypatch.delattr(targets, "fit_private_classes")
     assert "no more ε is spent" in run_train(table, tmp_path / "run", *PRIVATE).stderr
     assert (tmp_path / "run/target.safetensors").read_bytes() == target
     for other in ((), (*PRIVATE, "--epsilon", 9)):
@@ -81,3 +83,58 @@ def test_listed_classes_label_the_draws_and_no_other_label_is_stored(tmp_path, o
     groups = pd.read_csv(tmp_path / "rows.csv").groupby("kind")
     np.testing.assert_allclose(groups.mean().loc[["Low", "'=high"]], [[0, 0], [8, 8]], atol=1)
     np.testing.assert_allclose(groups.size(), 2500, rtol=0.15)
+
+
+def what_is_fitted(monkeypatch, path, content, *options):
+    """The rows that reach the mechanism with a class, and all that is stored beside its result."""
+    seen = []
+
+    def record(key, rows, labels, *_, **__):
+        seen.append(rows[labels >= 0].tolist() + labels[labels >= 0].tolist())
+        one = sj.Mixture(np.ones(1, "f"), np.zeros((1, 2), "f"), np.eye(2, dtype="f")[None])
+        return SimpleNamespace(mixtures=[one], joint=one)
+
+    monkeypatch.setattr(targets, "fit_private_classes", record)
+    monkeypatch.setattr(train, "fill_folder", lambda *_: 1 / 0)
+    path.write_bytes(content)
+    with pytest.raises(ZeroDivisionError):
+        run_train(path, path.with_suffix(""), *PRIVATE, "--components", 1, *options)
+    return seen, (path.with_suffix("") / "run.json").read_text()
+
+
+ROWS = "".join(f"1.{700 + n},{n},Zürich\n" for n in range(40)).encode()
+HEADER = "Größe,age,town\n".encode()
+
+
+@pytest.mark.parametrize(
+    ("header", "planted", "options"),
+    [
+        (HEADER, b"1.7,3,Z\xfcrich\n", ()),
+        (HEADER, b"1.7\xfc,3,Z\xc3\xbcrich\n", ()),
+        (HEADER, '"1,75",3,Zürich\n'.encode(), ()),
+        (HEADER, "inf,,Zürich\n".encode(), ()),
+        (HEADER, b"1.7;3\n", ()),
+        (b"", b"Ada,Lovelace,London\n", ("--no-header",)),
+    ],
+)
+def test_one_bad_row_changes_nothing_else(tmp_path, monkeypatch, header, planted, options):
+    (tmp_path / "classes.txt").write_text("zürich\n", "utf-8")
+    options = *options, "--label", -1, "--classes", tmp_path / "classes.txt"
+    clean = what_is_fitted(monkeypatch, tmp_path / "a.csv", header + ROWS, *options)
+    assert clean[0] == [[[float(f"1.{700 + n}"), n] for n in range(40)] + [0] * 40]
+    assert clean == what_is_fitted(
+        monkeypatch, tmp_path / "b.csv", header + planted + ROWS, *options
+    )
+
+
+def test_a_first_row_is_never_taken_for_the_public_names(tmp_path):
+    (tmp_path / "table.csv").write_bytes(b"Ada,36\n" + b"1.7,40\n" * 30)
+    with pytest.raises(ValueError, match="may be a row.*--no-header"):
+        run_train(tmp_path / "table.csv", tmp_path / "run", *PRIVATE)
+
+
+def test_only_the_owner_hears_of_dropped_rows(tmp_path, table):
+    table.write_text(table.read_text() + "1,?\n")
+    result = run_train(table, tmp_path / "run", *PRIVATE)
+    assert (result.exit_code, "Dropped" in result.stdout) == (0, False)
+    assert "Dropped 1 of 601 rows for cells that are not numbers, in b." in result.stderr

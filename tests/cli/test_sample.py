@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 import splinterjax as sj
-from splinterjax.cli import draws
 from splinterjax.cli.tables import read_table
+from splinterjax.decoys.runs import trained
 from splinterjax.published import DecoySplinters
 from tests.cli.training import command, run_train, two_clusters, write_table
 
@@ -35,7 +35,7 @@ def test_rows_look_like_the_tables(folder):
 
 
 def test_every_format_holds_the_same_rows_in_blocks(folder, monkeypatch):
-    monkeypatch.setattr(draws, "_BLOCK_CELLS", 2**15)
+    monkeypatch.setattr(trained, "_BLOCK_CELLS", 2**15)
     names = "b.npy", "b.csv", "b.TSV", "b.parquet"
     first, *others = (read_table(sample(folder, name, "--seed", 1)).values for name in names)
     assert len(np.unique(first, axis=0)) > 4990
@@ -45,8 +45,13 @@ def test_every_format_holds_the_same_rows_in_blocks(folder, monkeypatch):
 
 def test_text_stays_text_in_a_spreadsheet(folder):
     text = sample(folder, "c.csv", "--whole", "all").read_text("utf-8")
-    assert text.startswith('\ufeff"\'=Größe()","count"\n')
+    assert text.removeprefix("\ufeff").startswith("'=Größe(),count\n")
     assert "." not in text
+
+
+def test_a_plain_fit_is_not_offered_for_publishing(folder):
+    result = command("sample", folder / "run", "-n", 1, "-o", folder / "e.csv")
+    assert "Do not publish" in result.stderr
 
 
 def test_an_unfinished_folder_is_refused(folder):

@@ -3,17 +3,11 @@ import os
 import signal
 import subprocess
 import sys
-from types import SimpleNamespace
 
-import jax
 import numpy as np
 import pytest
-from sklearn.mixture import GaussianMixture
 
 import splinterjax as sj
-from splinterjax.cli import targets
-from splinterjax.cli.run_folder import RunFolder
-from splinterjax.cli.targets import LEAST_ROWS, Fitter
 from tests.cli.training import command, run_train, two_clusters, write_table
 from tests.references import gaussians as reference
 
@@ -23,7 +17,7 @@ import os, resource, runpy
 runpy.run_module("splinterjax", run_name="__main__")
 """
 # As on a large table, EM keeps a checkpoint every few steps.
-LARGE = "from splinterjax.cli.costs import Size; Size.em_steps = lambda *_: 2"
+LARGE = "from splinterjax.decoys.runs.costs import Size; Size.em_steps = lambda *_: 2"
 # The command is killed in the middle of writing a stage's second checkpoint.
 KILL = """
 from splinterjax.core import files
@@ -97,7 +91,7 @@ def test_training_survives_kills_and_a_full_disk_with_the_same_result(tmp_path):
     ("shape", "options", "message"),
     [
         ((20, 40_000), [], "in 40,000 columns needs about .* of memory, and .* leaves"),
-        ((600, 2), ["--components", 10**6], "1,000,000 components .* fewer --components"),
+        ((600, 2), ["--components", 10**6], "1,000,000 components .* fewer components"),
         ((20, 300), ["--decoys", 10**6], "Saving 1,000,000 decoys needs"),
         ((600, 2), ["--tau", 1e-9], "0.0002"),
         ((9, 2), [], "needs 10 rows"),
@@ -129,44 +123,6 @@ def test_a_missed_tau_has_status_1_and_the_target_can_be_used_again(tmp_path, ta
     assert (result.exit_code, "Going on from the target" in result.stderr) == (0, True)
 
 
-@pytest.mark.parametrize(
-    "outliers", [[[1e4, 0]], [[1e4, 0], [0, -1e4], [9, 300]], [[500, 500]] * 4]
-)
-def test_no_component_rests_on_a_handful_of_rows(tmp_path, outliers):
-    rows = two_clusters()
-    rows[: len(outliers)] = outliers
-    with RunFolder(tmp_path, 1, {}) as folder:
-        fitter = Fitter(jax.random.key(0), folder, "full")
-        target, used = fitter.fit(rows, np.ones(len(rows), bool), 2)
-    assert np.flatnonzero(~used).tolist() == list(range(len(outliers)))
-    assert target.weights.min() * used.sum() >= LEAST_ROWS
-    np.testing.assert_allclose(np.sort(target.means, axis=0), [[0, 0], [8, 8]], atol=0.2)
-    np.testing.assert_allclose(target.covariances, [np.eye(2)] * 2, atol=0.25)
-
-
-def test_a_small_cluster_past_the_allowance_is_merged_and_not_left_out(tmp_path):
-    rows = two_clusters()
-    rows[1::2] -= 8
-    rows[:9] += 12
-    with RunFolder(tmp_path, 1, {}) as folder:
-        target, used = Fitter(jax.random.key(0), folder, "full").fit(rows, np.ones(600, bool), 2)
-    assert (target.components, used.all()) == (1, True)
-
-
-def test_auto_finds_the_count_of_clusters(tmp_path, monkeypatch):
-    def fit_without_compiling(key, rows, count, *_, **__):
-        fit = GaussianMixture(count, random_state=0).fit(rows)
-        moments = map(np.float32, (fit.weights_, fit.means_, fit.covariances_))
-        return SimpleNamespace(mixture=sj.Mixture(*moments), converged=True)
-
-    monkeypatch.setattr(targets, "fit_mixture", fit_without_compiling)
-    rows = two_clusters()
-    rows[1::4] -= 16
-    with RunFolder(tmp_path, 1, {}) as folder:
-        fit = Fitter(jax.random.key(0), folder, "full").fit(rows, np.ones(600, bool), None)
-    assert fit.mixture.components == 3
-
-
 def test_a_diagonal_target_stays_diagonal_through_to_its_draws(tmp_path, table):
     assert run_train(table, tmp_path, "--covariance", "diag").exit_code == 0
     assert sj.load(tmp_path / "decoys.safetensors").covariances.shape == (3, 4, 2)
@@ -177,7 +133,7 @@ def test_a_diagonal_target_stays_diagonal_through_to_its_draws(tmp_path, table):
 def test_a_column_that_float32_cannot_hold_is_named(tmp_path):
     rows = two_clusters() + np.array([0, 1.7e9])
     np.savetxt(tmp_path / "table.csv", rows, delimiter=",", header="a,time")
-    with pytest.raises(ValueError, match=r"Column 'time' varies too little.*JAX_ENABLE_X64=1"):
+    with pytest.raises(ValueError, match=r"Column 'time' varies too little.*x64"):
         run_train(tmp_path / "table.csv", tmp_path / "run")
 
 

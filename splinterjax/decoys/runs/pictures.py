@@ -1,37 +1,15 @@
-"""How far a run's draws pass for rows of the table that the target never saw."""
+"""A picture of a table's rows beside draws."""
 
-import importlib.util
-from pathlib import Path
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from splinterjax.cli.plots import save_plot
-
-_LEAST_HELD_OUT, _MOST_HELD_OUT = 50, 1000
 _HISTOGRAMS = 8
 
 
-def held_out(rows: int, seed: int) -> np.ndarray:
-    """The rows to keep from the fit: a tenth, up to a thousand, or none of a small table."""
-    count = min(rows // 10, _MOST_HELD_OUT) if rows >= 10 * _LEAST_HELD_OUT else 0
-    return np.sort(np.random.default_rng(seed).choice(rows, count, replace=False))
-
-
-def classifier_report(real: np.ndarray, draws: np.ndarray, seed: int) -> str:
-    """One line for the user."""
-    if not importlib.util.find_spec("xgboost"):
-        return "Draws against held-out rows: not tested; pip install 'splinterjax[audit]'"
-    from splinterjax.audit.leaks.classifier import classifier_test
-
-    test = classifier_test(real, draws, seed=seed)
-    return (
-        f"Draws against held-out rows: a classifier tells them apart with accuracy "
-        f"{test.accuracy:.2f} ({test.low:.2f} to {test.high:.2f}; 0.50 is chance)"
-    )
-
-
-def plot_side_by_side(real: np.ndarray, draws: np.ndarray, names: list[str], path: Path) -> None:
-    """Both on the rows' two main axes, above the histograms of the first columns."""
+def side_by_side(real: np.ndarray, draws: np.ndarray, names: Sequence[str]) -> Any:
+    """A Matplotlib figure of both on the rows' two main axes, above the first columns' histograms."""
     from matplotlib.figure import Figure
 
     low, centre, high = np.quantile(real, [0.005, 0.5, 0.995], axis=0)
@@ -56,4 +34,4 @@ def plot_side_by_side(real: np.ndarray, draws: np.ndarray, names: list[str], pat
         for rows in sides.values():
             panel.hist(rows[:, place], bins, alpha=0.55)
         panel.set_title(names[place], fontsize=10, parse_math=False)
-    save_plot(figure, path)
+    return figure

@@ -1,4 +1,4 @@
-"""Fitting a target of which no component rests on a handful of rows."""
+"""Fitting a mixture of which no component rests on a handful of rows."""
 
 import dataclasses
 import itertools
@@ -8,28 +8,21 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from splinterjax.cli.costs import Size, fits
-from splinterjax.cli.progress import progress
-from splinterjax.cli.run_folder import RunFolder, mixture_of, moments_of
-from splinterjax.cli.tables.table import counted
 from splinterjax.core.integers import ceil_div
+from splinterjax.core.names import counted
+from splinterjax.decoys.runs.costs import Size, fits
+from splinterjax.decoys.runs.folder import RunFolder, mixture_of, moments_of
+from splinterjax.decoys.runs.progress import Progress, Report
+from splinterjax.decoys.schema import LEAST_ROWS, blocks
 from splinterjax.stats.em.fit import fit_mixture
 from splinterjax.stats.mixture import Mixture
 
-LEAST_ROWS = 10  # behind each component, as is usual for a cell of published statistics
 _EM_STEPS = 100
 _FRESH_ROUNDS = 4  # fits from a new start, after which small components are dropped instead
 _OUTLIER_ROUNDS = 10
 _MOST_LEFT_OUT = 0.01  # as a share of the rows, for being in small components
-_BLOCK_CELLS = 2**21
 _AUTO_ROWS, _AUTO_CELLS, _AUTO_MOST = 50_000, 2**24, 32
 _AUTO_BESIDE = {2: (3,), 4: (3, 5, 6), 8: (5, 6, 7)}
-
-
-def blocks(rows: int, width: int) -> Iterator[slice]:
-    """Slices of a table that are small enough to copy."""
-    length = max(1, _BLOCK_CELLS // width)
-    return (slice(start, start + length) for start in range(0, rows, length))
 
 
 def _owners(mixture: Mixture, rows: np.ndarray, covariance: str) -> tuple[np.ndarray, np.ndarray]:
@@ -60,8 +53,9 @@ class Fitter:
     """Runs EM with checkpoints. A resumed run makes the same calls, and finds their results."""
 
     key: jax.Array
-    folder: RunFolder
     covariance: str
+    folder: RunFolder | None = None
+    progress: Report | None = None
     _calls: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
     def size(self, components: int, dim: int) -> Size:
@@ -69,23 +63,24 @@ class Fitter:
         return Size(components, dim, self.covariance in ("diag", "spherical"))
 
     def _em(self, rows: np.ndarray, used: np.ndarray, count: int, init: Mixture | None) -> Mixture:
-        call = next(self._calls)
-        kept = self.folder.kept("fit", call)
+        call, weights = next(self._calls), used.astype(np.float32)
+        kept = self.folder.kept("fit", call) if self.folder else None
+        mixture, done = (mixture_of(kept), int(kept["steps"])) if kept else (init, 0)
         leg = self.size(count, rows.shape[1]).em_steps(len(rows))
-        done = int(kept["steps"]) if kept else 0
-        with progress(f"Fitting {counted(count, 'component')}, step", _EM_STEPS, done) as report:
-            while done < _EM_STEPS:
-                start = mixture_of(kept) if kept else init
-                steps, weights = min(leg, _EM_STEPS - done), used.astype(np.float32)
-                fit = fit_mixture(
-                    self.key, rows, count, weights, start, steps, covariance=self.covariance
-                )
-                done = _EM_STEPS if fit.converged else done + steps
-                kept = jax.device_get(moments_of(fit.mixture)) | {"steps": np.array(done)}
-                self.folder.keep("fit", call, kept)
-                report(done)
-        assert kept
-        return mixture_of(kept)
+        while True:
+            if self.progress:
+                stage = f"Fitting {counted(count, 'component')}, step"
+                self.progress(Progress(stage, done, _EM_STEPS))
+            if mixture is not None and done >= _EM_STEPS:
+                return mixture
+            steps = min(leg, _EM_STEPS - done)
+            fit = fit_mixture(
+                self.key, rows, count, weights, mixture, steps, covariance=self.covariance
+            )
+            mixture = mixture_of(jax.device_get(moments_of(fit.mixture)))
+            done = _EM_STEPS if fit.converged else done + steps
+            if self.folder:
+                self.folder.keep("fit", call, moments_of(mixture) | {"steps": np.array(done)})
 
     def fit(self, rows: np.ndarray, used: np.ndarray, count: int | None) -> Fit:
         """A mixture for the `used` rows. Without a `count` of components, BIC chooses one."""
@@ -132,7 +127,7 @@ class Fitter:
             parts.append(moments | {"weights": moments["weights"] * int(fit.used.sum())})
             owners += [label] * fit.mixture.components
         if not parts:
-            raise ValueError(f"No class in --classes has {2 * LEAST_ROWS} rows in the table.")
+            raise ValueError(f"No class has {2 * LEAST_ROWS} rows in the table.")
         joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         return Fit(_normalised(joined), fitted), owners
 

@@ -4,17 +4,17 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import splinterjax as sj
-from splinterjax.cli import batches, costs
-from splinterjax.cli.run_folder import RunFolder
 from splinterjax.core import files
-from splinterjax.decoys.runs import load_run
+from splinterjax.decoys.runs import batches, costs, load_run
+from splinterjax.decoys.runs.folder import RunFolder
 from tests.cli.training import command, run_train, two_clusters, write_table
 
-OLD = Path(__file__).with_name("version_1")
+OLD, RECENT = (Path(__file__).with_name(f"version_{number}") for number in (1, 2))
 RESULTS = "target.safetensors", "decoys.safetensors"
 
 
@@ -32,9 +32,9 @@ def table(tmp_path):
 def batches_trained(monkeypatch):
     numbers, train_batch = [], batches._train_batch
 
-    def counted(key, batch, *arguments, **options):
+    def counted(batch, *arguments, **options):
         numbers.extend(batch.tolist())
-        return train_batch(key, batch, *arguments, **options)
+        return train_batch(batch, *arguments, **options)
 
     monkeypatch.setattr(batches, "_train_batch", counted)
     return numbers
@@ -48,13 +48,14 @@ def results(folder):
 
 def stop_before_finishing(table, folder, monkeypatch, **options):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
-        patch.setattr(RunFolder, "finish", lambda _: 1 / 0)
+        patch.setattr(RunFolder, "finish", lambda *_: 1 / 0)
         run_train(table, folder, **options)
 
 
 def test_a_folder_is_locked_and_claimed_before_anything_is_stored(tmp_path, table):
-    with RunFolder(tmp_path / "run", 1, {"data_sha256": "other", "tau": 0.05, "seed": 0}):
-        with pytest.raises(ValueError, match="Another `train` is at work"):
+    with RunFolder(tmp_path / "run") as folder:
+        folder.claim_for_target({"data_sha256": "other"})
+        with pytest.raises(ValueError, match="Another run is at work"):
             run_train(table, tmp_path / "run")
         shutil.copytree(tmp_path / "run", tmp_path / "killed")
     with pytest.raises(ValueError, match="holds a run with other data"):
@@ -105,10 +106,9 @@ def test_a_lost_damaged_or_foreign_checkpoint_is_trained_again(
 
 def test_results_need_every_decoy(tmp_path, table, monkeypatch):
     stop_before_finishing(table, tmp_path / "run", monkeypatch)
-    folder = RunFolder(tmp_path / "run", 3, {})
-    folder.checkpoint("decoys", 1).unlink()
+    sorted(tmp_path.glob("run/checkpoints/decoys-*"))[1].unlink()
     with pytest.raises(ValueError, match="Decoy 1 has lost its checkpoint"):
-        folder.finish()
+        RunFolder(tmp_path / "run").finish(3)
 
 
 def test_a_finished_folder_grows_and_never_shrinks(tmp_path, table, batches_trained):
@@ -165,5 +165,35 @@ def test_a_folder_of_format_1_resumes_grows_and_gives_rows(tmp_path, name, batch
     bounds = [json.loads((f / "certificates.json").read_text()) for f in (folder, OLD / "finished")]
     assert bounds[0]["tv_bound"][::2] == bounds[1]["tv_bound"][::2]
     result = command("sample", OLD / "finished", "-n", 5, "-o", tmp_path / "rows.npy")
-    assert "may hold single rows" in result.stderr
+    assert "Do not publish" in result.stderr
     assert np.load(tmp_path / "rows.npy").shape == (5, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "trained"), [("finished", [3]), ("unfinished", [2, 3]), ("fitting", [0, 1, 2, 3])]
+)
+def test_a_folder_of_format_2_resumes_and_grows(tmp_path, name, trained, batches_trained):
+    folder = shutil.copytree(RECENT / name, tmp_path / "run")
+    assert run_train(RECENT / "table.csv", folder, decoys=4).exit_code == 0
+    assert batches_trained == trained
+    run, old = load_run(folder), load_run(RECENT / "finished")
+    np.testing.assert_array_equal(run.target.covariances, old.target.covariances)
+    kept = slice(trained[0])
+    np.testing.assert_array_equal(run.decoys.covariances[kept], old.decoys.covariances[kept])
+    counts = run.sample(jax.random.key(0), 100)["count"]
+    assert (counts.type, min(counts.to_pylist())) == ("int64", 0)
+
+
+def test_a_large_decoy_of_format_2_goes_on_from_its_own_state(tmp_path, monkeypatch):
+    monkeypatch.setattr(costs.Size, "decoy_steps", lambda *_: 1)
+    folder = shutil.copytree(RECENT / "large", tmp_path / "run")
+    monkeypatch.delattr(batches, "_start_batch")
+    run = sj.train_decoys(folder, sj.load(folder / "target.safetensors"), 2)
+    assert len(run.decoys.weights) == 2
+
+
+def test_a_private_folder_of_format_2_is_known_to_be_private(tmp_path):
+    result = command("sample", RECENT / "private", "-n", 5, "-o", tmp_path / "rows.csv")
+    assert (result.exit_code, result.stderr) == (0, "")
+    assert load_run(RECENT / "private").schema.epsilon == 8
+    assert load_run(RECENT / "finished").schema.epsilon is None
