@@ -109,7 +109,8 @@ def _read_privately(file: Path, reading: dict[str, Any]) -> dict[str, Any]:
         print(
             f"For you alone, as this count is not private: Dropped {is_bad.any(axis=1).sum():,} of "
             f"{counted(len(rows), 'row')} for cells that are not numbers, in "
-            f"{listed(np.compress(is_bad.any(axis=0), names).tolist())}. See --ignore and --decimal.",
+            f"{listed(np.compress(is_bad.any(axis=0), names).tolist())}. "
+            "--ignore sets a column aside, and --decimal gives the decimal mark.",
             file=sys.stderr,
         )
     return {"rows": rows, "names": names, **found}

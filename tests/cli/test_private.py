@@ -129,7 +129,7 @@ def test_one_bad_row_changes_nothing_else(tmp_path, monkeypatch, header, planted
 
 def test_a_first_row_is_never_taken_for_the_public_names(tmp_path):
     (tmp_path / "table.csv").write_bytes(b"Ada,36\n" + b"1.7,40\n" * 30)
-    with pytest.raises(ValueError, match="may be a row.*--no-header"):
+    with pytest.raises(ValueError, match=r"may be a row.*--no-header"):
         run_train(tmp_path / "table.csv", tmp_path / "run", *PRIVATE)
 
 

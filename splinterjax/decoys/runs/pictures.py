@@ -9,7 +9,7 @@ _HISTOGRAMS = 8
 
 
 def side_by_side(real: np.ndarray, draws: np.ndarray, names: Sequence[str]) -> Any:
-    """A Matplotlib figure of both on the rows' two main axes, above the first columns' histograms."""
+    """A Matplotlib figure of both on the rows' two main axes, above some columns' histograms."""
     from matplotlib.figure import Figure
 
     low, centre, high = np.quantile(real, [0.005, 0.5, 0.995], axis=0)

@@ -1,6 +1,6 @@
-"""The paper's CPU method beside this library's, with one thing changed at a time."""
+"""`fit_decoy` beside the paper's CPU method, and beside the best that NumPy and SciPy can do."""
 
 from splinterjax.published.compare.methods import compare
-from splinterjax.published.compare.report import Comparison, Run
+from splinterjax.published.compare.report import Comparison, Timing
 
-__all__ = ["Comparison", "Run", "compare"]
+__all__ = ["Comparison", "Timing", "compare"]

@@ -1,9 +1,14 @@
-"""Mixture formulas in NumPy float64, which the paper's method minimises and the judge uses."""
+"""Mixture formulas in NumPy float64, for the baselines and for judging every method."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import solve_triangular
+
+COUPLING_ROUNDS = 24  # as in `kl_coupled`
+EM_WEIGHT = 100.0
+WORST = 1e30  # the objective of a decoy that is no mixture
+_BLOCK_ROWS = 1024  # whose offsets from every mean stay in the cache
 
 
 class Moments(NamedTuple):
@@ -22,31 +27,53 @@ def to_numpy(mixture: Any) -> Moments:
     return f._replace(covariances=f.covariances[..., None] * np.eye(f.means.shape[-1]))
 
 
-def _log_sum(terms: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def log_sum(terms: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """log Σ weights·exp(terms), along the last axis."""
     with np.errstate(divide="ignore"):
         terms = terms + np.log(weights)
     peak = terms.max(axis=-1, keepdims=True)
     return np.log(np.exp(terms - peak).sum(axis=-1)) + peak[..., 0]
 
 
-def _log_terms(f: Moments, x: np.ndarray) -> np.ndarray:
-    terms = []
-    for mean, factor in zip(f.means, np.linalg.cholesky(f.covariances), strict=True):
-        whitened = solve_triangular(factor, (x - mean).T, lower=True)
-        log_scale = np.log(np.diag(factor)).sum() + len(mean) * np.log(2 * np.pi) / 2
-        terms.append(-(whitened**2).sum(axis=0) / 2 - log_scale)
-    return np.stack(terms, axis=-1)
+def _whitened_blocks(f: Moments, x: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Rows whitened by each component, as (k, dim, rows), and each weighted log density."""
+    (count, dim), factors = f.means.shape, np.linalg.cholesky(f.covariances)
+    whiteners, logdets = np.linalg.inv(factors), np.log(np.diagonal(factors, 0, 1, 2)).sum(axis=1)
+    with np.errstate(divide="ignore"):
+        constants = np.log(f.weights) - logdets - dim * np.log(2 * np.pi) / 2
+    shifts = whiteners @ f.means[..., None]
+    for start in range(0, len(x), _BLOCK_ROWS):
+        block = whiteners.reshape(-1, dim) @ x[start : start + _BLOCK_ROWS].T
+        whitened = block.reshape(count, dim, -1)
+        whitened -= shifts
+        yield whitened, constants[:, None] - np.einsum("kin,kin->kn", whitened, whitened) / 2
+
+
+def _normalised(terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's log density, and each component's share of it."""
+    peaks = terms.max(axis=0)
+    shares = np.exp(np.maximum(terms - peaks, -200))  # subnormal numbers would be slow
+    totals = shares.sum(axis=0)
+    return np.log(totals) + peaks, shares / totals
 
 
 def log_prob(f: Moments, x: np.ndarray) -> np.ndarray:
     """The log density at each row."""
-    return _log_sum(_log_terms(f, x), f.weights)
+    return np.concatenate([_normalised(terms)[0] for _, terms in _whitened_blocks(f, x)])
 
 
-def responsibilities(f: Moments, x: np.ndarray) -> np.ndarray:
-    """Each component's share of each row."""
-    terms = _log_terms(f, x)
-    return np.exp(terms + np.log(f.weights) - _log_sum(terms, f.weights)[:, None])
+def expectation(f: Moments, x: np.ndarray) -> tuple[float, Moments]:
+    """The rows' mean log density, and the moments of each component's share of them."""
+    total, counts, sums, squares = 0.0, *map(np.zeros_like, f)
+    for whitened, terms in _whitened_blocks(f, x):
+        densities, shares = _normalised(terms)
+        weighted = whitened * shares[:, None]
+        total, counts = total + densities.sum(), counts + shares.sum(axis=1)
+        sums, squares = sums + weighted.sum(axis=2), squares + weighted @ whitened.mT
+    factors, centres = np.linalg.cholesky(f.covariances), (sums / counts[:, None])[..., None]
+    spreads = squares / counts[:, None, None] - centres * centres.mT + 1e-9 * np.eye(x.shape[1])
+    means = f.means + (factors @ centres)[..., 0]
+    return total / len(x), Moments(counts / len(x), means, factors @ spreads @ factors.mT)
 
 
 def sample(f: Moments, rng: np.random.Generator, n: int) -> np.ndarray:
@@ -56,19 +83,41 @@ def sample(f: Moments, rng: np.random.Generator, n: int) -> np.ndarray:
     return np.vstack([m + rng.standard_normal((c, len(m))) @ factor.T for c, m, factor in parts])
 
 
+def _shortfalls(f: Moments, g: Moments, rng: np.random.Generator, draws: int) -> np.ndarray:
+    x = sample(f, rng, draws)
+    return 1 - np.exp(np.minimum(log_prob(g, x) - log_prob(f, x), 0))
+
+
 def total_variation(f: Moments, g: Moments, rng: np.random.Generator, draws: int = 50_000) -> float:
     """An estimate from draws of f."""
-    x = sample(f, rng, draws)
-    return float(np.mean(1 - np.exp(np.minimum(log_prob(g, x) - log_prob(f, x), 0))))
+    return float(_shortfalls(f, g, rng, draws).mean())
+
+
+def bound_from_draws(f: Moments, g: Moments, rng: np.random.Generator, draws: int) -> float:
+    """The library's certificate: a bound on total variation that fails once in a million."""
+    stakes = np.geomspace(0.01, 0.98, 8)
+    growth = np.log1p(-stakes[:, None] * _shortfalls(f, g, rng, draws)).mean(axis=1)
+    return float(np.min(-np.expm1(growth - np.log(len(stakes) / 1e-6) / draws) / stakes))
 
 
 def kl_table(f: Moments, g: Moments) -> np.ndarray:
     """KL(f_a‖g_b) for each pair of components."""
-    precisions, offsets = np.linalg.inv(g.covariances), f.means[:, None] - g.means
+    precisions, offsets = np.linalg.inv(g.covariances), f.means - g.means[:, None]
     logdets = np.linalg.slogdet(g.covariances)[1] - np.linalg.slogdet(f.covariances)[1][:, None]
-    traces = np.einsum("aij,bij->ab", f.covariances, precisions)
-    squares = np.einsum("abi,bij,abj->ab", offsets, precisions, offsets)
+    squares = (offsets @ precisions * offsets).sum(axis=2).T
+    traces = trace_table(f, g._replace(covariances=precisions))
     return (logdets + traces + squares - f.means.shape[1]) / 2
+
+
+def coupling(f: Moments, g: Moments, kl: np.ndarray) -> tuple[np.ndarray, float]:
+    """Hershey and Olsen's share of each of f's components for each of g's, and its bound on KL."""
+    least, weights = kl.min(axis=1, keepdims=True), f.weights[:, None]
+    closeness, shares = np.exp(least - kl) + 1e-100, weights * g.weights
+    for _ in range(COUPLING_ROUNDS + 1):
+        shares *= closeness * (g.weights / shares.sum(axis=0))
+        scales = weights / shares.sum(axis=1, keepdims=True)
+        shares *= scales
+    return shares, float(np.sum(weights * (least + np.log(scales))))
 
 
 def overlap_table(f: Moments, g: Moments) -> np.ndarray:
@@ -78,13 +127,11 @@ def overlap_table(f: Moments, g: Moments) -> np.ndarray:
     return -(np.linalg.slogdet(2 * np.pi * sums)[1] + squares) / 2
 
 
-def trace_table(f: Moments, g: Moments, kind: str = "dcor") -> np.ndarray:
-    """tr(Σ_a·Σ_b) for each pair of components, which "dcor" divides by both norms."""
-    traces = np.einsum("aij,bij->ab", f.covariances, g.covariances)
-    norms = [np.linalg.norm(m.covariances, axis=(1, 2)) for m in (f, g)]
-    return traces if kind == "dcov" else traces / np.outer(*norms)
+def trace_table(f: Moments, g: Moments) -> np.ndarray:
+    """tr(Σ_a·Σ_b) for each pair of components, which the paper calls DCov."""
+    return f.covariances.reshape(len(f.means), -1) @ g.covariances.reshape(len(g.means), -1).T
 
 
 def gap(f: Moments, g: Moments, within: np.ndarray, across: np.ndarray) -> float:
     """How much closer f's components are to f than to g, by two tables of log closeness."""
-    return f.weights @ (_log_sum(within, f.weights) - _log_sum(across, g.weights))
+    return f.weights @ (log_sum(within, f.weights) - log_sum(across, g.weights))

@@ -1,138 +1,207 @@
-"""Running each method from one start until its decoy is within τ of the target."""
+"""Timing each method from one start until its decoy is certified within τ of the target."""
 
+import contextlib
 import hashlib
 import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
+from jax.experimental.compilation_cache import compilation_cache
 
 from splinterjax.core.arrays import ArrayLike, as_real
 from splinterjax.core.checks import require_choice, require_count
-from splinterjax.decoys.certificate import require_tau
-from splinterjax.published.compare.formulas import Moments, to_numpy, total_variation
-from splinterjax.published.compare.powell import Divergence
-from splinterjax.published.compare.recipes import RECIPES, Recipe
-from splinterjax.published.compare.report import Comparison, Run, environment
+from splinterjax.decoys import fit_decoy, init_decoy
+from splinterjax.decoys.certificate import BATCH_DRAWS, batches_for, require_tau
+from splinterjax.decoys.start import STARTS
+from splinterjax.published.compare import baselines, formulas, gradients, powell
+from splinterjax.published.compare.formulas import Moments, to_numpy
+from splinterjax.published.compare.report import Comparison, Timing, environment
+from splinterjax.stats.divergences import kl_surrogate, kl_symmetric
 from splinterjax.stats.em.fit import fit_mixture
 from splinterjax.stats.mixture import Mixture, random_mixture
 
+Trainer = Callable[[Moments, baselines.Visit], None]
+
+_OBJECTIVES = {
+    "symmetric": "D_avg both ways",
+    "paper": "DCov + 100 × EM loss",
+    "coupled": "Coupled bound",
+}
 # Powell keeps a square matrix over a component's parameters, which grows as dim⁴.
 _MOST_DIM = 32
 _RANDOM_DIM = 10
-_MOST_STEPS = 500
-_ACCELERATOR_BATCH = 1024
-_JUDGED_DRAWS, _JUDGED_DECOYS = 10_000, 3
-_TIMINGS = 5
+_EM_DRAWS = 2**17  # with far fewer, the best fit to the draws is not within 0.05 of the target
+_JUDGED_DRAWS = 10_000
+_DCOV = partial(kl_surrogate, kind="dcov")
+
+
+class _Case(NamedTuple):
+    """One seed's target, with the draws on which the EM loss is taken."""
+
+    key: Array
+    target: Mixture
+    draws: Array | None
+
+
+class _Outcome(NamedTuple):
+    """The fields of a `Timing` that are measured."""
+
+    decoys: int
+    certified: int
+    seconds: float
+    distance: float
+    compilation: float = 0.0
+
+
+class _Finished(Exception):
+    """Ends a baseline's training."""
+
+
+def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = jax.block_until_ready(call())
+    return time.perf_counter() - start, result
+
+
+def _typical_time(call: Callable[[], Any]) -> tuple[float, Any]:
+    """The median of up to five calls, or of fewer if they are slow."""
+    seconds, result = _timed(call)
+    more = (_timed(call)[0] for _ in range(min(4, int(0.5 / seconds))))
+    return statistics.median([seconds, *more]), result
 
 
 def _distance(target: Moments, decoy: Any) -> float:
-    """The estimate of total variation by which every method is judged, off the clock."""
+    """The estimate of total variation that is shown for every method, taken off the clock."""
+    rng = np.random.default_rng(1)
+    with contextlib.suppress(ValueError), np.errstate(all="ignore"):  # the decoy has diverged
+        if (found := formulas.total_variation(target, to_numpy(decoy), rng, _JUDGED_DRAWS)) <= 1:
+            return found
+    return 1.0
+
+
+def _certificate_time(target: Moments, decoy: Moments, tau: float, draws: int) -> float | None:
+    """The time of the cheaper certificate that holds: Pinsker's inequality, or one from draws."""
+    began = time.perf_counter()
+    if formulas.coupling(target, decoy, formulas.kl_table(target, decoy))[1] <= 2 * tau**2:
+        return time.perf_counter() - began
+    began = time.perf_counter()
+    holds = formulas.bound_from_draws(target, decoy, np.random.default_rng(0), draws) <= tau
+    return time.perf_counter() - began if holds else None
+
+
+def run_baseline(
+    train: Trainer, target: Moments, start: Moments, tau: float, limit: float
+) -> _Outcome:
+    """Check every decoy off the clock, and charge only for the one certificate that holds."""
+    draws, seconds, last, certified = BATCH_DRAWS * int(batches_for(tau)), 0.0, start, 0
+
+    def visit(decoy: Moments) -> None:
+        nonlocal began, seconds, last, certified
+        seconds, last = seconds + time.perf_counter() - began, decoy
+        if (checking := _certificate_time(target, decoy, tau, draws)) is not None:
+            seconds, certified = seconds + checking, 1
+        if certified or seconds >= limit:
+            raise _Finished
+        began = time.perf_counter()
+
+    began = time.perf_counter()
+    with contextlib.suppress(_Finished, np.linalg.LinAlgError), np.errstate(all="ignore"):
+        train(start, visit)
+        seconds += time.perf_counter() - began
+    return _Outcome(1, certified, seconds, _distance(target, last))
+
+
+def _trainers(objective: str, target: Moments, start: Moments, draws: Any) -> dict[str, Trainer]:
+    if objective == "paper":
+        rows = np.asarray(draws, np.float64)
+        return {
+            "Powell": partial(powell.modified_em, powell.kl_surrogate(target, start), rows),
+            "L-BFGS": partial(baselines.lbfgs, gradients.surrogate_and_em(target, rows)),
+            "Plain EM": partial(baselines.plain_em, rows),
+        }
+    name = f"kl_{objective}"
+    trainers: dict[str, Trainer] = {
+        "Powell": partial(powell.descend, getattr(powell, name)(target, start)),
+        "L-BFGS": partial(baselines.lbfgs, getattr(gradients, name)(target)),
+    }
+    if objective == "coupled":
+        trainers["Closed form"] = partial(baselines.match_moments, target)
+    return trainers
+
+
+def _run_baselines(
+    objective: str, start: str, case: _Case, tau: float, limit: float
+) -> Iterator[tuple[str, _Outcome]]:
+    target = to_numpy(case.target)
+    first = to_numpy(init_decoy(case.key, case.target, start=start).mixture)
+    for name, train in _trainers(objective, target, first, case.draws).items():
+        yield name, run_baseline(train, target, first, tau, limit)
+    if (objective, start) == ("coupled", "warm"):
+        rng = np.random.default_rng(0)
+        seconds, copy = _typical_time(partial(baselines.jittered_copy, target, tau, rng))
+        yield "Jittered copy", _Outcome(1, 1, seconds, _distance(target, copy))
+
+
+@contextlib.contextmanager
+def _as_in_a_new_process() -> Iterator[None]:
+    """Forget every compiled program, and take none from the disk."""
+    was_enabled = jax.config.values["jax_enable_compilation_cache"]
+    jax.clear_caches()
     try:
-        return total_variation(target, to_numpy(decoy), np.random.default_rng(0), _JUDGED_DRAWS)
-    except ValueError:  # the decoy has diverged
-        return 1.0
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+        yield
+    finally:
+        jax.config.update("jax_enable_compilation_cache", was_enabled)
+        compilation_cache.reset_cache()
 
 
-def _timed(call: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    jax.block_until_ready(call())
-    return time.perf_counter() - start
+def _run_ours(train: Callable[..., Any], cases: list[_Case]) -> list[_Outcome]:
+    """Time a function of a case that calls `fit_decoy`."""
+    with _as_in_a_new_process():
+        first_call = _timed(partial(train, *cases[0]))[0]
+    outcomes: list[_Outcome] = []
+    for case in cases:
+        seconds, run = _typical_time(partial(train, *case))
+        converged, decoy = np.asarray(run.converged), jax.device_get(run.mixture)
+        distance = _distance(to_numpy(case.target), decoy[0] if converged.ndim else decoy)
+        compilation = 0.0 if outcomes else max(first_call - seconds, 0.0)
+        outcomes.append(
+            _Outcome(converged.size, int(converged.sum()), seconds, distance, compilation)
+        )
+    return outcomes
 
 
-def run_powell(
-    recipe: Recipe, seed: int, target: Mixture, is_compiled: bool, tau: float, seconds: float
-) -> Run:
-    """Powell on the objective in NumPy, or on this library's compiled one."""
-    rows, exact, evaluations = recipe.draw(target), to_numpy(target), 0
-    state = recipe.init(jax.random.key(seed), target, rows)
-    start = to_numpy(state.mixture)
+def _timings(
+    objective: str, start: str, cases: list[_Case], tau: float, seconds: float, batch: int
+) -> Iterator[Timing]:
+    problem = f"{_OBJECTIVES[objective]}, {start} start"
+    for seed, case in enumerate(cases):
+        for name, outcome in _run_baselines(objective, start, case, tau, seconds):
+            yield Timing(problem, name, seed, *outcome)
 
-    def compiled(decoy: Moments, _: int) -> float:
-        narrowed: Any = (leaf.astype(target.means.dtype) for leaf in decoy)
-        return float(recipe.compiled(target, Mixture(*narrowed)))
+    def one(key: Array, target: Mixture, draws: Array | None) -> Any:
+        options: dict[str, Any] = {"objective": kl_symmetric} if objective == "symmetric" else {}
+        if objective == "paper":
+            options = {"objective": _DCOV, "data": draws, "em_weight": formulas.EM_WEIGHT}
+        return fit_decoy(key, target, tau=tau, start=start, **options)
 
-    divergence: Divergence = compiled if is_compiled else recipe.in_numpy(exact, start)
+    def many(key: Array, target: Mixture, draws: Array | None) -> Any:
+        return jax.vmap(one, (0, None, None))(jax.random.split(key, batch), target, draws)
 
-    def counted(decoy: Moments, component: int) -> float:
-        nonlocal evaluations
-        evaluations += 1
-        return divergence(decoy, component)
-
-    first_call = _timed(partial(divergence, start, 0))
-    trainer, curve = recipe.trainer(counted, state, rows), [(0.0, _distance(exact, start))]
-    while len(curve) == 1 or (curve[-1][1] > tau and curve[-1][0] < seconds):
-        began, decoy = time.perf_counter(), next(trainer)
-        curve.append((curve[-1][0] + time.perf_counter() - began, _distance(exact, decoy)))
-    name = "Powell, compiled" if is_compiled else "Powell, NumPy"
-    return Run(name, seed, *curve[-1], curve[-1][1] > tau, evaluations, first_call, curve)
-
-
-@jax.jit(static_argnums=0)
-def _start(recipe: Recipe, keys: Array, *given: Any) -> Any:
-    return jax.vmap(lambda key: recipe.init(key, *given))(keys)
-
-
-@jax.jit(static_argnums=0)
-def _advance(recipe: Recipe, states: Any, steps: int, *given: Any) -> tuple[Any, Mixture]:
-    states = lax.fori_loop(
-        0, steps, lambda _, x: jax.vmap(lambda y: recipe.step(y, *given))(x), states
-    )
-    return states, jax.vmap(lambda state: state.mixture)(states)
-
-
-def run_optax(
-    recipe: Recipe, seed: int, target: Mixture, batch: int, device: Any, tau: float
-) -> Run:
-    """Find how many steps bring a typical decoy within τ, and time a batch taking that many."""
-    seeds = seed + 2**16 * np.arange(batch, dtype=np.int32)
-    inputs = jax.vmap(jax.random.key)(seeds), target, recipe.draw(target)
-    (keys, *given), exact = jax.device_put(inputs, device), to_numpy(target)
-
-    def train(steps: int) -> tuple[Any, Mixture]:
-        return _advance(recipe, _start(recipe, keys, *given), steps, *given)
-
-    def judged(decoys: Mixture) -> float:
-        chosen = range(min(batch, _JUDGED_DECOYS))
-        return statistics.median(_distance(exact, decoys[index]) for index in chosen)
-
-    first_call = _timed(partial(train, 0))
-    states, decoys = train(0)
-    steps, distances = 0, {0: judged(decoys)}
-    while not steps or (distances[steps] > tau and steps < _MOST_STEPS):
-        # Judging takes far longer than a step, so a long run is judged ever more seldom.
-        more = min(1 + steps // 20, _MOST_STEPS - steps)
-        (states, decoys), steps = _advance(recipe, states, more, *given), steps + more
-        distances[steps] = judged(decoys)
-    first, last = (
-        statistics.median(_timed(partial(train, count)) for _ in range(_TIMINGS)) / batch
-        for count in (0, steps)
-    )
-    times = np.interp(list(distances), [0, steps], [min(first, last), last])
-    curve = list(zip(times.tolist(), distances.values(), strict=True))
-    size = "one decoy" if batch == 1 else f"batch of {batch:,}"
-    name = f"optax, {size}, {device.platform.upper()}"
-    return Run(name, seed, *curve[-1], distances[steps] > tau, steps, first_call, curve)
-
-
-def _runs(
-    recipe: Recipe, seed: int, target: Mixture, tau: float, seconds: float, batch: int
-) -> Iterator[Run]:
-    cpu, default = jax.devices("cpu")[0], jax.devices()[0]
-    for is_compiled in (False, True):
-        with jax.default_device(cpu):
-            run = run_powell(recipe, seed, jax.device_put(target, cpu), is_compiled, tau, seconds)
-        yield run
-    places = [(1, cpu), (batch, cpu)]
-    if default != cpu:
-        places += [(batch, default), (max(batch, _ACCELERATOR_BATCH), default)]
-    for size, device in dict.fromkeys(places):
-        yield run_optax(recipe, seed, target, size, device, tau)
+    place = "" if jax.default_backend() == "cpu" else f" on the {jax.default_backend().upper()}"
+    alone = _run_ours(one, cases)
+    yield from (Timing(problem, f"fit_decoy{place}", seed, *x) for seed, x in enumerate(alone))
+    # On a CPU, a decoy that is slow by itself fills the machine, and a batch would measure nothing.
+    if batch > 1 and (place or batch * statistics.mean(x.seconds for x in alone) <= seconds):
+        for seed, outcome in enumerate(_run_ours(jax.jit(many), cases)):
+            yield Timing(problem, f"fit_decoy{place}, {batch:,} at once", seed, *outcome)
 
 
 def compare(
@@ -140,20 +209,37 @@ def compare(
     *,
     dim: int | None = None,
     components: int = 8,
-    objective: str = "coupled",
+    objective: str | None = None,
+    start: str | None = None,
     seeds: int = 3,
     tau: float = 0.05,
-    seconds: float = 25.0,
-    batch: int = 16,
-    progress: Callable[[Run], object] = lambda run: None,
+    seconds: float = 10.0,
+    batch: int | None = None,
+    progress: Callable[[Timing], object] = lambda timing: None,
 ) -> Comparison:
-    """Time Powell and optax to total variation `tau`, from the same starts, once for each seed.
+    """Time `fit_decoy` beside Powell, L-BFGS, closed-form updates and a jittered copy.
 
-    Targets are fitted to the first `dim` columns of `data`, or else are random. `objective` is
-    "coupled" or "symmetric" for those divergences, or "paper" for the modified EM. Each run of
-    Powell stops after `seconds`.
+    By default it takes each objective from the warm start, and the coupled bound from the cold one.
+    To time compilation, it clears this process's compiled programs.
+
+    Args:
+        data: Rows of shape (n, dim) to fit the targets to. Without them, the targets are random.
+        dim: How many columns to take, up to 32. By default it is all of `data`'s, or else 10.
+        components: The target's count of components. A decoy has twice as many.
+        objective: Only "symmetric" (D_avg both ways), "paper" (the DCov surrogate with its EM loss)
+            or "coupled" (the coupled bound).
+        start: Only the "warm" or the "cold" start of `fit_decoy`.
+        seeds: How many targets to try, each with a start of its own.
+        tau: The total variation to certify.
+        seconds: The limit on each run of a baseline.
+        batch: How many decoys `fit_decoy` also trains at once: 64 on a CPU, and otherwise 1,024.
+        progress: A function that is called with each `Timing` as it is measured.
+
+    Returns:
+        The comparison, which prints as a table.
     """
-    require_choice(objective, "objective", RECIPES)
+    require_choice(objective or "coupled", "objective", _OBJECTIVES)
+    require_choice(start or "warm", "start", STARTS)
     rows = None if data is None else as_real(data, "data")
     if rows is not None and rows.ndim != 2:
         raise ValueError(f"`data` must have shape (rows, dim), not {rows.shape}.")
@@ -163,22 +249,30 @@ def compare(
         raise ValueError(f"At most {most} columns can be compared, not {dim}. Give a lower `dim`.")
     if not 0 < seconds < math.inf:
         raise ValueError(f"`seconds` must be finite and above zero, not {seconds}.")
+    batch = (64 if jax.default_backend() == "cpu" else 1024) if batch is None else batch
     counts = {"components": components, "seeds": seeds, "batch": batch}
-    options = {"objective": objective, "dim": dim, "tau": require_tau(tau), "seconds": seconds}
+    options = {"objective": objective, "start": start, "dim": dim, "tau": require_tau(tau)}
     options |= {name: require_count(count, name) for name, count in counts.items()}
+    problems = [(name, start or "warm") for name in _OBJECTIVES if objective in (None, name)]
+    if start is None and objective in (None, "coupled"):
+        problems.append(("coupled", "cold"))
 
-    runs, digest = [], hashlib.sha256()
+    cases, digest = [], hashlib.sha256()
     for seed in range(seeds):
-        key = jax.random.key(1000 + seed)
+        for_target, for_draws, for_start = jax.random.split(jax.random.key(seed), 3)
         if rows is None:
-            target = random_mixture(key, dim, components)
+            target = random_mixture(for_target, dim, components)
         else:
-            target = fit_mixture(key, rows[:, :dim], components).mixture
-        for run in _runs(RECIPES[objective], seed, target, tau, seconds, batch):
-            runs.append(run)
-            progress(run)
+            target = fit_mixture(for_target, rows[:, :dim], components).mixture
+        draws = target.sample(for_draws, _EM_DRAWS) if objective in (None, "paper") else None
+        cases.append(_Case(for_start, target, draws))
         digest.update(b"".join(leaf.tobytes() for leaf in to_numpy(target)))
+    runs = []
+    for problem in problems:
+        for timing in _timings(*problem, cases, tau, seconds, batch):
+            runs.append(timing)
+            progress(timing)
     if rows is not None:
         digest = hashlib.sha256(np.asarray(rows[:, :dim], "<f8").tobytes())
     source = {"rows": None if rows is None else len(rows), "sha256": digest.hexdigest()}
-    return Comparison(options, source, environment(), tuple(runs))
+    return Comparison(options | {"seconds": seconds}, source, environment(), tuple(runs))

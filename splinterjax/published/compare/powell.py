@@ -1,22 +1,27 @@
 """The paper's CPU method: SciPy's Powell, on one component at a time.
 
-A trainer yields its decoy after each component. It minimises a `Divergence`, which is told the
-component that has moved, so that in NumPy it recomputes only that component's table entries.
+A trainer shows its decoy to `visit` after each component, and goes on until that raises. It
+minimises a `Divergence`, which is told the component that has moved, and recomputes only its terms.
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from scipy.optimize import minimize
 
+from splinterjax.decoys.start import start_draws
+from splinterjax.published.compare.baselines import Visit
 from splinterjax.published.compare.formulas import (
+    EM_WEIGHT,
+    WORST,
     Moments,
+    coupling,
+    expectation,
     gap,
     kl_table,
     overlap_table,
-    responsibilities,
     to_numpy,
     trace_table,
 )
@@ -24,9 +29,6 @@ from splinterjax.published.compare.formulas import (
 Divergence = Callable[[Moments, int], float]
 
 _PAPER_OPTIONS = {"ftol": 1e-3, "xtol": 1e-3, "maxfev": 4000}
-_EM_WEIGHT = 100
-_COUPLING_ROUNDS = 25
-_TINY, _WORST = 1e-100, 1e30
 
 
 def _one(mixture: Moments, b: int) -> Moments:
@@ -35,17 +37,11 @@ def _one(mixture: Moments, b: int) -> Moments:
 
 def kl_coupled(target: Moments, start: Moments) -> Divergence:
     """Hershey and Olsen's upper bound."""
-    kl, weights = kl_table(target, start), target.weights[:, None]
+    kl = kl_table(target, start)
 
     def divergence(decoy: Moments, b: int) -> float:
         kl[:, b] = kl_table(target, _one(decoy, b))[:, 0]
-        least = kl.min(axis=1, keepdims=True)
-        closeness, coupling = np.exp(least - kl) + _TINY, weights * decoy.weights
-        for _ in range(_COUPLING_ROUNDS):
-            coupling *= closeness * (decoy.weights / coupling.sum(axis=0))
-            scales = weights / coupling.sum(axis=1, keepdims=True)
-            coupling *= scales
-        return float(np.sum(weights * (least + np.log(scales))))
+        return coupling(target, decoy, kl)[1]
 
     return divergence
 
@@ -70,7 +66,7 @@ def kl_symmetric(target: Moments, start: Moments) -> Divergence:
 
 
 def kl_surrogate(target: Moments, start: Moments) -> Divergence:
-    """The paper's surrogate, with distance correlation."""
+    """The paper's surrogate, with DCov."""
     kinds = trace_table, overlap_table
     tables = [(kind(target, target), kind(target, start)) for kind in kinds]
 
@@ -85,9 +81,9 @@ def kl_surrogate(target: Moments, start: Moments) -> Divergence:
 def _minimum(function: Callable[[np.ndarray], float], start: np.ndarray) -> np.ndarray:
     def guarded(x: np.ndarray) -> float:
         try:
-            return value if np.isfinite(value := function(x)) else _WORST
+            return value if np.isfinite(value := function(x)) else WORST
         except np.linalg.LinAlgError:
-            return _WORST
+            return WORST
 
     with np.errstate(all="ignore"):
         best = minimize(guarded, start, method="Powell", options=_PAPER_OPTIONS).x
@@ -95,7 +91,7 @@ def _minimum(function: Callable[[np.ndarray], float], start: np.ndarray) -> np.n
     return best
 
 
-def descend(divergence: Divergence, start: Moments) -> Iterator[Moments]:
+def descend(divergence: Divergence, start: Moments, visit: Visit) -> None:
     """Move each weight, mean and Cholesky factor, in `fit_decoy`'s kind of parameters."""
     decoy, (count, dim) = to_numpy(start), start.means.shape
     logits, factors = np.log(start.weights), np.linalg.cholesky(start.covariances)
@@ -113,14 +109,15 @@ def descend(divergence: Divergence, start: Moments) -> Iterator[Moments]:
     parameters = np.zeros((count, 1 + dim + dim * (dim + 1) // 2))
     for b in itertools.cycle(range(count)):
         parameters[b] = _minimum(partial(objective, b), parameters[b])
-        yield decoy
+        visit(decoy)
 
 
-def modified_em(
-    divergence: Divergence, start: Moments, samples: np.ndarray, rows: np.ndarray
-) -> Iterator[Moments]:
+def modified_em(divergence: Divergence, rows: np.ndarray, start: Moments, visit: Visit) -> None:
     """§6.3: take EM's weights, then move each mean and each matrix of samples."""
-    decoy, samples = to_numpy(start), np.array(samples, np.float64)
+    decoy, dim = to_numpy(start), rows.shape[1]
+    noise = np.random.default_rng(0).standard_normal((start_draws(dim), dim))
+    white = np.linalg.qr(noise - noise.mean(axis=0))[0] * np.sqrt(len(noise) - 1)
+    samples = white @ np.linalg.cholesky(start.covariances).mT
 
     def objective(
         b: int, centre: np.ndarray, spread: np.ndarray, mean: np.ndarray, matrix: np.ndarray
@@ -129,14 +126,12 @@ def modified_em(
         covariance = decoy.covariances[b] = np.atleast_2d(np.cov(samples[b].T))
         second = spread + np.outer(centre - mean, centre - mean)
         loss = np.linalg.slogdet(covariance)[1] + np.trace(np.linalg.solve(covariance, second))
-        return divergence(decoy, b) + _EM_WEIGHT * decoy.weights[b] * loss / 2
+        return divergence(decoy, b) + EM_WEIGHT * decoy.weights[b] * loss / 2
 
     while True:
-        shares = responsibilities(decoy, rows).T + _TINY
-        decoy.weights[:] = shares.mean(axis=1)
-        for b, share in enumerate(shares):
-            centre = np.average(rows, axis=0, weights=share)
-            of_both = partial(objective, b, centre, np.cov(rows.T, aweights=share, ddof=0))
+        decoy.weights[:], centres, spreads = expectation(decoy, rows)[1]
+        for b, (centre, spread) in enumerate(zip(centres, spreads, strict=True)):
+            of_both = partial(objective, b, centre, spread)
             mean = _minimum(partial(of_both, matrix=samples[b].copy()), decoy.means[b].copy())
             _minimum(partial(of_both, mean), samples[b].flatten())
-            yield decoy
+            visit(decoy)

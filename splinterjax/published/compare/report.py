@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 import platform
 import statistics
@@ -11,24 +12,33 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 _PACKAGES = ("splinterjax", "jax", "jaxlib", "optax", "numpy", "scipy")
 
 
-class Run(NamedTuple):
-    """One method on one seed's target. `seconds` is for each decoy, and leaves out `first_call`.
+class Timing(NamedTuple):
+    """One method on one problem, for one seed's target.
 
-    Optax's `evaluations` each include a gradient. `curve` lists pairs of seconds and distance.
+    Attributes:
+        problem: The objective and the start, in words.
+        method: The method's name. This library's start with "fit_decoy".
+        seed: The number of the target and the start.
+        decoys: How many decoys it trained.
+        certified: How many of those it certified within τ.
+        seconds: Its time for them all, with their certificates but without compilation.
+        distance: An independent estimate of the first decoy's total variation from the target.
+        compilation: The further seconds that its first call took. Only the first seed has any.
     """
 
+    problem: str
     method: str
     seed: int
+    decoys: int
+    certified: int
     seconds: float
     distance: float
-    hit_limit: bool
-    evaluations: int
-    first_call: float
-    curve: list[tuple[float, float]]
+    compilation: float = 0.0
 
 
 def environment(*packages: str) -> dict[str, Any]:
@@ -51,50 +61,99 @@ def _rounded(value: float) -> str:
     return f"{float(f'{value:.3g}'):,f}".rstrip("0").rstrip(".")
 
 
-def _spread(values: list[float], mark: str = "") -> str:
-    """The median, and the range over seeds."""
-    span = f" ({_rounded(min(values))} to {_rounded(max(values))})" if len(values) > 1 else ""
-    return f"{mark}{_rounded(statistics.median(values))}{span}"
+def _duration(seconds: float) -> str:
+    return f"{_rounded(seconds)} s" if seconds >= 1 else f"{_rounded(1000 * seconds)} ms"
+
+
+class _Summary(NamedTuple):
+    """One method on one problem, over all the seeds."""
+
+    method: str
+    decoys: int
+    certified: int
+    seconds: float
+    distance: float
+    compilation: float
+    batch: int
+
+    @property
+    def is_ours(self) -> bool:
+        return self.method.startswith("fit_decoy")
+
+    @property
+    def each(self) -> float:
+        """The time for each certified decoy. Failed runs count towards it."""
+        return self.seconds / self.certified if self.certified else math.inf
+
+
+def _summary(timings: list[Timing]) -> _Summary:
+    _, methods, _, decoys, certified, seconds, distances, compilations = zip(*timings, strict=True)
+    totals = sum(decoys), sum(certified), sum(seconds)
+    return _Summary(methods[0], *totals, statistics.median(distances), sum(compilations), decoys[0])
+
+
+def _wins_from(baseline: _Summary, ours: list[_Summary]) -> str:
+    """The least count of decoys for which one of ours is sooner, compilation included."""
+    # A baseline that certified nothing is credited with a success just after its last run.
+    each = baseline.seconds / max(baseline.certified, 1)
+    counts = [
+        max(row.batch, math.ceil(row.compilation / (each - row.each)))
+        for row in ours
+        if row.each < each
+    ]
+    if counts:
+        return f"{'' if baseline.certified or min(counts) == 1 else 'at most '}{min(counts):,}"
+    if baseline.certified:
+        return "never"
+    return "only it certifies" if any(row.certified for row in ours) else "neither certifies"
 
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """Every run. Print it, or call `to_json` or `plot`."""
+    """What `compare` found. Print it, or call `to_json` or `plot`.
+
+    Attributes:
+        options: The arguments of `compare`.
+        data: The count of rows, and the SHA-256 of the table or of the random targets.
+        environment: The hardware, and the versions of the libraries.
+        runs: Every method's timing on every problem and seed.
+    """
 
     options: dict[str, Any]
     data: dict[str, Any]
     environment: dict[str, Any]
-    runs: tuple[Run, ...]
+    runs: tuple[Timing, ...]
 
-    def by_method(self) -> dict[str, list[Run]]:
-        """Each method's runs, in the order of the seeds."""
-        methods = dict.fromkeys(run.method for run in self.runs)
-        return {name: [run for run in self.runs if run.method == name] for name in methods}
+    def _summaries(self) -> dict[str, list[_Summary]]:
+        groups: dict[str, dict[str, list[Timing]]] = {}
+        for run in self.runs:
+            groups.setdefault(run.problem, {}).setdefault(run.method, []).append(run)
+        return {problem: list(map(_summary, runs.values())) for problem, runs in groups.items()}
 
     def _rows(self) -> Iterator[tuple[str, ...]]:
-        yield "Method", "TV", "Evaluations", "ms a decoy", "Speed-up", "Hit the limit"
-        baseline, *_ = self.by_method().values()
-        for name, runs in self.by_method().items():
-            cut, baseline_cut = (sum(run.hit_limit for run in each) for each in (runs, baseline))
-            ratios = [a.seconds / b.seconds for a, b in zip(baseline, runs, strict=True)]
-            speed_up = _spread(ratios, "≤ " if cut else "≥ " if baseline_cut else "")
-            yield (
-                name,
-                f"{statistics.median(run.distance for run in runs):.3f}",
-                f"{statistics.median(run.evaluations for run in runs):,.0f}",
-                _spread([1000 * run.seconds for run in runs], "≥ " if cut else ""),
-                "1" if runs == baseline else "unknown" if cut and baseline_cut else speed_up,
-                f"{cut} of {len(runs)}" if cut else "",
-            )
+        yield "Method", "Certified", "TV", "Time a decoy", "Compilation", "fit_decoy wins from"
+        for problem, summaries in self._summaries().items():
+            yield ("",) * 6
+            yield problem, *("",) * 5
+            for row in summaries:
+                yield (
+                    f"  {row.method}",
+                    f"{row.certified:,} of {row.decoys:,}",
+                    f"{row.distance:.3f}",
+                    _duration(row.each) if row.certified else f"none in {_duration(row.seconds)}",
+                    _duration(row.compilation) if row.is_ours else "",
+                    "" if row.is_ours else _wins_from(row, [x for x in summaries if x.is_ours]),
+                )
 
     def __str__(self) -> str:
         rows = list(self._rows())
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         title = (
-            "Time to total variation {tau:g} with the {objective} objective. "
-            "Components: {components}. Dimensions: {dim}.\n"
-            "Medians and ranges over seeds, without compilation, on {cores} cores of {cpu}."
+            "Decoys certified within total variation {tau:g}, on {cores} cores of {cpu}.\n"
+            "Components: {components}. Dimensions: {dim}. Seeds: {seeds}.\n"
+            "Times include the certificate, and the runs that failed. The last column is the count "
+            "of decoys\nfrom which fit_decoy is sooner, with its compilation."
         )
         return "\n".join([title.format_map(self.options | self.environment), "", *lines])
 
@@ -104,17 +163,18 @@ class Comparison:
         return json.dumps(fields, indent=1, allow_nan=False)
 
     def plot(self) -> Any:
-        """A Matplotlib figure of distance against time, with a line for each run."""
+        """A Matplotlib figure of total time against the count of decoys, for each problem."""
         from matplotlib.figure import Figure
 
-        figure = Figure(figsize=(8, 4), layout="constrained")
-        axes = figure.add_subplot(xscale="log", xlabel="Seconds a decoy", ylabel="Total variation")
-        for colour, (name, runs) in enumerate(self.by_method().items()):
-            for run in runs:
-                points = zip(*(point for point in run.curve if point[0] > 0), strict=True)
-                style: Any = {"marker": "x" if run.hit_limit else "o", "markevery": [-1]}
-                axes.plot(*points, f"C{colour}", label=name if run is runs[0] else None, **style)
-        axes.axhline(self.options["tau"], color="grey", linestyle=":", label="τ")
-        axes.set_ylim(bottom=0)
-        figure.legend(loc="outside right upper")
+        problems, counts = self._summaries(), np.geomspace(1, 1e5, 100)
+        figure = Figure(figsize=(4 * len(problems), 4), layout="constrained")
+        panels = figure.subplots(1, len(problems), sharey=True, squeeze=False)[0]
+        for axes, (problem, summaries) in zip(panels, problems.items(), strict=True):
+            for row in summaries:
+                seconds = row.compilation + np.maximum(counts, row.batch) * row.each
+                label = row.method if row.certified else f"{row.method}: none certified"
+                axes.plot(counts, seconds, "-" if row.is_ours else "--", label=label)
+            axes.set(xscale="log", yscale="log", xlabel="Certified decoys", title=problem)
+            axes.legend(fontsize=8)
+        panels[0].set(ylabel="Seconds, with compilation")
         return figure
