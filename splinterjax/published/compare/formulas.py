@@ -62,6 +62,11 @@ def log_prob(f: Moments, x: np.ndarray) -> np.ndarray:
     return np.concatenate([_normalised(terms)[0] for _, terms in _whitened_blocks(f, x)])
 
 
+def responsibilities(f: Moments, x: np.ndarray) -> np.ndarray:
+    """Each component's share of each row."""
+    return np.hstack([_normalised(terms)[1] for _, terms in _whitened_blocks(f, x)]).T
+
+
 def expectation(f: Moments, x: np.ndarray) -> tuple[float, Moments]:
     """The rows' mean log density, and the moments of each component's share of them."""
     total, counts, sums, squares = 0.0, *map(np.zeros_like, f)
@@ -127,9 +132,12 @@ def overlap_table(f: Moments, g: Moments) -> np.ndarray:
     return -(np.linalg.slogdet(2 * np.pi * sums)[1] + squares) / 2
 
 
-def trace_table(f: Moments, g: Moments) -> np.ndarray:
-    """tr(Σ_a·Σ_b) for each pair of components, which the paper calls DCov."""
-    return f.covariances.reshape(len(f.means), -1) @ g.covariances.reshape(len(g.means), -1).T
+def trace_table(f: Moments, g: Moments, kind: str = "dcov") -> np.ndarray:
+    """tr(Σ_a·Σ_b) for each pair of components, which "dcor" divides by both norms."""
+    first, second = (m.covariances.reshape(len(m.means), -1) for m in (f, g))
+    if kind == "dcor":
+        first, second = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (first, second))
+    return first @ second.T
 
 
 def gap(f: Moments, g: Moments, within: np.ndarray, across: np.ndarray) -> float:
