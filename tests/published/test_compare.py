@@ -97,7 +97,9 @@ def test_a_jittered_copy_is_close_but_no_copy(rng):
 def test_the_certificate_in_numpy_is_as_tight_as_ours(rng):
     copy = baselines.jittered_copy(TARGET, 0.05, rng)
     ours = sj.total_variation(jax.random.key(0), as_mixture(TARGET), as_mixture(copy), draws=2048)
-    assert formulas.bound_from_draws(TARGET, copy, rng, 2048) == pytest.approx(float(ours.bound), rel=0.1)
+    assert formulas.bound_from_draws(TARGET, copy, rng, 2048) == pytest.approx(
+        float(ours.bound), rel=0.1
+    )
 
 
 def test_powell_stops_at_its_limit():

@@ -4,17 +4,21 @@ import hashlib
 import io
 import urllib.request
 import zipfile
-from pathlib import PurePosixPath
-from typing import NamedTuple
+from http.client import HTTPException
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from splinterjax.cli.tables import read_table
+from splinterjax.core.files import atomically
+from splinterjax.tables.files import read_numbers
 
 UCI = "https://archive.ics.uci.edu/static/public"
 
 
 class Source(NamedTuple):
+    """One data set's archive on a mirror, and the files that are wanted from it."""
+
     archive: str
     files: dict[str, str]  # each file's name, with underscores for spaces, and its SHA-256
 
@@ -38,35 +42,41 @@ SOURCES = {
 }
 
 
-def checked(content, digest, origin):
+def _checked(content: bytes, digest: str, origin: object) -> bytes:
     if (found := hashlib.sha256(content).hexdigest()) != digest:
         raise ValueError(f"{origin} has SHA-256 {found}, not {digest}.")
     return content
 
 
-def download(source, folder, mirror):
+def _download(source: Source, folder: Path, mirror: str) -> None:
     """Save the wanted members of the archive, under our own names, once all are checked."""
     url = f"{mirror}/{source.archive}"
-    with urllib.request.urlopen(url, timeout=60) as response:
-        archive = zipfile.ZipFile(io.BytesIO(response.read()))
+    try:
+        with urllib.request.urlopen(url, timeout=60) as response:
+            archive = zipfile.ZipFile(io.BytesIO(response.read()))
+    except (OSError, HTTPException, zipfile.BadZipFile) as error:
+        wanted = " and ".join(source.files)
+        raise ValueError(f"Cannot download {url}: {error}. Put {wanted} in {folder}.") from None
     members = {PurePosixPath(name).name.replace(" ", "_"): name for name in archive.namelist()}
     if missing := source.files.keys() - members.keys():
         raise ValueError(f"{url} lacks {', '.join(sorted(missing))}.")
     contents = {
-        name: checked(archive.read(members[name]), digest, f"{name} in {url}")
+        name: _checked(archive.read(members[name]), digest, f"{name} in {url}")
         for name, digest in source.files.items()
     }
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in contents.items():
         if not (folder / name).exists():
-            (folder / name).write_bytes(content)
+            with atomically(folder / name) as partial:
+                partial.write_bytes(content)
 
 
-def load(source, folder, mirror=UCI):
+def load(source: Source, folder: Path, mirror: str = UCI) -> tuple[np.ndarray, np.ndarray]:
     """The rows and their labels."""
     if not all((folder / name).exists() for name in source.files):
-        download(source, folder, mirror)
+        _download(source, folder, mirror)
     for name, digest in source.files.items():
-        checked((folder / name).read_bytes(), digest, folder / name)
-    tables = [read_table(folder / name, "-1") for name in source.files]
-    return np.concatenate([t.values for t in tables]), np.concatenate([t.labels for t in tables])
+        _checked((folder / name).read_bytes(), digest, folder / name)
+    tables = [read_numbers(folder / name, label="-1") for name in source.files]
+    labels: list[Any] = [table.labels for table in tables]
+    return np.concatenate([table.values for table in tables]), np.concatenate(labels)

@@ -1,14 +1,19 @@
 """Figures 1 and 3, and the surrogate's recipes: decoys for mixtures fitted to the data sets."""
 
 import functools
+from typing import Any
 
 import jax
 import numpy as np
 from matplotlib.figure import Figure
 
-import splinterjax as sj
-from splinterjax import published
 from splinterjax.audit.leaks import classifier_test, figures, label_test
+from splinterjax.decoys import DecoyRun, Stop, fit_decoy, init_decoy
+from splinterjax.published.em import init_modified_em, modified_em, step_modified_em
+from splinterjax.stats.distance import distance_correlation
+from splinterjax.stats.divergences import kl_coupled
+from splinterjax.stats.em.fit import fit_mixture
+from splinterjax.stats.variation import total_variation
 
 COMPONENTS = 8
 REAL_DRAWS = 8000
@@ -16,31 +21,34 @@ DECOYS_PER_REAL = (1, 2, 4, 8)
 EM_DRAWS = 2**17
 STEPS = 40
 
+Findings = tuple[list[dict[str, Any]], Figure | None]
+
 
 class Case:
     """One data set, the target fitted to it, and the draws that the EM loss takes."""
 
-    def __init__(self, name, rows, labels, seed):
+    def __init__(self, name: str, rows: np.ndarray, labels: np.ndarray, seed: int) -> None:
         self.name, self.rows, self.labels, self.seed = name, rows, labels, seed
         self.key, for_fit, for_em, self.for_real, self.for_decoys = jax.random.split(
             jax.random.key(seed), 5
         )
-        self.target = sj.fit_mixture(for_fit, rows, COMPONENTS, tol=1e-5, max_steps=500).mixture
+        self.target = fit_mixture(for_fit, rows, COMPONENTS, tol=1e-5, max_steps=500).mixture
         self.draws = self.target.sample(for_em, EM_DRAWS)
 
-    def modified_em(self, **options):
+    def modified_em(self, **options: Any) -> DecoyRun:
+        """The paper's trainer on this data set."""
         options = {"labels": self.labels, "em_data": self.draws, "max_steps": 100} | options
-        return published.modified_em(self.key, self.target, self.rows, **options)
+        return modified_em(self.key, self.target, self.rows, **options)
 
 
-def accuracy(cases):
-    """Figure 1a to c."""
+def accuracy(cases: list[Case]) -> Findings:
+    """Figure 1a to c: how well a classifier tells decoys from real splinters."""
     figure, table = Figure(figsize=(10, 3.4), layout="constrained"), []
     panels = figure.subplots(1, len(cases), sharey=True, squeeze=False)[0]
     for axes, case in zip(panels, cases, strict=True):
         decoys = {
-            "untrained": sj.init_decoy(case.key, case.target).mixture,
-            "fit_decoy": sj.fit_decoy(case.key, case.target).mixture,
+            "untrained": init_decoy(case.key, case.target).mixture,
+            "fit_decoy": fit_decoy(case.key, case.target).mixture,
             "modified EM": case.modified_em().mixture,
         }
         real = case.target.sample(case.for_real, REAL_DRAWS)
@@ -61,24 +69,24 @@ def accuracy(cases):
     return table, figure
 
 
-def divergence(cases):
-    """Figure 1d."""
+def divergence(cases: list[Case]) -> Findings:
+    """Figure 1d: the divergence from the target at each step."""
     figure, table = Figure(figsize=(10, 3.4), layout="constrained"), []
     panels = figure.subplots(1, 2)
     for index, case in enumerate(cases):
         key, target = case.key, case.target
-        trainers = {
-            "fit_decoy": (sj.init_decoy(key, target), sj.step_decoy),
+        trainers: dict[str, tuple[Any, Any]] = {
+            "fit_decoy": (init_decoy(key, target), sj.step_decoy),
             "modified EM": (
-                published.init_modified_em(key, target, case.rows, labels=case.labels),
-                functools.partial(published.step_modified_em, em_data=case.draws),
+                init_modified_em(key, target, case.rows, labels=case.labels),
+                functools.partial(step_modified_em, em_data=case.draws),
             ),
         }
         for style, (trainer, (state, step)) in zip(("-", "--"), trainers.items(), strict=True):
             path = []
             for _ in range(STEPS + 1):
-                tv = sj.total_variation(case.for_real, target, state.mixture).estimate
-                path.append((float(sj.kl_coupled(target, state.mixture)), float(tv)))
+                tv = total_variation(case.for_real, target, state.mixture).estimate
+                path.append((float(kl_coupled(target, state.mixture)), float(tv)))
                 state, _ = step(state, target)
             for axes, values in zip(panels, np.array(path).T, strict=True):
                 axes.plot(values, style, color=f"C{index}", label=f"{case.name}, {trainer}")
@@ -92,11 +100,11 @@ def divergence(cases):
     return table, figure
 
 
-def recipes(cases):
+def recipes(cases: list[Case]) -> Findings:
     """Which forms of the surrogate reach a total variation of 0.05."""
     table = []
     for case in cases:
-        forms = {
+        forms: dict[str, dict[str, Any]] = {
             "DCor + 100 × EM on draws": {},
             "DCor + 100 × EM on the data": {"em_data": case.rows},
             "DCor + 1 × EM on draws": {"em_weight": 1.0},
@@ -105,12 +113,13 @@ def recipes(cases):
         }
         for form, options in forms.items():
             run = case.modified_em(**options)
-            outcome = {"Steps": int(run.steps), "TV bound": float(run.tv_bound)}
+            outcome: dict[str, Any] = {"Steps": int(run.steps), "TV bound": float(run.tv_bound)}
+            outcome |= {"Outcome": Stop(int(run.stop)).name.lower().replace("_", " ")}
             table.append({"Data": case.name, "Objective": form} | outcome)
     return table, None
 
 
-def labels(cases):
+def labels(cases: list[Case]) -> Findings:
     """Figure 3, on the last data set. Distance correlations are exact, over all the rows."""
     table = []
     for case in cases:
@@ -127,7 +136,7 @@ def labels(cases):
             {
                 "Data": case.name,
                 "Rows": len(case.rows),
-                "Without the penalty": float(sj.distance_correlation(samples[False], one_hot)),
+                "Without the penalty": float(distance_correlation(samples[False], one_hot)),
                 "With it": test.score,
                 "Mean with labels shuffled": test.chance,
                 "Shuffles that score as high": f"{as_high} of {permutations}",

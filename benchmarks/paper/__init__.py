@@ -1,1 +1,0 @@
-"""Reproducing the paper: its figures, and what its schemes leak."""
