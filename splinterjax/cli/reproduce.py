@@ -34,7 +34,7 @@ def reproduce(
         Path | None, typer.Option(dir_okay=False, help="Also write the tables to this file.")
     ] = None,
 ) -> None:
-    """Run the paper's experiments on EEG, Avila and Skin. Print the tables, and save the figures."""
+    """Run the paper's experiments on EEG, Avila and Skin. Print tables, and save figures."""
     from splinterjax.published import experiments  # `--help` needs no extra
 
     output.mkdir(parents=True, exist_ok=True)

@@ -86,7 +86,7 @@ class Fitter:
         """A mixture for the `used` rows. Without a `count` of components, BIC chooses one."""
         if count is not None:
             return self._guarded(rows, used, count)
-        stride = max(ceil_div(len(rows), _AUTO_ROWS), ceil_div(rows.size, _AUTO_CELLS))
+        stride = max(1, ceil_div(len(rows), _AUTO_ROWS), ceil_div(rows.size, _AUTO_CELLS))
         best = self._best(rows[::stride], used[::stride])
         return best if stride == 1 else self._guarded(rows, used, best.mixture.components)
 

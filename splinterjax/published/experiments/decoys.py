@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from splinterjax.audit.leaks import classifier_test, figures, label_test
-from splinterjax.decoys import DecoyRun, Stop, fit_decoy, init_decoy
+from splinterjax.decoys import DecoyRun, Stop, fit_decoy, init_decoy, step_decoy
 from splinterjax.published.em import init_modified_em, modified_em, step_modified_em
 from splinterjax.stats.distance import distance_correlation
 from splinterjax.stats.divergences import kl_coupled
@@ -76,7 +76,7 @@ def divergence(cases: list[Case]) -> Findings:
     for index, case in enumerate(cases):
         key, target = case.key, case.target
         trainers: dict[str, tuple[Any, Any]] = {
-            "fit_decoy": (init_decoy(key, target), sj.step_decoy),
+            "fit_decoy": (init_decoy(key, target), step_decoy),
             "modified EM": (
                 init_modified_em(key, target, case.rows, labels=case.labels),
                 functools.partial(step_modified_em, em_data=case.draws),

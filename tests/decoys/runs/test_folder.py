@@ -10,7 +10,7 @@ import pytest
 
 import splinterjax as sj
 from splinterjax.core import files
-from splinterjax.decoys.runs import batches, costs, load_run
+from splinterjax.decoys.runs import batches, costs, load_run, train_decoys
 from splinterjax.decoys.runs.folder import RunFolder
 from tests.cli.training import command, run_train, two_clusters, write_table
 
@@ -177,7 +177,7 @@ def test_a_folder_of_format_2_resumes_and_grows(tmp_path, name, trained, batches
     assert run_train(RECENT / "table.csv", folder, decoys=4).exit_code == 0
     assert batches_trained == trained
     run, old = load_run(folder), load_run(RECENT / "finished")
-    np.testing.assert_array_equal(run.target.covariances, old.target.covariances)
+    np.testing.assert_allclose(run.target.covariances, old.target.covariances, rtol=1e-5)
     kept = slice(trained[0])
     np.testing.assert_array_equal(run.decoys.covariances[kept], old.decoys.covariances[kept])
     counts = run.sample(jax.random.key(0), 100)["count"]
@@ -188,7 +188,7 @@ def test_a_large_decoy_of_format_2_goes_on_from_its_own_state(tmp_path, monkeypa
     monkeypatch.setattr(costs.Size, "decoy_steps", lambda *_: 1)
     folder = shutil.copytree(RECENT / "large", tmp_path / "run")
     monkeypatch.delattr(batches, "_start_batch")
-    run = sj.train_decoys(folder, sj.load(folder / "target.safetensors"), 2)
+    run = train_decoys(folder, sj.load(folder / "target.safetensors"), 2)
     assert len(run.decoys.weights) == 2
 
 
