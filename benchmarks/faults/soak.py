@@ -22,7 +22,7 @@ def random_request(rng, database, table, members):
     """Random bits stand for ciphertexts, so that this process compiles nothing."""
     kind, size = rng.integers(4), int(2 ** rng.uniform(0, 8))
     if kind < 2:
-        rows = table.rows(table.grid.layout.splinters_like(size))
+        rows = table.rows(table.splinters_like(size))
         like = rows if kind else database.layout("scores").splinters_like(size)
         return jax.tree.map(lambda leaf: rng.integers(2**32, size=leaf.shape, dtype="u4"), like)
     if kind == 2:

@@ -11,15 +11,23 @@ from jaxtyping import UInt8
 from splinterjax.core.integers import ceil_div
 from splinterjax.core.pytrees import pytree
 from splinterjax.schemes.lookup import oprf
+from splinterjax.schemes.lookup.entries import MEAN_BUCKET, locate
 from splinterjax.schemes.lookup.members import digests
 from splinterjax.schemes.lookup.messages import ItemSetInfo, key_bytes
-from splinterjax.schemes.lookup.sets import MEAN_BUCKET, locate
 from splinterjax.servers.entries import Entries, identity_of
 
 
 @pytree
 class ItemSet:
-    """A set whose members a client can test only by asking, one item at a time or in batches."""
+    """A set whose members a client can test only by asking, one item at a time or in batches.
+
+    Build one with `from_items`.
+
+    Attributes:
+        info: The public description.
+        entries: The members' fingerprints, in buckets.
+        scalar: The secret key of the oblivious PRF.
+    """
 
     info: ItemSetInfo
     entries: Entries
@@ -30,10 +38,19 @@ class ItemSet:
 
     @classmethod
     def from_items(cls, key: Array, members: Iterable[Any]) -> "ItemSet":
-        """Prepare strings, bytes, numbers or rows of them, under the server's own secret key.
+        """Prepare a set for `contains`.
 
-        Duplicates count once. Numbers match by value, whatever their type, and text matches its
-        UTF-8 bytes.
+        Args:
+            key: The server's own secret key, which no client may have.
+            members: Strings, bytes, numbers or rows of them. Duplicates count once. Numbers match
+                by value, whatever their type, and text matches its UTF-8 bytes.
+
+        Returns:
+            The set, which may be empty.
+
+        Raises:
+            TypeError: If a member is of another type.
+            ValueError: If a member holds NaN or a masked value.
 
         >>> sj.ItemSet.from_items(sj.secret_key(), ["ada", "grace"])
         ItemSet(<hidden>)
@@ -48,11 +65,16 @@ class ItemSet:
         # Sorted, so that a fingerprint's place says nothing of its member.
         order = np.lexsort((fingerprints, buckets))
         parts = np.split(fingerprints[order], np.searchsorted(buckets[order], range(1, count)))
-        entries = Entries.lay_out("members", [part.tobytes() for part in parts])
+        entries = Entries.lay_out("members", dict(enumerate(map(np.ndarray.tobytes, parts))), count)
         info = ItemSetInfo(entries.grid, count, identity_of(scalar))
         return cls(info, entries, np.frombuffer(scalar, np.uint8))
 
     def respond(self, key: Array, splinters: Any) -> Any:
-        """Evaluate blinded items, or hand over buckets."""
+        """The server's step: evaluate blinded items, or hand over buckets.
+
+        Args:
+            key: Unused, since nothing here is random.
+            splinters: One of the requests that `contains` sends.
+        """
         self.info.reply_like(splinters)
-        return self.entries.respond(key, splinters, self.scalar)
+        return self.entries.respond(splinters, self.scalar)

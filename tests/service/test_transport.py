@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import splinterjax as sj
-from splinterjax.schemes.lookup.entries import Grid
+from splinterjax.schemes.lookup.grid import Grid
 from splinterjax.schemes.lookup.messages import ItemTableInfo
 from splinterjax.schemes.matrix import InverterInfo, MatrixReply, MatrixSplinters
 from splinterjax.schemes.messages import Limits

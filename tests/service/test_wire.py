@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.lattice import LatticeSplinters
 from splinterjax.schemes.lattice.encoding import Encoding
-from splinterjax.schemes.lookup.entries import Grid
+from splinterjax.schemes.lookup.grid import Grid
 from splinterjax.schemes.lookup.messages import ItemSetInfo, ItemTableInfo
 from splinterjax.schemes.matrix import InverterInfo, MatrixSplinters
 from splinterjax.schemes.messages import LimitError, Limits, size_of
@@ -52,7 +52,7 @@ SENT = filled(
     [
         INFO.layout("scores").splinters_like(2),
         INFO.layout("gradients").splinters_like(0),
-        ITEMS.rows(ITEMS.grid.layout.splinters_like(9)),
+        ITEMS.rows(ITEMS.splinters_like(9)),
         ITEMS.elements(like((1, 32), np.uint8)),
         VectorSplinters(like((2, 5, 3), np.float64)),
         matrices((2, 5, 5), (2, 4, 4)),
@@ -178,10 +178,10 @@ def test_slots_count_what_a_reply_answers():
 @pytest.mark.parametrize(
     ("request_", "option"),
     [
-        (INFO.layout("scores").splinters_like(51), "--max-batch"),
-        (BUCKETS.elements(like((1601, 32), np.uint8)), "--max-batch"),
-        (matrices((10**6, 2, 2), (10**6, 2, 2)), "--max-batch"),
-        (matrices((41, 41), (4, 4)), "--max-matrix"),
+        (INFO.layout("scores").splinters_like(51), "max.batch"),
+        (BUCKETS.elements(like((1601, 32), np.uint8)), "max.batch"),
+        (matrices((10**6, 2, 2), (10**6, 2, 2)), "max.batch"),
+        (matrices((41, 41), (4, 4)), "max.matrix"),
         (VectorSplinters(like((10**12, 0, 3), np.float32)), "--max-body"),
     ],
 )

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import itertools
 
 import jax
@@ -11,11 +12,12 @@ from scipy import stats
 
 import splinterjax as sj
 from splinterjax.schemes.lookup import oprf
-from splinterjax.schemes.lookup.entries import places_in
-from splinterjax.schemes.lookup.items import name_of, padded_length, unseal
+from splinterjax.schemes.lookup.entries import name_of, padded_length, unpack_row, unseal
 from splinterjax.schemes.lookup.messages import LookupInfo, to_array
-from splinterjax.schemes.messages import Limits
-from splinterjax.tasks.lookup import evaluate
+from splinterjax.schemes.messages import ContentError, Limits
+from splinterjax.servers import items as item_tables
+from splinterjax.servers.entries import Entries
+from splinterjax.tasks.lookup import evaluate, fetch_rows
 from tests.watching import Watched, damaging
 
 _RNG = np.random.default_rng(0)
@@ -54,9 +56,7 @@ def test_a_batch_of_rows_fetched_privately(key, table, monkeypatch):
 def every_entry(key, table):
     """What any client can have for nothing."""
     rows = sj.respond(key, table, table.info.rows(None)).data
-    counts = np.bincount(np.arange(table.info.count) % len(rows))
-    rows = [row.tobytes() for row in rows]
-    return [row[at] for row, n in zip(rows, counts, strict=True) for at in places_in(row, n)]
+    return [entry for row in rows for entry in unpack_row(row.tobytes()).values()]
 
 
 def opened(entries, keys):
@@ -91,6 +91,90 @@ def test_slots_paid_for_one_table_open_no_rebuilt_one_even_under_the_same_key(ke
     outdated.info = old.info
     with pytest.raises(ValueError, match="`info` of another table"):
         sj.retrieve(key, 0, outdated)
+
+
+@pytest.mark.parametrize("is_salted", [True, False])
+def test_old_slots_open_nothing_added_to_a_table_rebuilt_alike(is_salted, key, monkeypatch):
+    if not is_salted:
+        monkeypatch.setattr(item_tables.secrets, "token_bytes", bytes)
+    old, new = (sj.ItemTable.from_items(["a"], SERVER_KEY).add([last]) for last in ("b", "new"))
+    paid = evaluate(key, old, old.info, [name_of(1)])
+    assert opened(every_entry(key, old), paid) == {b"b"}
+    assert opened(every_entry(key, new), paid) == (set() if is_salted else {b"new"})
+    assert old.origin == new.origin != sj.ItemTable.from_items(["a"]).origin
+
+
+def test_old_slots_open_a_copy_but_not_a_rekeyed_one(key):
+    first = sj.ItemTable.from_items(["a", None])
+    paid = evaluate(key, first, first.info, [name_of(0), name_of(2)])
+    assert opened(every_entry(key, first.add(["c"])), paid) == {b"a", b"c"}
+    assert not opened(every_entry(key, second := first.rekeyed().add(["c"])), paid)
+    assert sj.retrieve(key, range(3), second) == [b"a", None, b"c"]
+
+
+def spoiling(table, below, how):
+    """A dishonest server whose receipts are right, but which spoils the items under an index."""
+    entries, count = table.entries.read(), table.info.count
+    if how == "count":
+        return dataclasses.replace(table, entries=dataclasses.replace(table.entries, count=below))
+    rows = table.entries.rows().copy()
+    if how == "row":
+        rows[:below, 4] = 0xC1  # which starts no value in MessagePack
+        spoiled = Entries.from_rows("items", rows, count)
+    else:
+        spoiled = Entries.lay_out("items", entries | dict.fromkeys(range(below), bytes(32)), count)
+    return dataclasses.replace(table, entries=spoiled)
+
+
+def checking_before_paying(key, index, server):
+    """A client that looks at its row before it sends the PRF's request."""
+    info, names = server.info, [name_of(index)]
+    if index >= info.count:
+        raise ContentError
+    (row,) = fetch_rows(key, server, info, [index], names).values()
+    if not any(unpack_row(row)[index // info.grid.rows]):
+        raise ContentError
+    evaluate(key, server, info, names)
+
+
+@pytest.mark.parametrize("how", ["row", "entry", "count"])
+def test_a_server_that_spoils_replies_learns_nothing_from_what_follows(how):
+    table, secret = sj.ItemTable.from_items([bytes(300)] * 64), 5
+    dishonest = [spoiling(table, below, how) for below in range(1, 8)]
+
+    def traffic(client, index):
+        servers = list(map(Watched, dishonest))
+        for server in servers:
+            with contextlib.suppress(ContentError):
+                client(sj.secret_key(), index, server)
+        return [(len(server.seen), server.bytes) for server in servers]
+
+    def suspects_left(client):
+        seen = traffic(client, secret)
+        return [index for index in range(8) if traffic(client, index) == seen]
+
+    assert suspects_left(checking_before_paying) == [secret]
+    assert suspects_left(sj.retrieve) == list(range(8))
+    with pytest.raises(ContentError):
+        sj.retrieve(sj.secret_key(), secret, spoiling(table, secret + (how != "count"), how))
+
+
+def test_the_messages_depend_only_on_the_size_of_the_batch(key, table, monkeypatch):
+    monkeypatch.setattr(LookupInfo, "downloads", lambda *_: False)
+    table, rows, shapes = table.remove([9]), table.info.grid.rows, set()
+    for indices in ([1, 2, 3], [7, 7, 7], [-1, -1, 9], [0, rows, 2 * rows]):
+        server = Watched(table)
+        expected = [None if index in (-1, 9) else ITEMS[index] for index in indices]
+        assert sj.retrieve(key, indices, server) == expected
+        assert sum(request.slots for request in server.seen) == 3
+        shapes.add(repr(jax.tree.map(np.shape, server.seen)))
+    assert len(shapes) == 1
+
+
+def test_the_indices_of_nearest_go_straight_in_when_too_few_records_are_left(key):
+    database = sj.Database.from_records(np.eye(2)).remove([0])
+    indices = sj.nearest(key, [1.0, 1.0], database, k=2)[0]
+    assert sj.retrieve(key, indices, sj.ItemTable.from_items(["a", "b"])) == [b"b", None]
 
 
 def test_rows_show_lengths_only_roughly(key):
@@ -144,7 +228,7 @@ def test_the_server_cannot_tell_indices_apart_even_under_one_key(key, table):
 
 
 def test_a_damaged_reply_is_refused(key, table):
-    short = Watched(table, lambda reply: jax.tree.map(lambda leaf: leaf[..., :-1], reply))
+    short = Watched(table, lambda reply: dataclasses.replace(reply, masks=reply.masks[1:]))
     with pytest.raises(ValueError, match=r"`reply\."):
         sj.retrieve(key, 0, short)
     plain = sj.ItemTable.from_items(["pay 100"], public=True)
@@ -153,7 +237,7 @@ def test_a_damaged_reply_is_refused(key, table):
             sj.retrieve(key, 0, Watched(server, damaging(turn, leaf, 5)))
 
 
-@pytest.mark.parametrize("index", [-1, len(ITEMS), 2**32, 2**63])
+@pytest.mark.parametrize("index", [-2, len(ITEMS), 2**32, 2**63])
 def test_an_index_out_of_range(index, key, table):
     with pytest.raises(ValueError, match="position 0 is out of range"):
         sj.retrieve(key, [index], table)

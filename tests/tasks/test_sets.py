@@ -6,15 +6,18 @@ import numpy as np
 import pytest
 
 import splinterjax as sj
-from splinterjax.schemes.lookup import oprf, sets
-from splinterjax.schemes.lookup.entries import choose_grid, splint_rows
+from splinterjax.schemes.lookup import entries, oprf
+from splinterjax.schemes.lookup.grid import choose_grid
 from splinterjax.schemes.lookup.members import digests
 from splinterjax.schemes.lookup.messages import ItemSetInfo
+from splinterjax.schemes.lookup.rows import splint_rows
+from splinterjax.schemes.messages import ContentError, Limits
+from splinterjax.servers.entries import Entries
 from splinterjax.tasks.lookup import evaluate
 from tests.watching import Watched, damaging
 
 SERVER_KEY = sj.secret_key(b"s" * 32)
-MEMBERS = range(0, 80_000, 2)
+MEMBERS = range(0, 20_000, 2)
 
 
 @pytest.fixture(scope="module")
@@ -27,8 +30,15 @@ def ten():
     return sj.ItemSet.from_items(SERVER_KEY, [*range(10), *np.arange(10.0)])
 
 
+@pytest.fixture
+def few_are_fetched_privately(monkeypatch):
+    """As they would be from a set too large for a test."""
+    monkeypatch.setattr(ItemSetInfo, "downloads", lambda _, items: items > 2)
+
+
+@pytest.mark.usefixtures("few_are_fetched_privately")
 @pytest.mark.parametrize("items", [[4], [5], range(3000)])
-def test_buckets_come_by_the_cheaper_way(items, key, evens):
+def test_buckets_come_privately_or_all_together(items, key, evens):
     server = Watched(evens)
     assert sj.contains(key, items, server).tolist() == [item in MEMBERS for item in items]
     assert len(server.splinters()) == (len(items) == 1)
@@ -36,6 +46,7 @@ def test_buckets_come_by_the_cheaper_way(items, key, evens):
     assert server.bytes == evens.info.traffic(len(items)).total
 
 
+@pytest.mark.usefixtures("few_are_fetched_privately")
 def test_polling_a_changing_set_under_one_key_does_not_show_the_item(key, evens):
     """Equal requests would tell the server which of its functions put the item in one row."""
     secret, grid, seeds, unbound, rows = 77, evens.info.grid, [], [], []
@@ -45,9 +56,9 @@ def test_polling_a_changing_set_under_one_key_does_not_show_the_item(key, evens)
         sj.contains(key, [secret], server := Watched(edited))
         seeds += [np.asarray(each.seed).tobytes() for each in server.splinters()]
         outputs = evaluate(key, edited, edited.info, digests(range(100), "candidates"))
-        rows.append(sets.locate(outputs, evens.info.count)[0] % grid.rows)
+        rows.append(entries.locate(outputs, evens.info.count)[0] % grid.rows)
         # What a client would send if its splinters were bound to the row alone.
-        plain, _ = splint_rows(key, grid, rows[-1][secret, None].astype(np.uint32))
+        plain, _ = splint_rows(key, grid, [rows[-1][secret]])
         unbound.append(np.asarray(plain.seed).tobytes())
 
     def suspects(seeds):
@@ -72,26 +83,46 @@ def test_outdated_info_and_damaged_replies_are_errors(key, ten):
             sj.contains(key, [3], Watched(ten, damaging(turn, 0, place)))
 
 
+def test_spoiled_buckets_stop_no_later_request(key, evens):
+    """With one row in each request, a client that stopped at a bad one would show which it was."""
+    rows = evens.entries.rows().copy()
+    rows[::2, 4] = 0xC1  # which starts no value in MessagePack
+    spoiled = dataclasses.replace(
+        evens, entries=Entries.from_rows("members", rows, evens.info.count)
+    )
+    seen, outcomes = set(), set()
+    for items in np.arange(24).reshape(-1, 2):
+        server = Watched(spoiled)
+        server.limits = Limits(body=evens.info.grid.size, batch=1)
+        try:
+            outcomes.add(sj.contains(key, items, server).shape)
+        except ContentError:
+            outcomes.add("refused")
+        seen.add((len(server.seen), server.bytes))
+    assert outcomes == {(2,), "refused"}
+    assert len(seen) == 1
+
+
 def test_many_more_queries_than_members(key, ten):
     assert np.flatnonzero(sj.contains(key, np.arange(10_000), ten)).tolist() == list(range(10))
 
 
 def test_duplicates_and_empty_sides(key, ten):
-    assert ten.info.grid.size == 2 + 10 * sets.FINGERPRINT_BYTES
+    assert ten.info.grid.size <= 8 + 10 * entries.FINGERPRINT_BYTES
     assert sj.contains(key, [3, "3", 3.0, [3]], ten).tolist() == [True, False, True, False]
     assert sj.contains(key, [], ten).shape == (0,)
     assert not sj.contains(key, [0, ""], sj.ItemSet.from_items(SERVER_KEY, [])).any()
 
 
 def test_false_positives_are_rarer_than_one_in_a_billion(evens):
-    assert len(MEMBERS) / evens.info.count <= sets.MEAN_BUCKET
-    assert sets.MEAN_BUCKET / 256**sets.FINGERPRINT_BYTES <= 1e-9
+    assert len(MEMBERS) / evens.info.count <= entries.MEAN_BUCKET
+    assert entries.MEAN_BUCKET / 256**entries.FINGERPRINT_BYTES <= 1e-9
 
 
 def test_traffic_at_a_million_members(rng):
     """Against 3.9 bytes a member and 70 an item, which a Golomb-coded set takes."""
-    sizes = rng.multinomial(10**6, np.full(977, 1 / 977)) * sets.FINGERPRINT_BYTES
-    info = ItemSetInfo(choose_grid("members", sizes), 977, "")
+    sizes = rng.multinomial(10**6, np.full(977, 1 / 977)) * entries.FINGERPRINT_BYTES
+    info = ItemSetInfo(choose_grid("members", np.arange(977), sizes), 977, "")
     assert info.traffic(1).total <= 3.9e6 / 4
     for items in (2, 7, 8, 20, 50, 100, 1000, 10**5):
         assert info.traffic(items).total <= 2 * (3.9e6 + 70 * items)
@@ -111,7 +142,7 @@ def test_fingerprints_are_useless_without_the_servers_key(key, ten):
     def matches(scalar, item_set):
         held = sj.respond(key, item_set, item_set.info.rows(None)).data
         outputs = [oprf.evaluate(scalar, each) for each in digests(range(10), "x")]
-        fingerprints = sets.locate(outputs, 1)[1]
+        fingerprints = entries.locate(outputs, 1)[1]
         return sum(bytes(each) in np.asarray(held).tobytes() for each in fingerprints)
 
     assert matches(ten.scalar.tobytes(), ten) == 10

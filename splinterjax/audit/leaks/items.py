@@ -9,8 +9,8 @@ from jax import Array
 
 from splinterjax.audit.leaks.leak import Leak
 from splinterjax.audit.leaks.recording import Recording
-from splinterjax.schemes.lookup.entries import places_in, read_rows, splint_rows
-from splinterjax.schemes.lookup.items import name_of, unseal
+from splinterjax.schemes.lookup.entries import name_of, unpack_row, unseal
+from splinterjax.schemes.lookup.rows import read_rows, splint_rows
 from splinterjax.schemes.protocol import Server, ask
 from splinterjax.servers.items import ItemTable
 from splinterjax.tasks.lookup import evaluate
@@ -22,9 +22,9 @@ def _every_row(key: Array, server: Server) -> list[bytes]:
     No splinters can get more, since every reply to them is computed from these rows.
     """
     info = server.info
-    splinters, secrets = splint_rows(key, info.grid, np.arange(info.grid.rows))
+    splinters, secrets = splint_rows(key, info.grid, range(info.grid.rows))
     reply, whole = (ask(key, server, info.rows(each)) for each in (splinters, None))
-    selected = read_rows(info.grid, splinters.seed, secrets, reply)
+    selected = read_rows(info.grid, secrets, reply)
     return [row.tobytes() for row in np.asarray(whole.data)] + selected
 
 
@@ -36,12 +36,7 @@ def items_read(key: Array, table: Server, items: Sequence[bytes]) -> tuple[int, 
     server, info = Recording(table), table.info
     rows = _every_row(key, server)
     keys = [None, *([] if info.public else evaluate(key, server, info, [name_of(0)]))]
-    sizes = np.bincount(np.arange(info.count) % info.grid.rows, minlength=info.grid.rows)
-    entries = {
-        row[place]
-        for row, size in zip(rows, itertools.cycle(sizes))
-        for place in places_in(row, size)
-    }
+    entries = {entry for row in rows for entry in unpack_row(row).values()}
     seen = list(rows)
     for entry, item_key in itertools.product(entries, keys):
         with contextlib.suppress(ValueError):

@@ -79,11 +79,17 @@ def as_items(items: Any, name: str) -> Iterable[Any]:
     return values
 
 
-def as_indices(indices: Any, count: int) -> np.ndarray:
-    """Positions among `count` items, of any shape."""
+def as_integers(indices: Any) -> np.ndarray:
+    """Indices of any shape, whose range is still to be checked."""
     wanted = as_host_array(indices, "indices")
     if wanted.size and wanted.dtype.kind not in "iu":
         raise TypeError(f"`indices` must be integers of at most 64 bits, not {wanted.dtype}.")
+    return wanted
+
+
+def as_indices(indices: Any, count: int) -> np.ndarray:
+    """Positions among `count` items, of any shape."""
+    wanted = as_integers(indices)
     raise_if(
         ((wanted < 0) | (wanted >= count)).reshape(-1),
         f"The index at position {{index}} is out of range: the table has {count} items.",

@@ -4,6 +4,7 @@ A client has the server's oblivious PRF evaluated at what it wants, which is all
 It also gets rows of a table, privately or all together, which are of no use without the PRF.
 """
 
+import dataclasses
 import zlib
 from typing import Any
 
@@ -14,8 +15,9 @@ from jaxtyping import UInt8, UInt32
 from splinterjax.core.checks import is_concrete, require_choice, require_count
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.keys import bind_key
-from splinterjax.schemes.lattice import LatticeSplinters, Traffic
-from splinterjax.schemes.lookup.entries import Grid
+from splinterjax.keys.secret import KEY_WORDS
+from splinterjax.schemes.lattice import Traffic, ring
+from splinterjax.schemes.lookup.grid import RECEIPT_BYTES, Grid
 from splinterjax.schemes.lookup.oprf import ELEMENT_BYTES
 from splinterjax.schemes.messages import (
     SMALL_SLOTS,
@@ -28,8 +30,11 @@ from splinterjax.schemes.messages import (
     require_like,
 )
 
-_RECEIPT_BYTES = 4
 _like: Any = jax.ShapeDtypeStruct
+
+
+def _words(*shape: int) -> Any:
+    return _like(shape, np.uint32)
 
 
 def key_bytes(key: jax.Array, label: str) -> bytes:
@@ -65,14 +70,22 @@ class Elements(Request):
 
     def require_within(self, limits: Limits) -> None:
         """Refuse too many elements."""
-        require_at_most(self.slots, SMALL_SLOTS * limits.batch, "The batch", "--max-batch")
+        require_at_most(self.slots, SMALL_SLOTS * limits.batch, "The batch", "max_batch")
+
+
+@pytree
+class RowSplinters(Message):
+    """Lattice ciphertexts that each select a row, and the seed of their shared masks."""
+
+    seed: UInt32[np.ndarray, " 8"]
+    bodies: UInt32[np.ndarray, "queries chunks packed"]
 
 
 @pytree
 class RowsRequest(Request):
     """A request for the rows that `splinters` select, or without them for every row."""
 
-    splinters: LatticeSplinters | None
+    splinters: RowSplinters | None
     grid: Grid
     operation: str = static()
     identity: str = static()
@@ -85,28 +98,47 @@ class RowsRequest(Request):
     def require_within(self, limits: Limits) -> None:
         """Refuse too many queries."""
         if self.splinters is not None:
-            self.splinters.require_within(limits)
+            require_at_most(self.splinters.bodies.shape[0], limits.batch, "The batch", "max_batch")
 
 
 @pytree
 class BytesReply(Message):
-    """Evaluated elements, or every row. The receipt catches accidents, and proves nothing."""
+    """Evaluated elements, or every row."""
 
     data: UInt8[np.ndarray, "rows bytes"]
     receipt: UInt32[np.ndarray, ""]
 
 
-def receipt_for(request: Elements | RowsRequest, data: np.ndarray) -> np.ndarray:
-    """A checksum of the table's identity, the request and the reply."""
+@pytree
+class RowsReply(Message):
+    """The ciphertexts of the selected rows: masks that they share, and a body for each word."""
+
+    masks: UInt32[np.ndarray, "blocks n"]
+    bodies: UInt32[np.ndarray, "queries words"]
+    receipt: UInt32[np.ndarray, ""]
+
+
+def receipt_for(request: Elements | RowsRequest, *answer: np.ndarray) -> np.ndarray:
+    """A checksum of the table's identity, the request and the rest of the reply.
+
+    It catches accidents, and proves nothing. It reads nothing that is private.
+    """
     checksum = zlib.crc32(request.identity.encode())
-    for array in (*jax.tree.leaves(request), data):
+    for array in (*jax.tree.leaves(request), *answer):
         checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).data, checksum)
     return np.array(checksum, np.uint32)
 
 
 @pytree
 class LookupInfo(Info):
-    """A table of `count` entries. `identity` lasts until it is built anew, under another PRF."""
+    """The public description of an item table or a set.
+
+    Attributes:
+        grid: The shape of its rows, which changes as the table grows and shrinks.
+        count: How many indices have been given out, or for a set how many buckets it has.
+        identity: A name that lasts until the table is built anew, under another PRF.
+        public: Whether the entries are in the clear, so that no PRF is needed.
+    """
 
     grid: Grid
     count: int = static()
@@ -119,7 +151,7 @@ class LookupInfo(Info):
         """The request to evaluate the PRF."""
         return Elements(elements, self.grid.operation, self.identity)
 
-    def rows(self, splinters: LatticeSplinters | None) -> RowsRequest:
+    def rows(self, splinters: RowSplinters | None) -> RowsRequest:
         """The request for some rows, or for all."""
         return RowsRequest(splinters, self.grid, self.grid.operation, self.identity)
 
@@ -128,13 +160,13 @@ class LookupInfo(Info):
         return self.grid.size <= self.grid.traffic(items).total
 
     def traffic(self, queries: int = 1) -> Traffic:
-        """The bytes that retrieving or testing a batch of items moves."""
-        everything = Traffic(0, self.grid.size + _RECEIPT_BYTES)
+        """The bytes that retrieving or testing a batch of `queries` items moves."""
+        everything = Traffic(0, self.grid.size + RECEIPT_BYTES)
         up, down = everything if self.downloads(queries) else self.grid.traffic(queries)
         if self.public:
             return Traffic(up, down)
         elements = queries * ELEMENT_BYTES
-        return Traffic(up + elements, down + elements + _RECEIPT_BYTES)
+        return Traffic(up + elements, down + elements + RECEIPT_BYTES)
 
     def reply_like(self, request: Any) -> Any:
         """The reply, with shapes and types for leaves; an error if `request` gets none."""
@@ -147,17 +179,25 @@ class LookupInfo(Info):
                 raise ValueError("A public table has no function to evaluate.")
             data = _like((*request.elements.shape[:1], ELEMENT_BYTES), np.uint8)
             require_like(request, self.elements(data), "splinters")
-        elif request.grid.layout != self.grid.layout:
-            raise OutdatedError("The table has grown since its `info` was read.")
+        elif dataclasses.astuple(request.grid) != dataclasses.astuple(self.grid):
+            raise OutdatedError("The table has changed its shape since its `info` was read.")
         elif request.splinters is not None:
-            return self.grid.layout.check(request.splinters)
+            queries = max(sum(request.splinters.bodies.shape[:1]), 1)
+            require_like(request.splinters, self.splinters_like(queries), "splinters")
+            masks = _words(self.grid.packing(queries).blocks, ring.DEGREE)
+            return RowsReply(masks, _words(queries, self.grid.words), _words())
         else:
             data = _like((self.grid.rows, 2 * self.grid.words), np.uint8)
-        return BytesReply(data, _like((), np.uint32))
+        return BytesReply(data, _words())
+
+    def splinters_like(self, queries: int) -> RowSplinters:
+        """Splinters for a batch of rows, with shapes and types for leaves."""
+        polynomials = self.grid.packing(queries).chunks + 1
+        return RowSplinters(_words(KEY_WORDS), _words(queries, polynomials, ring.PACKED_WORDS))
 
     def examples(self) -> list[Request]:
         """A query for one row, unless even one item is cheaper to download."""
-        return [self.rows(None if self.downloads(1) else self.grid.layout.splinters_like(1))]
+        return [self.rows(None if self.downloads(1) else self.splinters_like(1))]
 
     def require_valid(self) -> None:
         """Refuse a description that no real table has."""

@@ -2,7 +2,7 @@ import pytest
 
 import splinterjax as sj
 from splinterjax.audit.leaks import items_read
-from splinterjax.schemes.lookup.items import name_of
+from splinterjax.schemes.lookup.entries import name_of
 from splinterjax.servers import items as server
 
 ITEMS = [b"text number %03d" % number for number in range(300)]

@@ -1,18 +1,14 @@
 """Whole programs lower for GPUs and TPUs, and hold Mosaic kernels only where those may run."""
 
-import dataclasses
 from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import splinterjax as sj
 from splinterjax.kernels.runtime import dispatch
 from splinterjax.kernels.runtime.devices import Device
-from splinterjax.schemes.lattice.server import answer
-from splinterjax.schemes.lookup import entries
 
 MANY, DIM = 1024, 2
 
@@ -100,18 +96,3 @@ def test_matrix_and_statistical_tasks_lower_for_accelerators(platform, key):
 
     traced = jax.jit(tasks).trace(key, jnp.eye(DIM), arguments("float32")[2])
     assert "lapack" not in traced.lower(lowering_platforms=(platform,)).as_text()
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_programs_of_retrieval_and_sets_lower_for_accelerators(platform, key):
-    held = sj.ItemTable.from_items([bytes(99)] * 999, public=True).entries
-    packing, like = held.grid.layout.packing(1), held.grid.layout.splinters_like(1)
-
-    def fetch(key, rows, table):
-        seeds, bodies, secrets = entries._splint_rows(key, rows, packing=packing)
-        reply = answer(key, table, dataclasses.replace(like, seed=seeds[0], bodies=bodies))
-        return entries._read_rows(seeds[0], secrets, reply, packing=packing)
-
-    traced = jax.jit(fetch).trace(key, np.zeros(1, np.int32), held.table)
-    text = traced.lower(lowering_platforms=(platform,)).as_text()
-    assert ('_xla_compute_type = "host"' in text) == (platform == "tpu")

@@ -59,7 +59,7 @@ def test_worker_processes_give_the_same_outputs_in_order(monkeypatch):
 
 
 def test_loading_libsodium_leaves_no_file_behind(tmp_path):
-    program = "from splinterjax.schemes import oprf; oprf.scalar_from(bytes(64))"
+    program = "from splinterjax.schemes.lookup import oprf; oprf.scalar_from(bytes(64))"
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
     assert list(tmp_path.iterdir()) == []
