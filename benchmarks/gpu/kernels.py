@@ -8,11 +8,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from splinterjax.kernels.crypto import chacha
-from splinterjax.kernels.gaussian import densities, moments
-from splinterjax.kernels.gaussian.densities import Whitened
+from splinterjax.kernels.gaussian import densities, formulas, moments
+from splinterjax.kernels.gaussian.formulas import Whitened
 from splinterjax.kernels.linalg import decompositions, lane_algebra
 from splinterjax.kernels.mosaic import component_kernels
 
@@ -34,8 +35,9 @@ def _covariances(rng, *shape):
 def _mixtures(rng, batch, components, dim):
     """A batch with a component of weight zero in each member, and its Cholesky factors."""
     factors = np.linalg.cholesky(_covariances(rng, batch, components, dim))
-    weights = np.pad(rng.dirichlet(np.ones(components - 1), batch), ((0, 0), (1, 0)))
     means = rng.standard_normal((batch, components, dim), np.float32)
+    means[:, 0], factors[:, 0] = means[:, 1], factors[:, 1]  # or its shares would dwarf the rest
+    weights = np.pad(rng.dirichlet(np.ones(components - 1), batch), ((0, 0), (1, 0)))
     return Whitened(np.float32(weights), means, np.tril(np.linalg.inv(factors))), factors
 
 
@@ -85,17 +87,32 @@ def _pair_cases(rng, dim, count):
     }
 
 
+def _log_density(mixture, columns):
+    return formulas.log_density(mixture, columns.T)
+
+
+def _moments(whiten, mixture, columns, weights):
+    """A component of weight zero has the shares of a unit of weight."""
+    offsets = mixture.offsets(columns)
+    squares = formulas.squares(mixture, offsets)
+    densities, scales = mixture.mix(squares), jnp.where(mixture.weights > 0, mixture.weights, 1)
+    shares = scales[:, None] * jnp.exp(mixture.log_terms(squares) - densities[None]) * weights[None]
+    scatter = formulas.scatter(mixture.whiten(offsets) if whiten else offsets, shares)
+    return formulas.Moments(shares.sum(axis=1), scatter, weights @ densities, weights.sum())
+
+
 def _row_cases(rng, dim, rows):
     (f, factors), (g, _) = _mixtures(rng, 1, 3, dim), _mixtures(rng, 2, 2, dim)
     columns = rng.standard_normal((2, dim, rows), np.float32)
     draws = rng.integers(1, 3, (2, rows), np.int32), columns.mT
     weights = rng.random((1, rows), np.float32)
     return {
-        "log density": Case(densities._log_density, densities.plain_log_density, (f, columns)),
-        "log ratios": Case(
-            densities.log_ratios, densities.plain_log_ratios, (f, g, factors, *draws)
+        "log density": Case(densities.tile_log_density, _log_density, (f, columns)),
+        "log ratios": Case(densities.log_ratios, formulas.log_ratios, (f, g, factors, *draws)),
+        "moments": Case(moments.tile_moments, _moments, (g, columns[:1], weights), _first(False)),
+        "whitened moments": Case(
+            moments.tile_moments, _moments, (g, columns[:1], weights - 0.3), _first(True)
         ),
-        "moments": Case(moments._tile_moments, moments.plain_moments, (g, columns[:1], weights)),
     }
 
 

@@ -70,7 +70,7 @@ def counted(shares: Float[Array, "k n"]) -> Bool[Array, "k n"]:
 def sparse_scatter(
     means: Float[Array, "k p"], rows: Float[Array, "n p"], shares: Float[Array, "k n"]
 ) -> Float[Array, "k p+1 p"]:
-    """The scatter of `weighted_sums` about the means, from the `counted` shares alone."""
+    """The `scatter` of `Moments` about the means, from the `counted` shares alone."""
     count, dim = rows.shape
     length = min(_CHUNK_ROWS, count)
     ranks = jnp.cumsum(counted(shares), axis=1, dtype=jnp.int32)

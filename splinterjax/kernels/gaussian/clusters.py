@@ -5,7 +5,7 @@ from jax import Array
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.kernels.gaussian.moments import weighted_sums
+from splinterjax.kernels.gaussian.formulas import scatter
 from splinterjax.kernels.linalg.distances import squared_distances_to
 from splinterjax.kernels.runtime.batching import map_items
 
@@ -23,13 +23,13 @@ def distances_to(
 
 
 def _matrix_sums(cluster: tuple[Array, Array], columns: Array) -> Array:
-    return weighted_sums((columns - cluster[0][:, None])[None], cluster[1][None])[1][0]
+    return scatter((columns - cluster[0][:, None])[None], cluster[1][None])[0]
 
 
 def cluster_scatter(
     centres: Float[Array, "k dim"], shares: Float[Array, "k n"], rows: Array, is_diagonal: bool
 ) -> Array:
-    """The scatter of `weighted_sums` about the centres, where a row has a share in one cluster."""
+    """The `scatter` of `Moments` about the centres, where a row has a share in one cluster."""
     if not is_diagonal:
         return map_items(_matrix_sums, (centres, shares), rows.T)
     offsets = rows - matmul((shares.T > 0).astype(rows.dtype), centres)

@@ -1,248 +1,172 @@
-"""The weighted moments of rows under a mixture, which are EM's expectation step."""
+"""The weighted moments of rows under a mixture: EM's E-step, and the log density's gradient."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float
 
-from splinterjax.core.arrays import einsum
-from splinterjax.core.integers import ceil_div, round_up
-from splinterjax.core.pytrees import pytree
+from splinterjax.core.arrays import einsum, matmul
 from splinterjax.kernels.gaussian import banded_products as bands
-from splinterjax.kernels.gaussian import diagonal
-from splinterjax.kernels.gaussian.densities import (
-    Whitened,
-    component_log_probs,
-    log_density,
-    packed,
-    plain_log_density,
+from splinterjax.kernels.gaussian import diagonal, formulas
+from splinterjax.kernels.gaussian.formulas import Moments, Whitened
+from splinterjax.kernels.gaussian.row_tiles import (
+    as_columns,
+    offset_squares,
     row_bytes,
     row_tile_length,
+    suits_bands,
     suits_lanes,
+    suits_products,
 )
+from splinterjax.kernels.linalg.triangles import invert_lower
 from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.batching import batch_in_tiles
-from splinterjax.kernels.runtime.devices import on_cpu
 from splinterjax.kernels.runtime.dispatch import batch_length, each_item, kernel, per_device
-from splinterjax.kernels.runtime.shards import on_shards
-from splinterjax.kernels.runtime.tiles import (
-    SHARED_CACHE,
-    is_new,
-    materialise,
-    scan_tiles,
-    take_tile,
-    tile_length,
-)
+from splinterjax.kernels.runtime.references import tuned_form_of
+from splinterjax.kernels.runtime.shards import sum_on_shards
+from splinterjax.kernels.runtime.tiles import SHARED_CACHE, materialise, sum_tiles, tile_length
 
 Rows = tuple[Array, Array | None]  # with their weights, if they have any
 
-_MIN_BAND_DIM, _LONG_TILE_ROWS = 80, 4096
-_MAX_SPARSE_FRACTION = 0.5
+_MAX_SPARSE_FRACTION, _SPELT_DIM = 0.5, 16
 
 
-@pytree
-class Moments:
-    """Sums over rows, which add across tiles, devices and blocks of a file.
-
-    `totals` is Σ r and `scatter` is Σ r·[d, 1]·dᵀ, for responsibility r and offset d from the
-    component's mean. For a diagonal mixture, the first `dim` rows of `scatter` shrink to their
-    diagonal. Moments about one common centre would cancel for a tight, distant component.
-    """
-
-    totals: Float[Array, " k"]
-    scatter: Float[Array, "k _ dim"]
-    log_likelihood: Float[Array, ""]
-    weight: Float[Array, ""]
-
-    @property
-    def mean_log_likelihood(self) -> Array:
-        """Per row, or per unit of sample weight."""
-        return self.log_likelihood / self.weight
-
-
-def weighted_sums(
-    offsets: Float[Array, "k dim n"], shares: Float[Array, "k n"], is_diagonal: bool = False
-) -> tuple[Array, Array]:
-    """The `totals` and `scatter` of `Moments`."""
-    weighted = shares[:, None] * offsets
-    if is_diagonal:
-        second = jnp.sum(weighted * offsets, axis=2)[:, None]
-    else:
-        second = einsum("kin,kjn->kij", weighted, offsets)
-    first = weighted.sum(axis=2)[:, None]
-    return shares.sum(axis=1), jnp.concatenate([second, first], axis=1)
-
-
-def _shares(mixture: Whitened, log_probs: Array, weights: Array) -> tuple[Array, Array]:
-    """Each row's weight, shared out by its responsibilities, and the summed log-likelihood."""
-    is_used = mixture.weights[:, None] > 0
-    logs = jnp.log(jnp.where(is_used, mixture.weights[:, None], 1))
-    terms = log_probs + jnp.where(is_used, logs, -jnp.inf)
-    peak = lax.stop_gradient(terms.max(axis=0, keepdims=True))
-    scaled = jnp.exp(terms - peak)
-    density = scaled.sum(axis=0, keepdims=True)
-    return scaled * (weights[None] / density), jnp.sum(weights[None] * (peak + jnp.log(density)))
-
-
-def plain_moments(
-    mixture: Whitened,
-    columns: Float[Array, "dim n"],
-    weights: Float[Array, " n"],
-    spelt_dim: int = 1,
+def _summed(
+    mixture: Whitened, squares: Array, weights: Array, scatter: Callable[[Array], Array]
 ) -> Moments:
-    """The sums over the columns, each counted with its weight."""
-    offsets = columns[None] - mixture.means[:, :, None]
-    log_probs = component_log_probs(mixture, offsets, spelt_dim)
-    shares, log_likelihood = _shares(mixture, log_probs, weights)
-    sums = weighted_sums(offsets, shares, mixture.is_diagonal)
-    return Moments(*sums, log_likelihood, weights.sum())
+    """A tile's sums, given `scatter` as a function of each component's share of each row.
+
+    A component of weight zero gets the shares of a unit of weight, which its gradient needs.
+    """
+    is_used = mixture.weights[:, None] != 0
+    terms = mixture.log_terms(squares) + jnp.log(jnp.where(is_used, mixture.weights[:, None], 1))
+    peak = jnp.where(is_used, terms, -jnp.inf).max(axis=0, keepdims=True)
+    scaled = jnp.exp(jnp.minimum(terms - peak, formulas.largest_exponent(terms.dtype)))
+    density = jnp.where(is_used, scaled, 0).sum(axis=0, keepdims=True)
+    shares = scaled * (weights[None] / density)
+    log_likelihood = jnp.sum(weights[None] * (peak + jnp.log(density)))
+    return Moments(shares.sum(axis=1), scatter(shares), log_likelihood, weights.sum())
 
 
 def _by_products(
     mixture: Whitened, expansion: diagonal.Expansion, rows: Array, weights: Array
 ) -> Moments:
     points = diagonal.powers(expansion, rows)
-    log_probs = mixture.log_scales[:, None] - diagonal.squares(expansion, points) / 2
-    shares, log_likelihood = _shares(mixture, log_probs, weights)
-    scatter = diagonal.scatter(expansion, points, shares)
-    return Moments(shares.sum(axis=1), scatter, log_likelihood, weights.sum())
+    scatter = partial(diagonal.scatter, expansion, points)
+    return _summed(mixture, diagonal.squares(expansion, points), weights, scatter)
 
 
 def _in_bands(mixture: Whitened, cut: bands.Bands, rows: Array, weights: Array) -> Moments:
-    log_probs = mixture.log_scales[:, None] - bands.squares(cut, rows) / 2
-    shares, log_likelihood = _shares(mixture, log_probs, weights)
-
     def dense_tile(rows: Array, shares: Array) -> Array:
-        columns, shares = _as_columns(rows, shares.T)
-        return weighted_sums(columns[None] - mixture.means[:, :, None], shares)[1]
+        return formulas.scatter(mixture.offsets(as_columns(rows)), materialise(shares).T)
 
-    scatter = loops.cond(
-        bands.counted(shares).mean() < _MAX_SPARSE_FRACTION,
-        lambda: bands.sparse_scatter(mixture.means, rows, shares),
-        lambda: _add_tiles(dense_tile, (rows, shares.T), bands.TILE_ROWS)[0],
-    )
-    return Moments(shares.sum(axis=1), scatter, log_likelihood, weights.sum())
-
-
-def _in_lanes(mixture: Whitened, columns: Array, weights: Array) -> Moments:
-    from splinterjax.kernels.mosaic import row_kernels
-
-    weights = jnp.broadcast_to(weights, (batch_length(mixture, columns, weights), weights.shape[1]))
-    densities, terms = row_kernels.log_densities(packed(mixture), columns, keep_terms=True)
-    scales = jnp.stack(jnp.broadcast_arrays(densities[:, 0], weights), axis=1)
-    sums = row_kernels.weighted_sums(mixture.means, columns, terms, scales)
-    return Moments(*sums, jnp.sum(weights * densities[:, 0], axis=1), weights.sum(axis=1))
-
-
-@kernel(plain_moments)
-def _tile_moments(mixture: Whitened, columns: Array, weights: Array) -> Moments:
-    args, rows = (mixture, columns, weights), columns.shape[-1]
-    in_lanes = suits_lanes(mixture, rows, batch_length(args))
-    form = _in_lanes if in_lanes else partial(each_item, partial(plain_moments, spelt_dim=16))
-    return batch_in_tiles(form, args, rows * row_bytes(mixture, in_lanes))
-
-
-def _as_columns(rows: Array, weights: Array) -> tuple[Array, Array]:
-    """Stored flat, or XLA would fuse a strided slice into the arithmetic."""
-    flat, weights = materialise((rows.T.ravel(), weights))
-    return flat.reshape(rows.shape[::-1]), weights
-
-
-def _add_tiles(of_tile: Callable[[Array, Array], Any], items: Rows, length: int) -> Any:
-    """The sum of `of_tile(rows, weights)` over tiles, with a leading axis of length 1."""
-    count, length = len(items[0]), min(length, len(items[0]))
-
-    def tile(first: Array) -> Any:
-        rows, weights = take_tile(items, first, length)
-        counted = is_new(first, length, count).astype(rows.dtype)
-        return of_tile(
-            rows,
-            counted
-            if weights is None
-            else (jnp.broadcast_to(counted, weights.T.shape) * weights.T).T,
+    def scatter(shares: Array) -> Array:
+        return loops.cond(
+            bands.counted(shares).mean() < _MAX_SPARSE_FRACTION,
+            lambda: bands.sparse_scatter(mixture.means, rows, shares),
+            lambda: sum_tiles(dense_tile, rows, shares.T, bands.TILE_ROWS),
         )
 
-    def add(sums: tuple[Any, Any], first: Array, _: None) -> tuple[tuple, None]:
-        # Kahan's summation: thousands of tiles would otherwise cost float32 several digits.
-        total, new = sums[0], jax.tree.map(jnp.add, tile(first), sums[1])
-        lost = jax.tree.map(lambda a, b: b - ((a + b) - a), total, new)
-        return (jax.tree.map(jnp.add, total, new), lost), None
-
-    tile = jax.jit(tile)
-    zeros = jax.tree.map(jnp.zeros_like, tile.eval_shape(jnp.int32(0)))
-    (total, _), _ = scan_tiles(add, (zeros, zeros), count, length)
-    return jax.tree.map(lambda leaf: leaf[None], total)
+    return _summed(mixture, bands.squares(cut, rows), weights, scatter)
 
 
-def _tile_form(mixture: Whitened, count: int) -> tuple[Callable[[Array, Array], Moments], int]:
-    """The E-step on one tile of rows and weights, and the length of a tile."""
-    k, dim = mixture.means.shape
-    long = round_up(ceil_div(count, ceil_div(count, _LONG_TILE_ROWS)), bands.TILE_ROWS)
-    if mixture.suits_products:
-        length = long // 2 if on_cpu() else row_tile_length(mixture, count)
-        return partial(_by_products, mixture, diagonal.expand(*mixture[:3])), length
-    if on_cpu() and not mixture.is_diagonal and dim >= _MIN_BAND_DIM and k > 1:
-        return partial(_in_bands, mixture, bands.cut_bands(*mixture[:3])), long
-    # A tile must be long beside the dim × dim sums that it adds to.
-    length = row_tile_length(mixture, count, 128 if dim < 64 else 512)
-    return lambda *tile: _tile_moments(mixture, *_as_columns(*tile)), length
+def _by_offsets(whiten: bool, mixture: Whitened, columns: Array, weights: Array) -> Moments:
+    offsets = mixture.offsets(columns)
+    if not whiten:
+        scatter = partial(formulas.scatter, offsets, is_diagonal=mixture.is_diagonal)
+        return _summed(mixture, offset_squares(mixture, offsets, _SPELT_DIM), weights, scatter)
+    whitened = mixture.whiten(offsets)
+    scatter = partial(formulas.scatter, whitened)
+    return _summed(mixture, jnp.sum(whitened**2, axis=1), weights, scatter)
 
 
-@per_device
-def _local_moments(items: Rows, mixture: Whitened) -> Moments:
-    of_tile, length = _tile_form(mixture, len(items[0]))
-    return _add_tiles(of_tile, items, length)
+@kernel(_by_offsets)
+def tile_moments(whiten: bool, mixture: Whitened, columns: Array, weights: Array) -> Moments:
+    """One tile's sums. With `whiten`, they are those of z = W·d in the place of d."""
+    args, rows = (mixture, columns, weights), columns.shape[-1]
+    if suits_lanes(mixture, rows, batch_length(args)):
+        from splinterjax.kernels.mosaic import row_kernels
+
+        item_bytes = max(rows * row_bytes(mixture, True), row_kernels.partial_sum_bytes(mixture))
+        return batch_in_tiles(partial(row_kernels.moments, whiten), args, item_bytes)
+    form = partial(each_item, partial(_by_offsets, whiten))
+    return batch_in_tiles(form, args, rows * row_bytes(mixture))
 
 
-def _plain_likelihood(mixture: Whitened, columns: Array, weights: Array) -> Array:
-    return jnp.stack([jnp.sum(weights * plain_log_density(mixture, columns)), weights.sum()])
+def _directly(whiten: bool, mixture: Whitened, rows: Array, weights: Array) -> Moments:
+    return tile_moments(whiten, mixture, as_columns(rows), materialise(weights))
 
 
 @per_device
-def _local_likelihood(items: Rows, mixture: Whitened) -> Array:
-    form, length = _tile_form(mixture, len(items[0]))
+def _tuned_sums(whiten: bool, mixture: Whitened, items: Rows) -> Moments:
+    def local(items: Rows, mixture: Whitened) -> Moments:
+        form: Callable[..., Moments] = partial(_directly, whiten, mixture)
+        in_bands = suits_bands(mixture) and not whiten
+        if suits_products(mixture):
+            form = partial(_by_products, mixture, diagonal.expand(*mixture[:3]))
+        elif in_bands:
+            form = partial(_in_bands, mixture, bands.cut_bands(*mixture[:3]))
+        return sum_tiles(form, *items, row_tile_length(mixture, len(items[0]), in_bands))
 
-    def of_tile(rows: Array, weights: Array) -> Array:
-        if suits_lanes(mixture, len(rows)):  # XLA cannot drop the unused part of a Mosaic kernel
-            return jnp.stack([jnp.sum(weights * log_density(mixture, rows)), weights.sum()])
-        sums = form(rows, weights)
-        return jnp.stack([sums.log_likelihood, sums.weight])
-
-    return _add_tiles(of_tile, items, length)
+    return sum_on_shards(local, items, mixture)
 
 
-def _plain_sums(plain: Callable[..., Any], items: Rows, mixture: Whitened) -> Any:
+def _plain_sums(items: Rows, mixture: Whitened) -> Moments:
     """The same sums by a loop that can be transposed, and whose gradient recomputes each tile."""
     rows, weights = items
     count, length = len(rows), tile_length(len(rows), mixture.means.nbytes, fit=SHARED_CACHE)
     spare = -count % length
     weights = jnp.pad(jnp.ones(count, rows.dtype) if weights is None else weights, (0, spare))
     rows = jnp.concatenate([rows, rows[:spare]]).reshape(-1, length, rows.shape[1])
-    of_tile = jax.checkpoint(lambda rows, weights: plain(mixture, rows.T, weights))
+    of_tile = jax.checkpoint(lambda tile: formulas.moments(mixture, *tile))
 
-    def add(total: Any, _: Array, tile: tuple[Array, Array]) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, total, of_tile(*tile)), None
+    def add(total: Moments, tile: tuple[Array, Array]) -> tuple[Moments, None]:
+        return jax.tree.map(jnp.add, total, of_tile(tile)), None
 
     tiles = rows, weights.reshape(-1, length)
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_tile, rows[0], tiles[1][0]))
-    return jax.tree.map(lambda x: x[None], scan_tiles(add, zeros, count, length, tiles)[0])
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_tile, (rows[0], tiles[1][0])))
+    return loops.scan(add, zeros, tiles)[0]
 
 
-def _over_rows(tuned: Callable[..., Any], plain: Callable[..., Any], *arguments: Any) -> Any:
-    local = jax.custom_jvp(lambda items, mixture: tuned(items, mixture))
-    local.defjvp(partial(jax.jvp, partial(_plain_sums, plain)))
-    return jax.tree.map(lambda leaf: leaf.sum(axis=0), on_shards(local, *arguments))
+def _of_used(mixture: Whitened, sums: Array) -> Array:
+    return jnp.where(jnp.expand_dims(mixture.weights != 0, range(1, sums.ndim)), sums, 0)
 
 
-def row_moments(mixture: Whitened, rows: Float[Array, "n dim"], weights: Array | None) -> Moments:
-    """`plain_moments` of the rows, in bounded memory. Sharded rows stay on their devices."""
-    return _over_rows(_local_moments, plain_moments, (rows, weights), mixture)
+@jax.custom_jvp
+def _row_moments(items: Rows, mixture: Whitened) -> Moments:
+    sums = _tuned_sums(False, mixture, items)
+    own = _of_used(mixture, sums.totals), _of_used(mixture, sums.scatter)
+    return Moments(*own, sums.log_likelihood, sums.weight)
 
 
-def row_likelihood(mixture: Whitened, rows: Array, weights: Array | None) -> Float[Array, " 2"]:
-    """The `log_likelihood` and `weight` of `row_moments`, alone."""
-    return _over_rows(_local_likelihood, _plain_likelihood, (rows, weights), mixture)
+_row_moments.defjvp(partial(jax.jvp, partial(sum_on_shards, _plain_sums)))
+
+
+@tuned_form_of(formulas.moments)
+def row_moments(mixture: Whitened, rows: Float[Array, "n p"], weights: Array | None) -> Moments:
+    """`formulas.moments`, in bounded memory. Sharded rows stay on their devices."""
+    return _row_moments(*loops.vary_together(((rows, weights), mixture)))
+
+
+@jax.jit
+def density_slopes(mixture: Whitened, rows: Float[Array, "n p"], weights: Array) -> Whitened:
+    """The gradient in `mixture` of Σ weights · log density, for weights of either sign.
+
+    Full matrices use the moments of z. In those of d, a thin direction would be rounded away.
+    """
+    sums = _tuned_sums(not mixture.is_diagonal, mixture, (rows, weights))
+    totals, scatter = _of_used(mixture, sums.totals), _of_used(mixture, sums.scatter)
+    whiteners, first = mixture.whiteners, scatter[:, -1]
+    if mixture.is_diagonal:
+        in_means = whiteners * (whiteners * first)
+        in_whiteners = totals[:, None] / whiteners - whiteners * scatter[:, 0]
+    else:
+        # Σ r·z·dᵀ = (Σ r·z·zᵀ)·Lᵀ, for the factor L = W⁻¹.
+        excess = totals[:, None, None] * jnp.eye(first.shape[1], dtype=first.dtype)[None]
+        in_means = einsum("kij,ki->kj", whiteners, first)
+        in_whiteners = jnp.tril(matmul(excess - scatter[:, :-1], invert_lower(whiteners).mT))
+    in_weights = sums.totals / jnp.where(mixture.weights != 0, mixture.weights, 1)
+    return Whitened(in_weights, in_means, in_whiteners, None if mixture.logits is None else totals)

@@ -11,8 +11,10 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
 from splinterjax.core.integers import ceil_div, round_up
+from splinterjax.kernels.gaussian import formulas
 from splinterjax.kernels.runtime.devices import on_cpu
 from splinterjax.kernels.runtime.dispatch import each_item, per_device
+from splinterjax.kernels.runtime.references import tuned_form_of
 from splinterjax.kernels.runtime.tiles import LANES, map_tiles, materialise, tile_length
 
 _TILE_VALUES = 2**14  # the same on every device, so that a key gives the same draws
@@ -65,23 +67,14 @@ def _is_grouped(k: int, dim: int) -> bool:
     return k > 2 and min(k, _FEW_COMPONENTS) * dim**2 >= _MIN_GROUPED_WORK
 
 
-def plain_colour(means: Array, factors: Array, chosen: Array, normals: Array) -> Array:
-    """Turn rows of standard normals into draws from the `chosen` components.
-
-    The `factors` are lower triangular (k, dim, dim), or the deviations (k, dim).
-    """
-    if factors.ndim == 2:
-        return means[chosen] + factors[chosen] * normals
-    return means[chosen] + jnp.sum(factors[chosen] * normals[:, None], axis=-1)
-
-
+@tuned_form_of(formulas.colour)
 @per_device
 def colour(
     means: Array, factors: Array, chosen: Array, normals: Float[Array, "n dim"]
 ) -> Float[Array, "n dim"]:
-    """`plain_colour`, by whichever products are cheapest."""
+    """`formulas.colour`, by whichever products are cheapest."""
     if factors.ndim == 2:
-        return plain_colour(means, factors, chosen, normals)
+        return formulas.colour(means, factors, chosen, normals)
     k, dim = means.shape
     grouped, few = _is_grouped(k, dim) and len(chosen) >= 8 * k, k <= _FEW_COMPONENTS
 
@@ -94,7 +87,7 @@ def colour(
         if few:
             every = matmul(rows, factors.reshape(k * dim, dim).T).reshape(-1, dim)
             return means[index] + every[k * jnp.arange(len(rows)) + index]
-        return plain_colour(means, factors, index, rows)
+        return formulas.colour(means, factors, index, rows)
 
     item_bytes = dim * (k if few else dim) * means.itemsize
     length = tile_length(len(chosen), item_bytes, k * _GROUP_ROWS if grouped else LANES)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from splinterjax.core.integers import ceil_div
+from splinterjax.kernels.gaussian.formulas import Moments, Whitened, largest_exponent
 from splinterjax.kernels.linalg.lane_algebra import (
     as_symmetric,
     lower_entries,
@@ -26,14 +27,22 @@ from splinterjax.kernels.runtime.lanes import Lanes, pad_lanes
 _WIDTH = 2 * mosaic.THREADS
 # Enough blocks to fill a GPU, and few enough that their partial sums are small.
 _SUMMING_BLOCKS, _MIN_SUMMED_TILES = 512, 16
-_LOWEST = float(jnp.finfo(jnp.float32).min)
+_LOWEST, _CAP = float(jnp.finfo(jnp.float32).min), largest_exponent(jnp.float32)
 
 
-def pack(matrices: Array, means: Array, *scalars: Array) -> Array:
+def _pack(matrices: Array, means: Array, *scalars: Array) -> Array:
     """Each component's triangle, its mean and any scalars, in a row of (batch, k, entries)."""
     parts = [lower_entries(matrices), means, *(scalar[..., None] for scalar in scalars)]
     count = batch_length(parts)
     return jnp.concatenate([jnp.broadcast_to(x, (count, *x.shape[1:])) for x in parts], axis=2)
+
+
+def _pack_mixture(mixture: Whitened) -> Array:
+    """A weight of zero is kept apart, so that its component's terms are those of a unit weight."""
+    is_used = mixture.weights != 0
+    constants = mixture.log_scales + jnp.log(jnp.where(is_used, mixture.weights, 1))
+    absences = jnp.where(is_used, jnp.zeros_like(constants), -jnp.inf)
+    return _pack(mixture.whiteners, mixture.means, constants, absences)
 
 
 @dataclasses.dataclass
@@ -59,10 +68,11 @@ def _log_density(
     """log Σ exp of the components' terms, in one pass. `keep(component, term)` may store them."""
 
     def add(component: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        *entries, constant = mixture.scalars(component)
+        *entries, constant, absence = mixture.scalars(component)
         term = constant - 0.5 * whitened_square(entries[:-dim], offsets(entries[-dim:]))
         if keep:
             keep(component, term)
+        term += absence
         peak = jnp.maximum(state[0], term)
         return peak, state[1] * jnp.exp(state[0] - peak) + jnp.exp(term - peak)
 
@@ -75,11 +85,9 @@ def _less(point: Lanes, mean: Lanes) -> Lanes:
     return [x - centre for x, centre in zip(point, mean, strict=True)]
 
 
-def log_densities(mixture: Array, columns: Array, keep_terms: bool = False) -> list[Array]:
-    """The log density of each point as (batch, 1, n), and if asked each component's term.
-
-    `mixture` is packed from the whiteners, the means and each term's constant.
-    """
+def log_densities(whitened: Whitened, columns: Array, keep_terms: bool = False) -> list[Array]:
+    """The log density of each point as (batch, 1, n), and if asked each component's term."""
+    mixture = _pack_mixture(whitened)
     count, (_, dim, n) = batch_length(mixture, columns), columns.shape
 
     def body(place: list[Array], *references: Any) -> None:
@@ -99,9 +107,10 @@ def log_densities(mixture: Array, columns: Array, keep_terms: bool = False) -> l
     return [result[..., :n] for result in results]
 
 
-def log_ratios(f: Array, g: Array, colours: Array, chosen: Array, normals: Array) -> Array:
-    """log g − log f at draws of f. `colours` is packed from f's factors and means."""
-    count, (_, dim, n) = batch_length(f, g, colours, chosen, normals), normals.shape
+def log_ratios(f: Whitened, g: Whitened, factors: Array, chosen: Array, normals: Array) -> Array:
+    """`formulas.log_ratios`."""
+    count, (_, n, dim) = batch_length(f, g, factors, chosen, normals), normals.shape
+    mixtures = _pack_mixture(f), _pack_mixture(g), _pack(factors, f.means)
 
     def body(place: list[Array], *references: Any) -> None:
         member, mine = place[0], mosaic.tile(place[1], _WIDTH)
@@ -124,32 +133,36 @@ def log_ratios(f: Array, g: Array, colours: Array, chosen: Array, normals: Array
         references[-1][member, mine] = ratios
 
     tiles = ceil_div(n, _WIDTH)
-    noise = (pad_lanes(x, _WIDTH) for x in (chosen[:, None].astype(jnp.int32), normals))
+    noise = (pad_lanes(x, _WIDTH) for x in (chosen[:, None].astype(jnp.int32), normals.mT))
     shapes = [(count, tiles * _WIDTH)]
-    return mosaic.launch(body, [count, tiles], shapes, f, g, colours, *noise)[0][:, :n]
+    return mosaic.launch(body, [count, tiles], shapes, *mixtures, *noise)[0][:, :n]
 
 
-def weighted_sums(means: Array, columns: Array, terms: Array, scales: Array) -> tuple[Array, Array]:
+def _weighted_sums(
+    whiten: bool, gaussians: Array, columns: Array, terms: Array, scales: Array
+) -> tuple[Array, Array]:
     """Each component's Σr and Σr·[d, 1]·dᵀ, where `scales` holds s and w of r = w·exp(term − s).
 
     A block owns one component and a run of tiles, and each thread sums its rows in registers.
     """
-    count, (_, dim, n), k = batch_length(means, columns, terms), columns.shape, means.shape[1]
+    count, (_, dim, n), k = batch_length(terms, scales), columns.shape, terms.shape[1]
     tiles = ceil_div(n, mosaic.THREADS)
     runs = min(ceil_div(_SUMMING_BLOCKS, count * k), ceil_div(tiles, _MIN_SUMMED_TILES))
     run, entries = ceil_div(tiles, runs), triangle(dim) + dim + 1
 
     def body(place: list[Array], *references: Any) -> None:
         member, number, component = place
-        means, points, terms, scales = (_Member(each, member) for each in references[:-1])
-        mean = means.scalars(component)
+        gaussians, points, terms, scales = (_Member(each, member) for each in references[:-1])
 
         def add(step: Array, totals: Lanes) -> Lanes:
             mine = mosaic.tile(jnp.minimum(number * run + step, tiles - 1))
             shift, weight = scales.lanes(mine)
-            share = weight * jnp.exp(terms[component, mine] - shift)
+            share = weight * jnp.exp(jnp.minimum(terms[component, mine] - shift, _CAP))
             share = jnp.where(number * run + step < tiles, share, 0.0)
-            offset = _less(points.lanes(mine), mean)
+            # These are loaded again each time, since registers are scarcer than cache.
+            own = gaussians.scalars(component)
+            offset = _less(points.lanes(mine), own[-dim:])
+            offset = lower_times(own[:-dim], offset) if whiten else offset
             weighted = [share * x for x in offset]
             new = [weighted[i] * offset[j] for i in range(dim) for j in range(i + 1)]
             return [a + b for a, b in zip(totals, [*new, *weighted, share], strict=True)]
@@ -159,6 +172,22 @@ def weighted_sums(means: Array, columns: Array, terms: Array, scales: Array) -> 
 
     padded = (pad_lanes(x, mosaic.THREADS) for x in (columns, terms, scales))
     shapes = [(count, k, entries, runs * mosaic.THREADS)]
-    sums = mosaic.launch(body, [count, runs, k], shapes, means, *padded)[0].sum(axis=3)
+    sums = mosaic.launch(body, [count, runs, k], shapes, gaussians, *padded)[0].sum(axis=3)
     scatter = as_symmetric(sums[..., : -dim - 1]), sums[:, :, None, -dim - 1 : -1]
     return sums[..., -1], jnp.concatenate(scatter, axis=2)
+
+
+def partial_sum_bytes(mixture: Whitened) -> int:
+    """The least that `moments` stores for a member of its batch, however few rows that has."""
+    _, k, dim = mixture.means.shape
+    return k * triangle(dim + 1) * mosaic.THREADS * mixture.means.itemsize
+
+
+def moments(whiten: bool, mixture: Whitened, columns: Array, weights: Array) -> Moments:
+    """`tile_moments`, in one pass for the densities and one for the sums."""
+    weights = jnp.broadcast_to(weights, (batch_length(mixture, columns, weights), weights.shape[1]))
+    densities, terms = log_densities(mixture, columns, keep_terms=True)
+    scales = jnp.stack(jnp.broadcast_arrays(densities[:, 0], weights), axis=1)
+    gaussians = _pack(mixture.whiteners, mixture.means) if whiten else mixture.means
+    sums = _weighted_sums(whiten, gaussians, columns, terms, scales)
+    return Moments(*sums, jnp.sum(weights * densities[:, 0], axis=1), weights.sum(axis=1))

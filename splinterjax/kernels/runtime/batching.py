@@ -45,6 +45,8 @@ class Flat(NamedTuple):
 def _most_written(jaxpr: Any) -> int:
     most = 0
     for equation in jaxpr.eqns:
+        if equation.primitive.name in ("broadcast_in_dim", "mul"):
+            continue  # a product that is summed at once is never stored
         types = [result.aval for result in equation.outvars]
         written = sum(math.prod(each.shape) * each.dtype.itemsize for each in types)
         most = max(most, written, *map(_most_written, jaxprs_in_params(equation.params)))

@@ -27,6 +27,7 @@ from splinterjax.kernels.runtime.devices import (
     tracing_for,
 )
 from splinterjax.kernels.runtime.loops import vary_together
+from splinterjax.kernels.runtime.pullbacks import jvp_of_moving
 from splinterjax.kernels.runtime.references import needs_reference, tuned_form_of
 from splinterjax.kernels.runtime.shards import on_shards
 
@@ -140,11 +141,31 @@ def _lowered_for(platform: str, context: Any) -> Device:
     return kind_of(platform, [] if module.backend is None or is_split else module.backend.devices())
 
 
+def _late_mesh(context: Any) -> Any:
+    """The mesh that only `jit`'s `in_shardings` name, and which tracing therefore did not see."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(t.sharding.mesh for t in context.avals_in)]
+    mesh = getattr(context.module_context.axis_context, "abstract_mesh", None)
+    if mesh is None or mesh.size < 2 or not all(each.empty for each in meshes):
+        return None
+    return mesh.update_axis_types(dict.fromkeys(mesh.axis_names, jax.sharding.AxisType.Auto))
+
+
 def _lower(platform: str, context: Any, *values: Any, forms: _Forms) -> Any:
-    kind = _lowered_for(platform, context)
+    kind, mesh = _lowered_for(platform, context), _late_mesh(context)
+
+    def tuned(*arrays: Array) -> list[Array]:
+        if mesh is None:
+            return jax.tree.leaves(forms.call(forms.tuned, kind, *arrays))
+        with jax.sharding.use_abstract_mesh(mesh):
+            own = [forms.joins and len(array) > 1 for array in arrays]
+
+            def bind(items: list[Array], shared: list[Array]) -> list[Array]:
+                return _tuned_p.bind(*merge(own, items, shared), forms=forms)
+
+            return on_shards(bind, pick(own, arrays), pick(own, arrays, False))
+
     with jax.enable_x64(forms.x64):
-        lower = mlir.lower_fun(lambda *xs: jax.tree.leaves(forms.call(forms.tuned, kind, *xs)))
-        return lower(context, *values)
+        return mlir.lower_fun(tuned)(context, *values)
 
 
 def either(on_cpu: Callable[..., R], elsewhere: Callable[..., R], *args: Any) -> R:
@@ -159,14 +180,14 @@ def either(on_cpu: Callable[..., R], elsewhere: Callable[..., R], *args: Any) ->
 
 def _differentiate(primals: Sequence[Array], tangents: Sequence[Any], forms: _Forms) -> Any:
     moving = [type(tangent) is not ad.Zero for tangent in tangents]
-    fixed = pick(moving, primals, False)
 
-    def on(kind: Device, *pair: Any) -> Any:
+    def on(kind: Device, primals: Sequence[Array], changes: list[Array]) -> Any:
+        every = merge(moving, changes, pick(moving, tangents, False))
         with tracing_for(kind):
-            return jax.jvp(lambda *free: forms.call_plain(kind, *merge(moving, free, fixed)), *pair)
+            return jvp_of_moving(partial(forms.call_plain, kind), primals, every)
 
     on_cpu, elsewhere = partial(on, Device.CPU), partial(on, Device.GPU)
-    return either(on_cpu, elsewhere, pick(moving, primals), pick(moving, tangents))
+    return either(on_cpu, elsewhere, list(primals), pick(moving, tangents))
 
 
 def _join(forms: _Forms, mapped: list[bool], outer: list[Array], fixed: list[Array]) -> list[Array]:

@@ -14,7 +14,8 @@ def _batch_axes(items: Any) -> tuple[Any, tuple[str, ...]]:
     """The mesh of `items`, and those of its axes that may split their leading axis."""
     for leaf in jax.tree.leaves(items):
         sharding = jax.typeof(leaf).sharding
-        mesh, named = sharding.mesh, sharding.spec[0] or ()
+        mesh = jax.sharding.get_abstract_mesh() if sharding.mesh.empty else sharding.mesh
+        named = sharding.spec[0] or ()
         # Types name explicit axes. Automatic ones are the compiler's, so any of them will do.
         axes = (named if isinstance(named, tuple) else (named,)) or mesh.auto_axes
         if axes and batch_size(items) % math.prod(mesh.shape[axis] for axis in axes) == 0:
@@ -35,6 +36,15 @@ def on_shards(function: Callable[[Any, Any], Any], items: Any, shared: Any = ())
         items = jax.sharding.reshard(items, jax.NamedSharding(mesh, split))
     specs: dict[str, Any] = {"in_specs": (split, PartitionSpec()), "out_specs": split}
     return jax.shard_map(function, mesh=mesh, check_vma=False, **specs)(items, shared)
+
+
+def sum_on_shards(function: Callable[[Any, Any], Any], items: Any, shared: Any = ()) -> Any:
+    """The sum over the devices of `function(items, shared)`, each on its own part of `items`."""
+
+    def stacked(items: Any, shared: Any) -> Any:
+        return jax.tree.map(lambda leaf: leaf[None], function(items, shared))
+
+    return jax.tree.map(lambda leaf: leaf.sum(axis=0), on_shards(stacked, items, shared))
 
 
 def _whole(array: jax.Array) -> jax.NamedSharding | None:

@@ -72,6 +72,17 @@ def take_tile(items: Any, first: Array, length: int, axis: int = 0) -> Any:
     return jax.tree.map(lambda leaf: take(leaf, first, length), items)
 
 
+def take_rows_tile(rows: Array, first: Array, length: int) -> Array:
+    """`take_tile` of a table, for work that transposes the tile.
+
+    Without the barrier, a GPU's compiler transposes the whole table before the loop.
+    """
+    if length == len(rows):
+        return rows
+    tile = take_tile(rows, first, length)
+    return tile if on_cpu() else lax.optimization_barrier(tile.ravel()).reshape(tile.shape)
+
+
 def is_new(first: Array, length: int, count: int) -> Array:
     """Which items of `take_tile`'s were in no earlier tile."""
     return jnp.arange(length) >= first - (count - length)
@@ -98,6 +109,30 @@ def in_tiles(function: Callable[[Array, int], Any], count: int, longest: int, ax
         return lax.empty((*part.shape[:axis], count, *part.shape[axis + 1 :]), part.dtype)
 
     return scan_tiles(step, jax.tree.map(whole, tile.eval_shape(jnp.int32(0))), count, length)[0]
+
+
+def sum_tiles(
+    of_tile: Callable[[Array, Array], Any], rows: Array, weights: Array | None, length: int
+) -> Any:
+    """The sum of `of_tile(rows, weights)` over tiles. Rows that two tiles share count in one."""
+    count, length = len(rows), min(length, len(rows))
+
+    @jax.jit
+    def tile(first: Array) -> Any:
+        own = jnp.ones(length, rows.dtype) if weights is None else take_tile(weights, first, length)
+        counted = jnp.expand_dims(is_new(first, length, count), range(1, own.ndim))
+        return of_tile(take_rows_tile(rows, first, length), jnp.where(counted, own, 0))
+
+    def add(sums: tuple[Any, Any], first: Array, _: None) -> tuple[tuple, None]:
+        # Kahan's summation: thousands of tiles would otherwise cost float32 several digits.
+        total, new = sums[0], jax.tree.map(jnp.add, tile(first), sums[1])
+        lost = jax.tree.map(lambda a, b: b - ((a + b) - a), total, new)
+        return (jax.tree.map(jnp.add, total, new), lost), None
+
+    if count == length:
+        return tile(jnp.int32(0))
+    zeros = jax.tree.map(jnp.zeros_like, tile.eval_shape(jnp.int32(0)))
+    return scan_tiles(add, (zeros, zeros), count, length)[0][0]
 
 
 def map_tiles(function: Callable[[Any], Any], items: Any, length: int) -> Any:

@@ -6,7 +6,8 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.arrays import einsum
-from splinterjax.kernels.gaussian.moments import Moments, row_likelihood, row_moments
+from splinterjax.kernels.gaussian.densities import row_likelihood
+from splinterjax.kernels.gaussian.moments import Moments, row_moments
 from splinterjax.stats.covariances import (
     from_variances,
     inner,

@@ -2,8 +2,9 @@ import jax
 import numpy as np
 import pytest
 
-from splinterjax.kernels.gaussian.densities import Whitened
-from splinterjax.kernels.gaussian.moments import row_likelihood, row_moments
+from splinterjax.kernels.gaussian.densities import row_likelihood
+from splinterjax.kernels.gaussian.formulas import Whitened
+from splinterjax.kernels.gaussian.moments import row_moments
 from tests.mixtures import moments
 from tests.references import gaussians as reference
 

@@ -1,5 +1,6 @@
 """The GPU's forms against their references: Mosaic's in Pallas's interpreter, and XLA's."""
 
+import inspect
 from functools import partial
 
 import jax
@@ -8,7 +9,7 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu
 
 from benchmarks.gpu.kernels import assert_close, cases
-from splinterjax.kernels.gaussian import densities
+from splinterjax.kernels.gaussian import row_tiles
 from splinterjax.kernels.gaussian.pairs import MatrixPairs, Pairs
 from splinterjax.kernels.linalg import decompositions
 from splinterjax.kernels.mosaic import launch as mosaic
@@ -31,7 +32,7 @@ CASES = cases(dim=3, count=130, rows=258)
 def _lanes_at_any_size(monkeypatch):
     monkeypatch.setattr(mosaic, "interpret", InterpretGPUParams())
     monkeypatch.setattr(row_kernels, "_MIN_SUMMED_TILES", 2)
-    monkeypatch.setattr(densities, "_MIN_LANE_WORK", 0)
+    monkeypatch.setattr(row_tiles, "_MIN_LANE_WORK", 0)
     monkeypatch.setattr(decompositions, "_MOSAIC_LIMITS", (20, 0))
     monkeypatch.setattr(decompositions, "_XLA_LIMITS", (20, 0))
     with jax.default_device(jax.devices("cpu")[0]):
@@ -40,7 +41,7 @@ def _lanes_at_any_size(monkeypatch):
 
 def check(case, kind):
     with tracing_for(kind):
-        tuned = jax.jit(partial(case.call, case.kernel.__wrapped__)).trace(*case.arrays)
+        tuned = jax.jit(partial(case.call, inspect.unwrap(case.kernel))).trace(*case.arrays)
     reference = jax.jit(partial(each_item, partial(case.call, case.reference)))
     assert_close(tuned.lower().compile()(*case.arrays), reference(*case.arrays))
 

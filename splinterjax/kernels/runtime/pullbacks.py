@@ -1,0 +1,118 @@
+"""Giving a function a tuned gradient, while its forward and higher derivatives keep working.
+
+`jax.custom_vjp` would refuse forward mode. Here the change in the result is one linear primitive,
+which runs as the plain function's `jvp`, and whose transpose is the tuned gradient.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad, batching, mlir
+
+from splinterjax.core.pytrees import merge, pick
+from splinterjax.kernels.runtime.loops import vary_together
+
+
+class _Linear(NamedTuple):
+    """`value(inputs)` gives the type of `forward(inputs, changes)`. `backward` transposes that."""
+
+    count: int  # of the inputs, which come first among the primitive's operands
+    value: Callable[..., Array]
+    forward: Callable[..., Array]
+    backward: Callable[..., list[Array]]
+
+    def apply(self, *operands: Array) -> Array:
+        return self.forward(operands[: self.count], operands[self.count :])
+
+
+_linear_p = jax.extend.core.Primitive("splinterjax_linear")
+
+
+def _apply(*operands: Array, linear: _Linear) -> Array:
+    return linear.apply(*operands)
+
+
+def _result_type(*types: Any, linear: _Linear) -> Any:
+    return jax.make_jaxpr(linear.value)(types[: linear.count]).out_avals[0]
+
+
+def _transpose(weights: Any, *operands: Any, linear: _Linear) -> list[Array | None]:
+    slopes = linear.backward(operands[: linear.count], ad.instantiate_zeros(weights))
+    pairs = zip(operands[linear.count :], slopes, strict=True)
+    return [None] * linear.count + [x if ad.is_undefined_primal(at) else None for at, x in pairs]
+
+
+def _batch(operands: Sequence[Array], axes: Sequence[int | None], linear: _Linear) -> Any:
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    own, changing = tuple(axes[: linear.count]), tuple(axes[linear.count :])
+
+    def backward(inputs: tuple[Array, ...], weights: Array) -> list[Array]:
+        slopes = zip(jax.vmap(linear.backward, (own, 0))(inputs, weights), changing, strict=True)
+        return [x.sum(axis=0) if axis is None else jnp.moveaxis(x, 0, axis) for x, axis in slopes]
+
+    value = jax.vmap(linear.value, (own,), axis_size=size)
+    mapped = _Linear(linear.count, value, jax.vmap(linear.forward, (own, changing)), backward)
+    return _linear_p.bind(*operands, linear=mapped), 0
+
+
+def jvp_of_moving(function: Callable[..., Any], inputs: Sequence[Array], changes: Any) -> Any:
+    """`jax.jvp(function, inputs, changes)`, which does no work for a symbolic zero."""
+    moving = [not isinstance(change, ad.Zero | SymbolicZero) for change in changes]
+    fixed = pick(moving, inputs, False)
+    free = pick(moving, inputs), pick(moving, changes)
+    return jax.jvp(lambda *free: function(*merge(moving, free, fixed)), *free)
+
+
+_linear_p.def_impl(_apply)
+_linear_p.def_abstract_eval(_result_type)
+ad.primitive_jvps[_linear_p] = lambda *pair, linear: jvp_of_moving(linear.apply, *pair)
+ad.primitive_transposes[_linear_p] = _transpose
+batching.primitive_batchers[_linear_p] = _batch
+mlir.register_lowering(_linear_p, mlir.lower_fun(_apply, multiple_results=False))
+
+
+def with_pullback(
+    tuned: Callable[[Any, Array], Array],
+    pullback: Callable[[Any, Array, Array], Any],
+    plain: Callable[[Any, Array], Array],
+    parameters: Any,
+    rows: Array,
+) -> Array:
+    """`tuned(parameters, rows)`, with `pullback(parameters, rows, weights)` as its gradient.
+
+    That is the gradient in the parameters of the weighted sum of the results. Any other derivative
+    comes from `plain`, and so does this one when the rows are differentiated too.
+    """
+    leaves, structure = jax.tree.flatten(parameters)
+
+    def flat(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda inputs, *rest: function(structure.unflatten(inputs[:-1]), inputs[-1], *rest)
+
+    def plain_slopes(inputs: tuple[Array, ...], weights: Array) -> list[Array]:
+        return list(jax.vjp(flat(plain), inputs)[1](weights)[0][:-1])
+
+    slopes = jax.custom_jvp(lambda *given: jax.tree.leaves(flat(pullback)(*given)))
+    slopes.defjvp(partial(jax.jvp, plain_slopes))
+
+    def derivative(inputs: tuple[Array, ...], changes: tuple[Any, ...]) -> tuple[Array, Array]:
+        if not isinstance(changes[-1], SymbolicZero):
+            return jvp_of_moving(lambda *inputs: flat(plain)(inputs), inputs, changes)
+        moving = [not isinstance(change, SymbolicZero) for change in changes[:-1]]
+
+        def forward(inputs: tuple[Array, ...], own: tuple[Array, ...]) -> Array:
+            every = merge([*moving, False], own, pick([*moving, False], changes, False))
+            return jvp_of_moving(lambda *inputs: flat(plain)(inputs), inputs, every)[1]
+
+        linear = _Linear(len(inputs), flat(tuned), forward, lambda *x: pick(moving, slopes(*x)))
+        change = _linear_p.bind(*inputs, *pick(moving, changes[:-1]), linear=linear)
+        return evaluate(*inputs), change
+
+    evaluate = jax.custom_jvp(lambda *inputs: flat(tuned)(inputs))
+    evaluate.defjvp(derivative, symbolic_zeros=True)
+    return evaluate(*vary_together([*leaves, rows]))
