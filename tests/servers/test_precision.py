@@ -7,7 +7,10 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
 import splinterjax as sj
+from splinterjax.kernels.runtime.float64 import to_bits
+from splinterjax.schemes.lattice.encoding import Encoding
 from splinterjax.schemes.messages import OutdatedError
+from splinterjax.servers.precision import judge
 
 CITIES = np.array([[40.7, -74.0], [51.5, -0.1], [35.7, 139.7]])
 
@@ -95,3 +98,78 @@ def test_added_records_bring_the_passes_that_they_need(key, rng):
     assert_ordered(key, points, points, database=grown)
     with pytest.raises(OutdatedError):
         grown.info.reply_like(first.info.examples()[0])
+
+
+def assert_group_is_right(key, records, group, database, metric="l2"):
+    """Each of the group finds the five that brute force does, equally distant ones aside."""
+    indices, _ = sj.nearest(key, records[group], database, 5)
+    exact = cdist(records[group], records, "sqeuclidean" if metric == "l2" else "cosine")
+    found = np.take_along_axis(exact, np.asarray(indices), axis=1)
+    assert np.isclose(found, np.sort(exact)[:, :5], rtol=1e-5, atol=1e-12).mean() > 0.98
+
+
+def with_group(kind, records, group, rng):
+    if kind == "fill value":
+        records[group, 3] = -9999
+    elif kind == "far cluster":
+        records[group] += 1000
+    elif kind == "tight cluster":
+        records[group] = records[0] + 1e-3 * records[group]
+    else:
+        records[group[::2]] = records[group[1::2]] + 2e-3 * rng.normal(
+            size=records[group[::2]].shape
+        )
+    return records
+
+
+GROUPS = ["fill value", "far cluster", "tight cluster", "near copies"]
+
+
+@pytest.mark.parametrize("kind", GROUPS)
+@pytest.mark.parametrize("is_added", [False, True])
+def test_any_small_group_finds_its_neighbours(kind, is_added, key, rng):
+    group = np.arange(1980, 2000)
+    records = with_group(kind, rng.standard_normal((2000, 128), np.float32), group, rng)
+    database = sj.Database.from_records(records[: 1980 if is_added else None], "l2")
+    for first in range(database.info.count, 2000, 5):
+        assert first > 1980 or database.info.passes == 1
+        database = database.add(records[first : first + 5])
+    assert_group_is_right(key, records, group, database)
+
+
+@pytest.mark.parametrize("kind", [None, *GROUPS])
+def test_one_record_in_a_hundred_is_noticed_in_a_table_too_long_to_search(kind, rng):
+    records = rng.normal(size=(60_000, 200))
+    if kind:
+        records = with_group(kind, records, rng.permutation(60_000)[:600], rng)
+    encoding = Encoding(to_bits(np.zeros(200)), to_bits(np.float64(8)), "l2", 1, 0.0)
+    exponents = np.frexp(np.linalg.norm(records, axis=1))[1]
+    verdict = judge(encoding, lambda rows, columns: records[:, columns][rows], exponents)
+    assert (verdict.passes > 1, verdict.is_hopeless) == (bool(kind), False)
+
+
+@pytest.mark.parametrize("metric", ["dot", "cosine", "l2"])
+def test_exact_copies_do_not_raise_the_price(metric, rng):
+    records = rng.standard_normal((1900, 128), np.float32)
+    records[:, 0] = 0
+    records[:300] = records[300:330].repeat(10, axis=0)
+    database = sj.Database.from_records(records, metric)
+    assert database.info.passes == database.add(records[-100:]).info.passes == 1
+
+
+def test_passes_and_the_centre_follow_the_records_that_are_left(key, rng):
+    near, far = rng.standard_normal((2, 2000, 128), np.float32)
+    both = sj.Database.from_records(near, "l2").add(far[:600] + 1000)
+    assert both.info.passes > 1
+    assert both.remove(np.r_[:100, 2000:2600]).info.passes == 1
+    moved = both.update(far.astype(float) + 1e9, removed=np.arange(2600))
+    assert moved.info.passes == 1
+    indices, _ = sj.nearest(key, far[:20].astype(float) + 1e9, moved, 1)
+    assert indices[:, 0].tolist() == list(range(2600, 2620))
+
+
+def test_a_group_that_no_precision_can_order_is_refused(rng):
+    records = rng.standard_normal((2000, 128), np.float32)
+    records[:40, 3] = 1e12
+    with pytest.raises(ValueError, match="Rescale column 3"):
+        sj.Database.from_records(records, "l2")

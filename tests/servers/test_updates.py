@@ -10,7 +10,7 @@ from scipy.spatial.distance import cdist
 import splinterjax as sj
 from splinterjax.core.files import read_tensors, write_tensors
 from splinterjax.schemes.lattice import table
-from splinterjax.schemes.messages import OutdatedError
+from splinterjax.schemes.messages import OutdatedError, size_of
 
 RECORDS = np.random.default_rng(0).standard_normal((6144, 16), np.float32) + 3
 QUERY = RECORDS[5]
@@ -144,3 +144,119 @@ def test_bad_updates(database):
             database.remove(indices)
     with pytest.raises(TypeError, match="outside jit"):
         jax.eval_shape(database.add, RECORDS)
+
+
+def test_a_record_that_the_table_cannot_hold_is_refused(key):
+    database = sj.Database.from_records(SMALL * 1e-9, "l2")
+    for change in (database.add, database.info.encoding.require_storable):
+        with pytest.raises(ValueError, match="Record 1 is too large"):
+            change([[0] * 6, [1e12] * 6])
+    grown = database.add([[1e7] * 6])
+    assert sj.nearest(key, SMALL[7] * 1e-9, grown, 1)[0].tolist() == [7]
+
+
+def sizes(database):
+    in_memory, on_disk = jax.tree.leaves(database), database.to_tensors().values()
+    held = [sum(array.nbytes for array in each) for each in (in_memory, on_disk)]
+    return np.array([*held, size_of(database.info) + database.info.traffic().total])
+
+
+@pytest.mark.parametrize("step", [2000, 500])
+def test_cost_follows_the_live_records(step, key):
+    database = fresh = sj.Database.from_records(RECORDS[:2000], "l2", passes=1)
+    for first in range(0, 50 * step, step):
+        again = RECORDS[first % 2000 :][:step]
+        database = database.update(again, removed=np.arange(first, first + step))
+        assert np.all(sizes(database) <= 2 * sizes(fresh))
+    assert (database.info.count, database.info.live) == (2000 + 50 * step, 2000)
+    indices, _ = sj.nearest(key, QUERY, database, 5)
+    assert (indices % 2000).tolist() == np.argsort(-exact(2000))[:5].tolist()
+    assert indices.min() >= 50 * step
+
+
+def test_many_changes_as_one_give_the_same_replies(key, database, monkeypatch):
+    singly = database
+    for turn in range(4):
+        singly = singly.add(RECORDS[FIRST + turn][None]).remove([turn, FIRST])
+    transformed, transform = [], table._segment
+    monkeypatch.setattr(table, "_segment", lambda *xs: transformed.append(xs[1]) or transform(*xs))
+    together = database.update(RECORDS[FIRST : FIRST + 4], [0, 1, 2, 3, 3, FIRST])
+    assert sorted(transformed) == [0, 4096]
+    splinters, _ = sj.splint(key, QUERY, database.info)
+    replies = [sj.respond(key, each, splinters) for each in (singly, together)]
+    np.testing.assert_equal(*map(jax.tree.leaves, jax.device_get(replies)))
+
+
+@pytest.mark.parametrize("metric", ["dot", "l2"])
+def test_indices_keep_their_meaning_once_rows_are_reclaimed(metric, key):
+    bias = SMALL[:, 0] if metric == "dot" else None
+    first = sj.Database.from_records(SMALL, metric, True, True, bias=bias, passes=1)
+    database = first.remove(np.arange(5, 35)).add(SMALL[5:7], None if bias is None else bias[5:7])
+    database = sj.Database.from_tensors(database.remove([1]).to_tensors())
+    live, sources = np.r_[0, 2:5, 35:42], np.r_[0, 2:5, 35:40, 5:7]
+    assert (database.info.rows, np.flatnonzero(~database.info.removed).tolist()) == (12, list(live))
+    indices, records, shifts = database.live_records()
+    np.testing.assert_array_equal(indices, live)
+    np.testing.assert_allclose(records, SMALL[sources], atol=1e-7)
+    assert shifts is None if bias is None else np.allclose(shifts, bias[sources])
+    assert np.flatnonzero(database.records.any(axis=1)).tolist() == list(live)
+
+    def plain(query):
+        if metric == "dot":
+            return SMALL[sources] @ query + bias[sources]
+        return -((SMALL[sources] - query[None]) ** 2).sum(axis=1)
+
+    query, expected = SMALL[9], np.full(42, -np.inf)
+    expected[live] = plain(query)
+    for scheme in (sj.Lattice(), sj.Statistical()):
+        np.testing.assert_allclose(
+            sj.inner_products(key, query, database, scheme), expected, atol=1e-3
+        )
+        found = sj.nearest(key, query, database, 20, scheme)[0]
+        assert found.tolist() == [*np.argsort(-expected)[:11], *[-1] * 9]
+        with pytest.raises(OutdatedError):
+            sj.respond(key, database, sj.splint(key, query, first.info, scheme)[0])
+    for ours, theirs in [
+        (lambda x: sj.inner_products(key, x, database)[live], plain),
+        (lambda x: sj.nearest(key, x, database, 3)[1], lambda x: jax.lax.top_k(plain(x), 3)[0]),
+    ]:
+        gradients = [jax.grad(lambda x, f=f: (f(x) ** 2).sum())(query) for f in (ours, theirs)]
+        np.testing.assert_allclose(*gradients, rtol=1e-3, atol=1e-2)
+
+
+def test_a_table_can_be_emptied_and_filled_again(key):
+    empty = sj.Database.from_records(SMALL, "l2").remove(np.arange(40))
+    assert (empty.info.rows, empty.info.live, len(empty.live_records()[1])) == (1, 0, 0)
+    assert sj.nearest(key, SMALL[0], empty, 2)[0].tolist() == [-1, -1]
+    assert sj.nearest(key, SMALL[1], empty.add(SMALL[:3]), 1)[0].tolist() == [41]
+
+
+def test_whole_numbers_are_read_back_exactly(rng):
+    records = rng.integers(-999, 999, (40, 6)) * rng.integers(2, size=(40, 6))
+    for metric, passes in [("dot", 1), ("l2", 1), ("l2", 3)]:
+        database = sj.Database.from_records(records, metric, passes=passes)
+        np.testing.assert_array_equal(database.live_records()[1], records)
+
+
+def test_bad_numbers_for_a_rebuilt_table():
+    for indices in (np.arange(39), np.arange(40)[::-1], np.arange(40) + 11):
+        with pytest.raises(ValueError, match="`indices` must be"):
+            sj.Database.from_records(SMALL).renumbered(indices, 50)
+
+
+def test_a_file_of_format_1_with_many_removals_opens_whole_and_can_be_changed(key):
+    """It was saved from SMALL with two passes and gradients, less records 5 to 34."""
+    database = sj.load(Path(__file__).with_name("database_1_l2.safetensors"))
+    live = np.r_[:5, 35:40]
+    assert (database.info.passes, database.info.count, database.info.gradients) == (2, 40, True)
+    np.testing.assert_allclose(database.live_records()[1], SMALL[live], atol=1e-12)
+    changed = database.remove([0])
+    assert changed.info.rows == 9
+    assert sj.nearest(key, SMALL[37], changed, 1)[0].tolist() == [37]
+
+
+def test_a_file_of_format_2_loads(key):
+    """It was saved from SMALL, less records 5 to 34, whose rows were reclaimed."""
+    database = sj.load(Path(__file__).with_name("database_2.safetensors"))
+    expected = np.where(np.isin(np.arange(40), np.r_[5:35]), -np.inf, SMALL @ SMALL[0])
+    np.testing.assert_allclose(sj.inner_products(key, SMALL[0], database), expected, atol=1e-4)

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -5,6 +7,8 @@ from scipy.spatial.distance import cdist
 from sklearn.datasets import load_digits
 
 import splinterjax as sj
+from splinterjax.schemes.messages import ContentError
+from splinterjax.tasks import batches
 from splinterjax.tasks import nearest as module
 from tests.watching import Watched
 
@@ -92,3 +96,67 @@ def test_new_batch_sizes_compile_nothing_and_cost_only_their_queries(scheme, key
     assert not caplog.records
     if scheme == sj.Lattice():
         assert [each.slots for each in server.seen[1:]] == list(range(17, 31))
+
+
+def unchanged_slices(key):
+    """Which slices look the same to a server, of two calls that differ in their last query."""
+    server, queries = Watched(sj.Database.from_records(RECORDS)), DIGITS[1500:1596]
+    for last in (0, 1e-12):
+        sj.nearest(key, np.vstack([queries[:-1], queries[-1] + last]), server)
+    return [np.array_equal(server.seen[n].bodies, server.seen[n + 3].bodies) for n in range(3)]
+
+
+def test_a_reused_key_does_not_show_which_slices_were_unchanged(key, monkeypatch):
+    monkeypatch.setattr(module, "_SLICE_SCORES", 0)
+    assert unchanged_slices(key) == [False] * 3
+    monkeypatch.setattr(batches, "_bound_to", lambda key, rows: key)
+    assert unchanged_slices(key) == [True, True, False]
+
+
+def test_nor_does_it_under_vmap_or_in_a_gradient(key, monkeypatch):
+    monkeypatch.setattr(module, "_SLICE_SCORES", 0)
+    database, seeds = sj.Database.from_records(RECORDS[:40], gradients=True), []
+
+    class Server:
+        info = database.info
+
+        def respond(self, key, splinters):
+            jax.debug.callback(lambda seed: seeds.append(seed.tobytes()), splinters.seed)
+            return sj.respond(key, database, splinters)
+
+    @jax.jit
+    @jax.grad
+    def gradient(queries, weights):
+        return weights @ jax.vmap(lambda x: sj.nearest(key, x, Server(), 1)[1][0])(queries)
+
+    queries, weights = np.float32(DIGITS[1500:1564]), np.ones(64, np.float32)
+    found = gradient(queries, weights)
+    np.testing.assert_allclose(found, RECORDS[(queries @ RECORDS[:40].T).argmax(1)], atol=0.01)
+    gradient(queries, weights + np.eye(64, dtype="f4")[-1])
+    gradient(queries + np.eye(64, dtype="f4")[:, -1:], weights)
+    jax.effects_barrier()
+    # Only the forward slices of the two calls with equal queries are equal.
+    assert (len(seeds), len(set(seeds))) == (12, 10)
+
+
+def test_a_query_that_rounding_spoils_stops_no_later_slice(key, monkeypatch):
+    monkeypatch.setattr(module, "_SLICE_SCORES", 0)
+    server = Watched(sj.Database.from_records(np.eye(2), public=True))
+    thin = sj.Mixture(np.ones(1), np.zeros((1, 2)), np.array([[[1, 1 - 1e-6], [1 - 1e-6, 1]]]))
+    scheme = sj.Statistical(dataclasses.replace(thin, means=thin.means + 1e4))
+    with pytest.raises(ContentError, match="Rounding"):
+        sj.nearest(key, [[1, -1]] + [[1, 1]] * 95, server, 1, scheme)
+    assert len(server.seen) == 3
+
+
+def test_a_table_that_changes_during_a_call_is_asked_again(key):
+    older = sj.Database.from_records(RECORDS[:40])
+    newer = older.remove(np.arange(30))
+    infos = iter([older.info, newer.info])
+
+    class Server:
+        info = property(lambda _: next(infos))
+        respond = staticmethod(newer.respond)
+
+    expected = 30 + (RECORDS[30:40] @ QUERIES[0]).argmax()
+    assert sj.nearest(key, QUERIES[0], Server(), 1)[0].tolist() == [expected]

@@ -116,3 +116,15 @@ def test_bad_arguments(key, layer):
         sj.inner_products(key, QUERIES, RECORDS)
     with pytest.raises(TypeError, match="must be a scheme"):
         sj.inner_products(key, QUERIES, layer, scheme=sj.Lattice)
+
+
+def test_the_backward_request_is_sent_whatever_the_scores_were(key, layer):
+    """A server that could see it fail to come would learn the sign of a score."""
+    server = Watched(layer)
+    gradients = [
+        jax.grad(lambda x: jnp.sqrt(sj.inner_products(key, x, server)[0]))(query)
+        for query in (RECORDS[0], -RECORDS[0])
+    ]
+    assert [each.operation for each in server.seen] == ["scores", "gradients"] * 2
+    assert np.isfinite(gradients[0]).all()
+    assert np.isnan(gradients[1]).all()

@@ -129,7 +129,7 @@ class BudgetReport:
         yield "  Queries       " + "".join(f"{each:>6,}" for each in self.approximate)
         yield "  Median cosine " + "".join(f"{each:6.2f}" for each in self.approximate.values())
         yield "\nLattice splinters, any client"
-        yield f"  About {_queries(self.slots_by_hand)} formed by hand can give every record exactly."
+        yield f"  About {_queries(self.slots_by_hand)} formed by hand give every record exactly."
         yield f"  One reply has {self.reply_bytes:,} bytes."
         content = f"The records, about {self.content_bytes:,} bytes,"
         yield f"  {content} fit in the replies to {_queries(self.byte_bound)}."

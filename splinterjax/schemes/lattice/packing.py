@@ -21,11 +21,14 @@ _WIDTHS = [2**exponent for exponent in range(DEGREE.bit_length())]
 SMALLEST_BATCH = 8
 # Padding may waste this many products of one query with one value, or this many stored values.
 _SPARE_PRODUCTS, _SPARE_VALUES = 2**27, 2**18
+# Beyond this many rows, it also adds less than half to a table.
+_SPARE_ROWS = 256
 
 
 def padded_count(count: int, dim: int) -> int:
     """The number of records for which programs are compiled, so that adding seldom recompiles."""
-    return padded_size(count, _SPARE_VALUES // (dim + 64), finest=16)
+    spare = min(_SPARE_VALUES // (dim + 64), max(count // 2, _SPARE_ROWS))
+    return padded_size(count, spare, finest=16)
 
 
 def padded_queries(count: int, dim: int, queries: int) -> int:
