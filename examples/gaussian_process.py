@@ -1,14 +1,18 @@
-"""Gaussian-process regression on patients' records, with the cubic step done by a server.
+"""A Gaussian-process model of a costly simulator, with the cubic step done by a server.
 
-The data are the 442 diabetes patients of Efron, Hastie, Johnstone and Tibshirani (2004), as
-bundled with scikit-learn. The server sees a rotated kernel matrix, which shows the number of
-patients and the ratios of the kernel's eigenvalues. Outcomes and test patients stay here.
+An engineer has run a confidential simulator at random settings, and wants to predict its output at
+others. Friedman's first test function stands in for it. The outputs and the new settings never
+leave this machine. The server sees a rotated kernel matrix, which shows the number of runs and the
+ratios of the kernel's eigenvalues. Those may be known here, since the settings were random draws.
+
+Do not do this with a kernel of people's records: its eigenvalues let a server that knows most of
+the records pick the others from a list of candidates.
 """
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from sklearn.datasets import load_diabetes
+from sklearn.datasets import make_friedman1
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF
 from sklearn.metrics import r2_score
@@ -16,7 +20,7 @@ from sklearn.preprocessing import scale
 
 import splinterjax as sj
 
-LENGTH_SCALE, NOISE, TRAINING_ROWS = 6.0, 0.5, 353
+LENGTH_SCALE, NOISE, TRAINING_ROWS = 2.5, 0.02, 400
 
 
 def kernel(a, b):
@@ -31,16 +35,16 @@ def predict(key, server, x, y, x_new):
     return y @ weights, jnp.sqrt(1 - jnp.sum(cross * weights, axis=0))
 
 
-features, outcomes = map(scale, load_diabetes(return_X_y=True))
-x, x_new = np.split(features, [TRAINING_ROWS])
-y, y_new = np.split(outcomes, [TRAINING_ROWS])
+settings, outputs = map(scale, make_friedman1(500, n_features=5, noise=0.5, random_state=0))
+x, x_new = np.split(settings, [TRAINING_ROWS])
+y, y_new = np.split(outputs, [TRAINING_ROWS])
 mean, deviation = predict(sj.secret_key(), sj.Inverter(), x, y, x_new)
 
 local = GaussianProcessRegressor(RBF(LENGTH_SCALE), alpha=NOISE, optimizer=None).fit(x, y)
 local_mean, local_deviation = local.predict(x_new, return_std=True)
 gap = max(np.abs(mean - local_mean).max(), np.abs(deviation - local_deviation).max())
 score = r2_score(y_new, mean)
-print(f"R² on {len(y_new)} held-out patients: {score:.3f}")
+print(f"R² on {len(y_new)} held-out runs: {score:.3f}")
 print(f"Largest difference from scikit-learn's local fit: {gap:.1e}")
-assert score > 0.4
+assert score > 0.95
 assert gap < 1e-3

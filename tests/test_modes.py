@@ -68,6 +68,13 @@ def fit_decoy(a):
     return run.mixture, run.converged
 
 
+def fit_decoy_with_an_objective(a):
+    def objective(target, decoy):
+        return sj.kl_symmetric(target, decoy)
+
+    return sj.fit_decoy(a.key, a.f, tau=0.3, objective=objective, max_steps=2).mixture
+
+
 def fit_mixture(a):
     return sj.fit_mixture(a.key, a.rows, 2, max_steps=3).mixture
 
@@ -135,6 +142,7 @@ CASES = {
     "fit_private_classes": ("rows", fit_private_classes),
     "init_decoy-step_decoy": ("f", step_decoy),
     "fit_decoy": ("key", fit_decoy),
+    "fit_decoy-objective": ("f", fit_decoy_with_an_objective),
     "inner_products": ("queries", inner_products),
     "inner_products-gradient": ("queries", gradient(inner_products, "queries")),
     "inner_products-statistical": ("queries", statistical),

@@ -30,13 +30,13 @@ def agree(ours, theirs):
 
 def rows(options):
     key, rng = sj.secret_key(), np.random.default_rng(0)
-    for n in (1021,) if options.quick else (1021, 2048, 4096, 8192):
+    for n in (1021,) if options.quick else (1021, 2048, 4096, 8009):
         # Dense and unsymmetric, so that no peer can take a short cut.
         host = rng.standard_normal((n, n), np.float32) / n**0.5 + 3 * np.eye(n, dtype=np.float32)
         matrix, rhs = jnp.asarray(host), jnp.ones(n)
         server = Replay()
         peers = {"jnp.linalg.inv": partial(jnp.linalg.inv, matrix)}
-        if n < 8192:  # SciPy calls the same LAPACK, and would add half a minute here
+        if n < 8000:  # SciPy calls the same LAPACK, and would add half a minute here
             peers["scipy.linalg.inv"] = partial(scipy.linalg.inv, host, check_finite=False)
         row = race(
             f"The client's work for an inverse, n = {n:,}",

@@ -85,8 +85,9 @@ class Grid(Message):
 
     def _traffic_of_slice(self, queries: int) -> Traffic:
         packing = self.packing(queries)
-        sent = queries * (packing.chunks + 1) * ring.PACKED_WORDS
-        return Traffic(4 * (KEY_WORDS + sent), 4 * (packing.words - sent) + RECEIPT_BYTES)
+        sent = KEY_WORDS + queries * packing.chunks * ring.PACKED_WORDS
+        returned = packing.blocks * ring.DEGREE + queries * self.words
+        return Traffic(4 * sent, 4 * returned + RECEIPT_BYTES)
 
     def traffic(self, queries: int) -> Traffic:
         """The bytes that privately fetching a batch of rows moves."""

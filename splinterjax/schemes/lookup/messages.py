@@ -192,8 +192,8 @@ class LookupInfo(Info):
 
     def splinters_like(self, queries: int) -> RowSplinters:
         """Splinters for a batch of rows, with shapes and types for leaves."""
-        polynomials = self.grid.packing(queries).chunks + 1
-        return RowSplinters(_words(KEY_WORDS), _words(queries, polynomials, ring.PACKED_WORDS))
+        chunks = self.grid.packing(queries).chunks
+        return RowSplinters(_words(KEY_WORDS), _words(queries, chunks, ring.PACKED_WORDS))
 
     def examples(self) -> list[Request]:
         """A query for one row, unless even one item is cheaper to download."""

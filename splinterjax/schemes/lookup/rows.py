@@ -41,7 +41,9 @@ def _padded(grid: Grid, queries: int, words: int = 0) -> Packing:
 @float64_program
 def _splint_rows(key: Array, rows: Array, *, packing: Packing) -> tuple[Array, Array, Array]:
     one_hot = jax.nn.one_hot(rows, packing.dim, dtype=jnp.int64)
-    return encrypt(key, "rows", packing, one_hot << MODULUS_BITS - WORD_BITS)
+    seed, bodies, secrets = encrypt(key, "rows", packing, one_hot << MODULUS_BITS - WORD_BITS)
+    # Each query's last ciphertext is of zero, and only a database needs it.
+    return seed, bodies[:, :-1], secrets
 
 
 def splint_rows(key: Array, grid: Grid, rows: Sequence[int]) -> tuple[RowSplinters, Array]:
@@ -100,10 +102,9 @@ def cut_into_strips(grid: Grid, words: Int[np.ndarray, "rows words"]) -> tuple[S
 
 @float64_program
 def _receive(seed: Array, bodies: Array, *, width: int) -> tuple[Array, Array]:
-    # Each query's last ciphertext is of zero, and only a database needs it.
-    queries, chunks = len(bodies), bodies.shape[1] - 1
+    queries, chunks, _ = bodies.shape
     masks = ring.unpack(ring.random_words(seed, jnp.arange(chunks, dtype=jnp.int32)))
-    bodies = ring.unpack(bodies[:, :-1].reshape(queries * chunks, -1)).reshape(queries, chunks, -1)
+    bodies = ring.unpack(bodies.reshape(queries * chunks, -1)).reshape(queries, chunks, -1)
     return arrange_spectra(masks[None], width), arrange_spectra(bodies, width)
 
 

@@ -59,7 +59,7 @@ def traced_answer(queries):
         grid.packing(1).width,
         rows.cut_into_strips(grid, np.ones((512, 2048), "i2")),
     )
-    bodies = np.zeros((queries, grid.packing(1).chunks + 1, ring.PACKED_WORDS), np.uint32)
+    bodies = np.zeros((queries, grid.packing(1).chunks, ring.PACKED_WORDS), np.uint32)
 
     def answer(words, bodies):
         operands = rows._receive(np.zeros(8, np.uint32), bodies, width=width)
