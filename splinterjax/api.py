@@ -13,8 +13,12 @@ from splinterjax.servers.database import Database
 from splinterjax.servers.inverter import Inverter
 from splinterjax.servers.items import ItemTable
 from splinterjax.servers.sets import ItemSet
+from splinterjax.service.client.jobs import run_job
 from splinterjax.service.client.remote import connect
+from splinterjax.service.server.editing import StoredTable
+from splinterjax.service.server.records import RecordFile, Records
 from splinterjax.service.server.start import serve
+from splinterjax.service.server.state import State
 from splinterjax.stats.distance import distance_correlation, distance_covariance
 from splinterjax.stats.divergences import (
     kl_average,
@@ -31,10 +35,9 @@ from splinterjax.stats.private import PrivateClasses, fit_private_classes, fit_p
 from splinterjax.stats.variation import TotalVariation, total_variation
 from splinterjax.storage import load, save
 from splinterjax.tasks.inverse import inverse, solve
+from splinterjax.tasks.lookup import contains, retrieve
 from splinterjax.tasks.nearest import nearest
 from splinterjax.tasks.products import inner_products
-from splinterjax.tasks.retrieval import retrieve
-from splinterjax.tasks.sets import contains
 
 __all__ = [
     "Database",
@@ -47,9 +50,13 @@ __all__ = [
     "Mixture",
     "MixtureFit",
     "PrivateClasses",
+    "RecordFile",
+    "Records",
     "Server",
+    "State",
     "Statistical",
     "Stop",
+    "StoredTable",
     "TotalVariation",
     "connect",
     "contains",
@@ -76,6 +83,7 @@ __all__ = [
     "references_only",
     "respond",
     "retrieve",
+    "run_job",
     "save",
     "secret_key",
     "serve",

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+import psutil
+
 from splinterjax.service.server.state import State
 
 COMMAND = [sys.executable, "-m", "splinterjax"]
@@ -27,6 +29,10 @@ class Running(NamedTuple):
             connection.request("POST", "/v1/respond", body, headers)
             response = connection.getresponse()
             return response.status, response.read()
+
+    def resident(self):
+        """The bytes of memory that the process holds."""
+        return psutil.Process(self.process.pid).memory_info().rss
 
     def spent(self, token, account="queries"):
         return self.state.account(self.state.find_token(token), account).spent

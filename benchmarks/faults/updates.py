@@ -18,7 +18,6 @@ import numpy as np
 
 import splinterjax as sj
 from benchmarks.faults.serving import running
-from splinterjax.service.server import journal
 
 DIM, K = 32, 3
 
@@ -44,12 +43,12 @@ class History:
         if self.begun % 2:
             self.added[self.count] = self.begun
             vectors, items = self.vectors[self.count][None], [text_of(self.count)]
-            assert journal.add_records(state, "", vectors, items)[0] == self.count
+            assert sj.StoredTable(state).add(vectors, items)[0] == self.count
             self.count += 1
         else:
             index = self.rng.choice(np.flatnonzero(self.present(self.done))[-8:])
             self.removed[index] = self.begun
-            journal.remove_records(state, "", [str(index)])
+            sj.StoredTable(state).remove([index])
         self.done += 1
 
     def present(self, added_by, removed_by=None):
@@ -112,7 +111,9 @@ def run(folder, clients, updates, records, pause):
                 stop.set()
         searches, mixed = zip(*(each.result() for each in results), strict=True)
         for token, count in zip(tokens, searches, strict=True):
-            assert (server.spent(token), server.spent(token, "items")) == (count, K * count)
+            # A reply that the kill lost is paid for again, since the table has changed meanwhile.
+            assert server.spent(token) - count in (0, 1)
+            assert server.spent(token, "items") == K * count
         assert np.array_equal(~warm.info.removed, history.present(updates)[: history.count])
     return {"updates": updates, "searches": sum(searches), "of two versions": sum(mixed)}
 

@@ -12,7 +12,6 @@ import splinterjax as sj
 from benchmarks.faults.serving import running
 from benchmarks.harness import Row, race, timed
 from splinterjax.schemes.matrix import MatrixSplinters
-from splinterjax.service.server import journal
 from splinterjax.service.wire import encode
 
 
@@ -57,23 +56,36 @@ def behind_a_large_request(remote, query):
     return Row("One query during an inverse, n = 4,096", float(np.median(times)), note=note)
 
 
-def large_table(count):
-    """Changing a served table of `count` records with their texts, and restarting its server."""
-    rng, name = np.random.default_rng(0), f"{count:,} × 384"
+def large_table(count, text_bytes):
+    """Holding and changing `count` records with their texts, and restarting their server."""
+    rng, name = np.random.default_rng(0), f"{count:,} × 384 with texts of {text_bytes} bytes"
     with tempfile.TemporaryDirectory() as folder:
         np.save(records := Path(folder, "records.npy"), rng.standard_normal((count, 384), "f4"))
-        texts = (f"{number:064}\n" for number in range(count))
+        texts = (f"{number:0{text_bytes}}\n" for number in range(count))
         (items := Path(folder, "items.txt")).write_text("".join(texts))
-        with running(folder, records, "--items", items, "--budget", 1) as server:
+        with running(folder, records, "--items", items, "--budget", 10**9) as server:
             remote = sj.connect(server.url, token=server.state.create_token("benchmark"))
+            table, left = sj.StoredTable(server.state), iter(rng.permutation(count))
+
+            def search():
+                found = sj.nearest(sj.secret_key(), rng.normal(size=384), remote)[0]
+                return sj.retrieve(sj.secret_key(), found, remote)
 
             def add():
-                journal.add_records(
-                    server.state, "", rng.normal(size=(100, 384)), [bytes(64)] * 100
-                )
+                table.add(rng.normal(size=(100, 384)), [bytes(text_bytes)] * 100)
                 return remote.info.count
 
-            yield race(f"Add 100 records and texts to {name}, until a client sees them", add)
+            def remove(changes):
+                for _ in range(changes):
+                    table.remove([next(left) for _ in range(20 // changes)])
+                return remote.info.count
+
+            row = race(f"Search and fetch ten, {name}", search)
+            row.note = f"the server holds {server.resident() / 1e9:.2f} GB"
+            yield row
+            yield race("Add 100 records and texts, until a client sees them", add)
+            peers = {"as one change": lambda: remove(1)}
+            yield race("20 separate removals, until a client sees them", lambda: remove(20), peers)
         began = time.perf_counter()
         with running(folder, "--resume", "--budget", 1):
             yield Row(f"Restart from saved state, {name}", time.perf_counter() - began)
@@ -107,4 +119,5 @@ def rows(options):
                 *(remote, sj.Inverter()),
             )
             yield behind_a_large_request(remote, queries[0])
-    yield from large_table(10**6)
+    yield from large_table(200_000, 490)
+    yield from large_table(10**6, 64)

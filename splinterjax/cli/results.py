@@ -11,9 +11,7 @@ from typing import Any
 import numpy as np
 
 from splinterjax.core.files import atomically
-
-# Either an array, or named columns of one shape whose first axis follows the input's rows.
-Result = np.ndarray | dict[str, np.ndarray]
+from splinterjax.service.client.jobs import Result
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """`splinterjax serve`: holding records, items, a set and the inverter behind HTTP."""
 
 import contextlib
-import logging
+import inspect
+import re
 import signal
 import time
 from collections.abc import Iterator
@@ -11,18 +12,20 @@ from typing import Annotated, Any, Literal
 import typer
 
 from splinterjax.cli.items import read_members
-from splinterjax.cli.records import Reading
-from splinterjax.cli.sources import Scoring, sources_of
-from splinterjax.cli.tables import DecimalOption, HeaderOption, IgnoreOption, LabelOption
-from splinterjax.cli.token import StateOption
-from splinterjax.keys import secret_key
+from splinterjax.cli.tables import (
+    DecimalOption,
+    EncodingOption,
+    HeaderOption,
+    IgnoreOption,
+    LabelOption,
+    SkipOption,
+    naming_flags,
+)
+from splinterjax.cli.token import StateOption, printing_the_log
 from splinterjax.schemes.messages import Limits
 from splinterjax.servers.inverter import Inverter
-from splinterjax.servers.sets import ItemSet
-from splinterjax.service.server import journal
-from splinterjax.service.server.exposure import Exposure
-from splinterjax.service.server.start import Offer, budgets_of, start
-from splinterjax.service.server.state import State
+from splinterjax.service.server import start
+from splinterjax.service.server.records import RecordFile
 
 _HOLDS, _GIVES, _NETWORK, _LIMITS = "What it holds", "What clients get", "Network", "Limits"
 _MEBIBYTE = 2**20
@@ -55,9 +58,11 @@ def serve(
     ignore: IgnoreOption = None,
     header: HeaderOption = None,
     decimal: DecimalOption = None,
+    skip: SkipOption = 0,
+    encoding: EncodingOption = None,
     metric: Annotated[
-        Literal["dot", "cosine", "l2"], _option(_HOLDS, "How records score.")
-    ] = "dot",
+        Literal["dot", "cosine", "l2"] | None, _option(_HOLDS, "How records score; dot by default.")
+    ] = None,
     passes: Annotated[
         int | None, _option(_HOLDS, "Slots for a query. By default, as many as the records need.")
     ] = None,
@@ -85,11 +90,12 @@ def serve(
         _option(_GIVES, "All may be known: no budget, real-valued splinters allowed.", "--public"),
     ] = False,
     gradients: Annotated[
-        bool, _option(_GIVES, "Allow backward requests; one can return a record.", "--gradients")
-    ] = False,
+        bool | None, _option(_GIVES, "Allow backward requests; one can return a record.")
+    ] = None,
     noise: Annotated[
-        float, _option(_GIVES, "Deviation of Gaussian noise on a unit query's scores.", min=0)
-    ] = 0.0,
+        float | None,
+        _option(_GIVES, "Deviation of Gaussian noise on a unit query's scores.", min=0),
+    ] = None,
     host: Annotated[str, _option(_NETWORK, "Beyond loopback this needs TLS.")] = "127.0.0.1",
     port: Annotated[int, _option(_NETWORK, "0 takes a free one.", min=0, max=65535)] = 8000,
     tls_cert: Annotated[Path | None, _file(_NETWORK, "A PEM certificate chain.")] = None,
@@ -108,48 +114,70 @@ def serve(
     ] = Limits.matrix,
 ) -> None:
     """Answer private queries over HTTP, until interrupted."""
-    budgets = budgets_of(budget, item_budget, public)
-    reading = Reading(label, ignore, header, decimal, id_column, text_column)
     if not (records or items or members or inverter or resume):
         raise ValueError("There is nothing to serve. Give RECORDS, --items, --set or --inverter.")
-    if resume and (records or items or rebuild):
-        raise ValueError("--resume takes the place of RECORDS and --items, and rebuilds nothing.")
-    if not records and (gradients or noise or passes or any(reading) or metric != "dot"):
+    reading = id_column, text_column, label, tuple(ignore or ()), header, decimal, skip, encoding
+    scoring = () if resume else (metric, gradients, noise, passes)
+    if not records and any([*reading[:-1], *scoring]):
         raise ValueError("The options for scores and for columns need RECORDS.")
-    if public and noise:
-        raise ValueError("--noise would hide nothing of --public records; drop one of them.")
+    if items and len(records or ()) > 1:
+        raise ValueError("--items goes with one table. Give several their texts with --text.")
+    held: dict[str, list[Any]] = {"": [Inverter()] if inverter else []}
+    for name, path in map(_split, records or ()):
+        held.setdefault(name, []).append(RecordFile(path, items, *reading))
+    if items and not records:
+        held[""].append(RecordFile(items=items, encoding=encoding))
 
-    def offer(ledger: State) -> Offer:
-        fixed: dict[str, Any] = {"inverter": Inverter()} if inverter else {}
-        if members:
-            key = secret_key(ledger.derive("set"))
-            fixed["item_set"] = ItemSet.from_items(key, read_members(members))
-        if resume:
-            return Offer(dict.fromkeys(journal.table_names(ledger) or [""]), {"": fixed})
-        scoring = Scoring(metric, public, gradients, noise, passes)
-        return Offer(sources_of(records or [], items, reading, scoring), {"": fixed})
+    with printing_the_log("%(asctime)s %(message)s") as log:
+        with _naming_options():
+            running = start.serve(
+                held,
+                state,
+                budget=budget,
+                item_budget=item_budget,
+                public=public,
+                members=read_members(members, encoding) if members else None,
+                metric=metric,
+                gradients=gradients,
+                noise=noise,
+                passes=passes,
+                resume=resume,
+                rebuild=rebuild,
+                host=host,
+                port=port,
+                tls_cert=tls_cert,
+                tls_key=tls_key,
+                behind_proxy=behind_proxy,
+                max_body=max_body * _MEBIBYTE,
+                max_batch=max_batch,
+                max_matrix=max_matrix,
+            )
+        with running:
+            signals: list[int] = []
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, lambda number, _: signals.append(number))
+            if all(token.revoked for token in running.state.tokens()):
+                log.warning("No token is valid yet. Run: splinterjax token create NAME --state DIR")
+            print(f"Ready at {running.url}", flush=True)
+            while running.is_alive() and not signals:
+                time.sleep(0.1)
+        log.info("Stopped.")
 
-    exposure = Exposure(host, port, tls_cert, tls_key, behind_proxy)
-    limits = Limits(max_body * _MEBIBYTE, max_batch, max_matrix)
-    with _logging() as log, start(offer, state, budgets, exposure, limits, rebuild) as running:
-        signals: list[int] = []
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda number, _: signals.append(number))
-        if all(token.revoked for token in running.state.tokens()):
-            log.warning("No token is valid yet. Run: splinterjax token create NAME --state DIR")
-        print(f"Ready at {running.url}", flush=True)
-        while running.is_alive() and not signals:
-            time.sleep(0.1)
+
+def _split(argument: str) -> tuple[str, Path]:
+    """The name and the file in FILE or NAME=FILE."""
+    is_named = "=" in argument and not Path(argument).exists()
+    name, file = argument.split("=", 1) if is_named else ("", argument)
+    return name, Path(file)
 
 
 @contextlib.contextmanager
-def _logging() -> Iterator[logging.Logger]:
-    handler, log = logging.StreamHandler(), logging.getLogger("splinterjax.service")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
+def _naming_options() -> Iterator[None]:
+    """Put this command's flags in place of the keywords that the library's errors name."""
+    keywords = "|".join(inspect.signature(serve).parameters.keys() - {"records", "members"})
     try:
-        yield log
-        log.info("Stopped.")
-    finally:
-        log.removeHandler(handler)
+        with naming_flags():
+            yield
+    except ValueError as error:
+        flagged = re.sub(f"`({keywords})`", lambda m: f"--{m[1].replace('_', '-')}", str(error))
+        raise ValueError(flagged) from None

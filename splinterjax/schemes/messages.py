@@ -69,7 +69,7 @@ class Request(Message, abc.ABC):
 
     def require_within(self, limits: Limits) -> None:
         """Refuse, from shapes alone, more work than a service takes at once."""
-        require_at_most(self.slots, limits.batch, "The batch", "--max-batch")
+        require_at_most(self.slots, limits.batch, "The batch", "max_batch")
 
     def answer_padded(self, respond: Callable[[Any], Any], expected: Any) -> Any:
         """The reply, of the `expected` shapes, from calls of `respond` that have few shapes.
@@ -107,7 +107,7 @@ def require_at_most(amount: int, limit: int, subject: str, option: str) -> None:
     if amount > limit:
         raise LimitError(
             f"{subject} is {amount:,}, over the server's limit of {limit:,}. "
-            f"Send less at a time, or have the operator raise {option}."
+            f"Send less at a time, or have the operator raise `{option}`."
         )
 
 

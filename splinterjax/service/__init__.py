@@ -1,6 +1,5 @@
-"""Every task across HTTP: the wire format, the client, the server, its tokens and budgets.
+"""Every task across HTTP.
 
-The client is `client` over `transport`. The server is `server`, whose `app` admits requests, has a
-collection's `holdings` answer them, and charges them in `state`. The owner writes changes to the
-`journal`, which `tables` follow. Both sides share `wire` and `catalogue`.
+The `client` reaches a server, and runs jobs that survive being cut short. The `server` holds tables
+that their owner can change, and charges each answer to a token. Both share `wire` and `catalogue`.
 """

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import msgspec
+
 from splinterjax.core.checks import require_choice
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.schemes.database import DatabaseInfo
@@ -9,15 +11,22 @@ from splinterjax.schemes.lookup.messages import ItemSetInfo, ItemTableInfo
 from splinterjax.schemes.matrix import InverterInfo
 from splinterjax.schemes.messages import Info, Limits, Message, Request, require_at_most, size_of
 
-# Each thing that a collection can hold: its description, and the option that serves it.
+# Each thing that a collection can hold: its description, and what its owner gives the server.
 HOLDINGS: dict[str, tuple[type[Info], str]] = {
-    "database": (DatabaseInfo, "RECORDS"),
-    "items": (ItemTableInfo, "--items"),
-    "item_set": (ItemSetInfo, "--set"),
-    "inverter": (InverterInfo, "--inverter"),
+    "database": (DatabaseInfo, "records"),
+    "items": (ItemTableInfo, "items"),
+    "item_set": (ItemSetInfo, "a set"),
+    "inverter": (InverterInfo, "the inverter"),
 }
 REQUESTS = tuple(dict.fromkeys(kind for info, _ in HOLDINGS.values() for kind in info.requests))
 _HOLDING_FOR = {each: name for name, (info, _) in HOLDINGS.items() for each in info.operations}
+
+
+class Labelled(msgspec.Struct):
+    """The item of a record that has an ID. It is stored as JSON."""
+
+    id: str
+    text: str
 
 
 class Plan(NamedTuple):
@@ -48,6 +57,12 @@ class Catalogue(Message):
         """The description of each thing that it holds."""
         return [info for name in HOLDINGS if (info := getattr(self, name)) is not None]
 
+    @property
+    def count(self) -> int:
+        """How many indices its table has given out, or 0 if it has no table."""
+        table = self.database or self.items
+        return table.count if table else 0
+
     def info(self, holding: str) -> Any:
         """The description of one holding, or an error that says how a server gets it."""
         if (info := getattr(self, holding)) is None:
@@ -66,7 +81,7 @@ class Catalogue(Message):
         reply = self.info(holding).reply_like(request)
         request.require_within(self.limits)
         for name, message in (("request", request), ("reply", reply)):
-            require_at_most(size_of(message), self.limits.body, f"The {name}'s size", "--max-body")
+            require_at_most(size_of(message), self.limits.body, f"The {name}'s size", "max_body")
         return Plan(holding, reply)
 
     def require_valid(self) -> None:

@@ -15,10 +15,12 @@ from typer.testing import CliRunner
 
 import splinterjax as sj
 from benchmarks.faults.serving import COMMAND, running
-from splinterjax.cli import jobs, results
+from splinterjax.cli import results
 from splinterjax.cli.app import create_app
 from splinterjax.core.files import read_tensors
+from splinterjax.service.client import checkpoints
 from splinterjax.service.client.transport import Transport
+from splinterjax.service.wire import VERSION
 
 RECORDS = np.random.default_rng(1).normal(size=(4, 3)).astype(np.float32)
 QUERIES = np.random.default_rng(2).normal(size=(3, 3))
@@ -66,7 +68,7 @@ def test_a_job_survives_a_lost_reply_and_a_full_disk_at_every_step(server, tmp_p
             once(arguments[-1], TimeoutError())
         return reply
 
-    def write(path, *arguments, usual=jobs.write_tensors):
+    def write(path, *arguments, usual=checkpoints.write_tensors):
         once(path, OSError(errno.ENOSPC, "No space left on device"))
         usual(path, *arguments)
 
@@ -75,7 +77,7 @@ def test_a_job_survives_a_lost_reply_and_a_full_disk_at_every_step(server, tmp_p
         return usual(result)
 
     monkeypatch.setattr(Transport, "exchange", exchange)
-    monkeypatch.setattr(jobs, "write_tensors", write)
+    monkeypatch.setattr(checkpoints, "write_tensors", write)
     monkeypatch.setattr(results, "_json", as_json)
     (tmp_path / "out.json").write_text("old")
     for turn in itertools.count():
@@ -86,8 +88,6 @@ def test_a_job_survives_a_lost_reply_and_a_full_disk_at_every_step(server, tmp_p
             assert (tmp_path / "out.json").read_text() == "old"
             assert turn < len(failed)
             assert not (tmp_path / "jobs" / "splinterjax").stat().st_mode & 0o77
-        if turn == 3:
-            server.add(np.zeros((1, 3)), ["added after the job began"])
     assert turn >= 11
     assert_finished(tmp_path)
 
@@ -136,7 +136,7 @@ def test_a_killed_job_goes_on_and_no_secret_reaches_the_compiled_programs(tmp_pa
         subprocess.run([*COMMAND, *command(server)], check=True)
         assert len(programs(cache)) == count > 0
 
-    key = hmac.digest(seed, b"scores-0", "sha256")
+    key = hmac.digest(seed, f"{VERSION} scores-0".encode(), "sha256")
     server_key = server.state.read("SELECT key FROM server")[0][0]
     for secret in (key, seed, server_key, RECORDS.tobytes(), np.float32(QUERIES).tobytes()):
         assert not holds(programs(cache), secret)
@@ -145,7 +145,7 @@ def test_a_killed_job_goes_on_and_no_secret_reaches_the_compiled_programs(tmp_pa
     assert holds(programs(cache), key)
 
 
-def test_a_task_that_the_server_lacks_names_the_option(server):
-    for task, option in [("contains", "--set"), ("inverse", "--inverter")]:
+def test_a_task_that_the_server_lacks_names_what_is_missing(server):
+    for task, option in [("contains", "a set"), ("inverse", "the inverter")]:
         with pytest.raises(ValueError, match=f"started without {option}"):
             run(["query", task, server.url, "queries.npy"])

@@ -79,8 +79,8 @@ def test_nearest_fetches_items_as_they_are_but_prints_them_safely(run):
     assert saved["index"].tolist() == [order.tolist()]
     assert saved["item"].tolist() == [[ITEMS[index] for index in order]]
     header, *rows = (line.split("\t") for line in run("nearest one.npy -k 4 --fetch").splitlines())
-    assert header == ["query", "index", "score", "item"]
-    assert {row[1]: row[3] for row in rows} == dict(
+    assert header == ["query", "index", "score", "tie", "item"]
+    assert {row[1]: row[4] for row in rows} == dict(
         zip("0123", ["plain", "", "[red]café", r"tab\tand \x1b[2J"], strict=True)
     )
 

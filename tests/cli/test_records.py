@@ -36,7 +36,7 @@ def test_a_table_and_layers_are_served_changed_and_resumed(tmp_path, monkeypatch
     layers = {"a.weight": WEIGHTS, "a.bias": np.arange(4.0), "b/kernel": WEIGHTS.T.copy()}
     safetensors.numpy.save_file(layers, "layers.safetensors")
     np.save("query.npy", [3, 2, 1])
-    (tmp_path / "new.csv").write_text("text,x,y,z,id\nfar east,5,0,0,007\n")
+    (tmp_path / "new.csv").write_text("text,V[2],V[1],V[0],id\nfar east,0,0,5,007\n")
     monkeypatch.setenv("SPLINTERJAX_TOKEN", token := State("state").create_token("ada"))
 
     def search(url):
@@ -65,6 +65,10 @@ def test_a_table_and_layers_are_served_changed_and_resumed(tmp_path, monkeypatch
     (tmp_path / "table.parquet").unlink()
     with running(tmp_path, "--resume", "--budget", 20) as server:
         assert search(server.url) == changed
+        assert "Wrote 3 records" in run("records export out.parquet --state state --collection t")
+    rows = pd.read_parquet("out.parquet")
+    assert rows["text"].tolist() == ["up", "down", "far east"]
+    assert np.stack(rows["v"]).tolist() == [[0, 0, 1], [-1, -1, -1], [5, 0, 0]]
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,11 @@ from splinterjax.cli.app import create_app
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ("--inverter", "--budget N or --public.*a few hundred.*determine the whole database"),
+        ("--inverter", "--budget or --public.*few dozen.*determine the whole database"),
         ("--inverter --public --budget 5", "either"),
         ("--budget 5", "nothing to serve"),
         ("--inverter --budget 5 --noise 1", "need RECORDS"),
-        ("--resume --rebuild --public", "takes the place"),
+        ("--resume --rebuild --public", "--resume takes the place"),
     ],
 )
 def test_an_unsafe_or_empty_server_does_not_start(tmp_path, options, cause):

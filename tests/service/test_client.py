@@ -149,7 +149,7 @@ def test_a_gradient_that_the_server_cannot_give_is_an_error(remote, key):
 
 
 def test_what_the_server_would_refuse_is_not_sent(remote, key):
-    with pytest.raises(PermissionError, match="--public"):
+    with pytest.raises(PermissionError, match="public=True"):
         sj.respond(key, remote, VectorSplinters(QUERIES))
     with pytest.raises(ValueError, match="limit of 20"):
         jax.eval_shape(lambda: sj.inner_products(key, np.ones((21, 6)), remote))

@@ -11,7 +11,7 @@ from splinterjax.service.server.exposure import Exposure
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "server.invalid", "localhost.invalid"])
 def test_beyond_loopback_needs_tls_or_the_operators_word(host):
-    with pytest.raises(ValueError, match=r"--tls-cert.*--behind-proxy"):
+    with pytest.raises(ValueError, match=r"`tls_cert`.*`behind_proxy`"):
         Exposure(host, 8000)
     assert Exposure(host, 8000, behind_proxy=True).host == host
 
@@ -20,7 +20,7 @@ def test_a_bad_certificate_is_named(tmp_path):
     (pem := tmp_path / "certificate.pem").write_text("nonsense")
     with pytest.raises(ValueError, match="PEM certificate"):
         Exposure("127.0.0.1", 0, pem)
-    with pytest.raises(ValueError, match="needs --tls-cert"):
+    with pytest.raises(ValueError, match="needs `tls_cert`"):
         Exposure("127.0.0.1", 0, private_key=pem)
 
 

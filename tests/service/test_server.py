@@ -77,12 +77,12 @@ BAD_BODIES = {
         400,
         encode(dataclasses.replace(splinters(queries=2), queries=1)),
     ),
-    "without --items": (400, body(layout=Layout("items", 3, 3))),
+    "without items": (400, body(layout=Layout("items", 3, 3))),
     "real-valued splinters": (403, encode(VectorSplinters(RECORDS[:6]))),
     "backward requests": (403, body(layout=Layout("gradients", 6, 400))),
     "over the limit of 1,048,576": (413, bytes(2**21)),
-    "limit of 4.*--max-batch": (413, body(queries=5)),
-    "limit of 8.*--max-matrix": (413, encode(MatrixSplinters(np.eye(9, dtype=np.float32), EYE))),
+    "limit of 4.*max_batch": (413, body(queries=5)),
+    "limit of 8.*max_matrix": (413, encode(MatrixSplinters(np.eye(9, dtype=np.float32), EYE))),
     "Content-Length": (411, [body()]),
 }
 

@@ -1,3 +1,5 @@
+import inspect
+import re
 import shutil
 import stat
 import threading
@@ -9,8 +11,8 @@ import pytest
 from splinterjax.service.server.state import Account, Bill, State
 
 
-def bill(token, request, slots, usual, account="queries"):
-    return Bill(token, request, account, slots, usual)
+def bill(token, request, slots, usual, account="queries", reply=b"reply"):
+    return Bill(token, request, account, slots, usual, reply)
 
 
 @pytest.fixture
@@ -38,6 +40,21 @@ def test_a_request_is_charged_once_for_each_token(state):
     with pytest.raises(PermissionError, match="0 slots left"):
         state.charge(bill(ada, b"y", 1, 3))
     assert [state.account(token, "queries").spent for token in state.tokens()] == [3, 3]
+
+
+def test_each_reply_to_one_request_is_charged_once(state):
+    ada = state.find_token(state.create_token("ada"))
+    replies = b"first", b"second", b"first", b"second"
+    assert [state.charge(bill(ada, b"x", 2, 4, reply=each)) for each in replies] == [2, 2, 0, 0]
+    assert state.price(bill(ada, b"x", 2, 4, reply=None)) == 0
+    with pytest.raises(PermissionError, match="changed since"):
+        state.charge(bill(ada, b"x", 2, 4, reply=b"third"))
+
+
+def test_no_statement_needs_a_later_sqlite_than_3_34():
+    for path in Path(inspect.getfile(State)).parent.glob("*.py"):
+        code = re.sub("#.*", "", path.read_text(encoding="utf-8"))
+        assert not re.search("DROP COLUMN|RETURNING|STRICT|MATERIALIZED|->>", code), path
 
 
 def test_revoking_stops_a_request_under_way_and_frees_the_name(state):
@@ -78,7 +95,7 @@ def test_a_damaged_file_is_an_error_and_not_a_fresh_budget(tmp_path):
 
 
 def test_a_state_from_a_later_version_is_refused(tmp_path):
-    State(tmp_path).read("PRAGMA user_version = 3")
+    State(tmp_path).read("PRAGMA user_version = 4")
     with pytest.raises(OSError, match="later version"):
         State(tmp_path)
 
@@ -109,7 +126,7 @@ def test_many_can_make_one_folder_at_once(tmp_path):
         assert len(set(pool.map(make, range(40)))) == 5
 
 
-def test_format_1_keeps_its_key_tokens_and_charges(tmp_path):
+def test_format_1_keeps_its_key_its_tokens_and_what_they_have_spent(tmp_path):
     """Release 0.2.0 made the folder. Ada paid 7 slots for b"paid"; Alan paid 2, and was revoked."""
     shutil.copytree(Path(__file__).with_name("format_1"), folder := tmp_path / "state")
     key = bytes.fromhex("761e9ba2dffb8c80082398bc42833db37b84aa2847d6cb0890138a12d88a894b")
@@ -118,4 +135,4 @@ def test_format_1_keeps_its_key_tokens_and_charges(tmp_path):
         ada = state.find_token("sj_a3pUckWcTEPlI0So5bU4q0b9oKdKYtPOxj8q1rqWjSI")
         assert [(each.name, each.revoked) for each in state.tokens()] == [("ada", 0), ("alan", 1)]
         assert state.account(ada, "queries") == state.account(ada, "items") == Account(7, None, 0)
-        assert [state.price(bill(ada, request, 7, 100)) for request in (b"paid", b"new")] == [0, 7]
+        assert state.price(bill(ada, b"paid", 7, 100)) == 7

@@ -182,7 +182,7 @@ def test_slots_count_what_a_reply_answers():
         (BUCKETS.elements(like((1601, 32), np.uint8)), "max.batch"),
         (matrices((10**6, 2, 2), (10**6, 2, 2)), "max.batch"),
         (matrices((41, 41), (4, 4)), "max.matrix"),
-        (VectorSplinters(like((10**12, 0, 3), np.float32)), "--max-body"),
+        (VectorSplinters(like((10**12, 0, 3), np.float32)), "max_body"),
     ],
 )
 def test_limits_are_applied_to_shapes_alone(request_, option):

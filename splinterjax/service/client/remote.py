@@ -1,6 +1,5 @@
 """A server on another machine, standing in for the local objects in every task."""
 
-import copy
 import logging
 import math
 import os
@@ -73,13 +72,17 @@ jax.tree_util.register_pytree_node(
 class RemoteServer:
     """What `connect` returns. It can be closed over by `jit`, or passed as an argument.
 
-    `server["name"]` is a named collection, and iterating gives the names.
+    It stands in for a local server in any task, and threads may share it. `server["name"]` is a
+    named collection, and iterating gives the names.
+
+    Attributes:
+        catalogue: The latest description of what the collection holds, with its limits.
     """
 
     def __init__(self, transport: Transport, max_reply: int, collection: str = "") -> None:
         self._transport, self._max_reply, self._collection = transport, max_reply, collection
         self._named: dict[str, RemoteServer] = {}
-        self._refreshing, self._is_pinned = threading.Lock(), False
+        self._refreshing = threading.Lock()
         self._failures: list[Exception] = []
         body = transport.exchange("/v1/info", max_reply + FRAME_BYTES, collection)
         self.catalogue, self._tag = self._read_catalogue(body), tag_of(body)
@@ -117,14 +120,16 @@ class RemoteServer:
     def _refresh(self) -> None:
         most, headers = self._max_reply + FRAME_BYTES, {"If-None-Match": self._tag}
         if body := self._transport.exchange("/v1/info", most, self._collection, headers):
-            if (newer := self._read_catalogue(body)).edition != self.catalogue.edition:
+            newer, older = self._read_catalogue(body), self.catalogue
+            # If indices could be withdrawn, a server could watch whether a fetch is then given up.
+            if newer.edition != older.edition or newer.count < older.count:
                 raise ValueError(REPLACED)
             self.catalogue, self._tag = newer, tag_of(body)
 
     @property
     def info(self) -> Any:
         """The public description of what it holds now, or a tuple of them if it holds several."""
-        if (self.catalogue.database or self.catalogue.items) and not self._is_pinned:
+        if self.catalogue.count:
             # One at a time, so that an older description never replaces a newer one.
             with self._refreshing:
                 self._refresh()
@@ -132,11 +137,10 @@ class RemoteServer:
             raise ValueError(f"Choose a collection, as server[name]. The names are {list(self)}.")
         return infos[0] if len(infos) == 1 else Infos(infos)
 
-    def pinned(self, catalogue: Catalogue) -> "RemoteServer":
-        """The same server, always asked as an earlier `catalogue` of it describes."""
-        pinned = copy.copy(self)
-        pinned.catalogue, pinned._is_pinned = catalogue, True
-        return pinned
+    @property
+    def identity(self) -> tuple[str, str]:
+        """The token and the collection's name, which tell one client's jobs from another's."""
+        return self._transport.token, self._collection
 
     @property
     def limits(self) -> Limits:
@@ -144,7 +148,7 @@ class RemoteServer:
         return self.catalogue.limits
 
     def remaining(self, account: str = "queries") -> int | None:
-        """This token's slots left for "queries" or "items", or None if there is no budget."""
+        """The slots left in an `account`, "queries" or "items", or None if there is no budget."""
         counts = self._get_json("/v1/budget", dict[str, _Count])
         require_choice(account, "account", counts)
         return counts[account].remaining
@@ -155,7 +159,7 @@ class RemoteServer:
             raise self._failures.pop()
 
     def respond(self, key: Array, splinters: Any) -> Any:
-        """Have the server answer, under its own key. A traced call is sent when it is run."""
+        """Have the server answer `splinters`. It ignores `key`. A traced call is sent when run."""
         expected = self.catalogue.plan(splinters).reply
         self._require_fit(size_of(expected))
         if is_concrete(splinters, _probe()):
@@ -181,7 +185,8 @@ class RemoteServer:
                 reply = jax.tree.map(_spoiled, expected)
             return jax.tree.map(_view_as, reply, returned)
 
-        # The call is pure: sent again, as by checkpoint, it gets the same bytes at no cost.
+        # The call is pure: sent again, as by checkpoint, it gets the same bytes at no cost,
+        # unless the table has changed.
         words = jax.pure_callback(ask, returned, _to_words(splinters), vmap_method="sequential")
         return jax.tree.map(lambda w, like: bitcast_convert_type(w, like.dtype), words, expected)
 
@@ -218,11 +223,22 @@ def connect(
 ) -> RemoteServer:
     """Reach a `splinterjax serve` process, to use in place of a local server in any task.
 
-    Beyond loopback the URL must be https, and `ca_file` names a private authority's certificate.
-    `timeout` bounds each request in seconds, and `max_reply` each reply in bytes. A refused token
-    or a spent budget raises `PermissionError`, a network fault `ConnectionError` or `TimeoutError`,
-    and a bad request or reply `ValueError`. Under `jit` the cause is logged, the result is NaN,
-    and `server.raise_if_failed()` raises it.
+    Args:
+        url: The server's address. Beyond loopback it must be https.
+        token: The text that the server's owner gave you.
+        timeout: Seconds for each request, which is sent again while the server is busy or away.
+        ca_file: The certificate of a private authority, in place of the system's.
+        max_reply: The most bytes of arrays that a reply may have.
+
+    Returns:
+        A stand-in for the server. Under `jit`, a fault in one of its requests is logged and gives
+        NaN, and its `raise_if_failed` raises the cause.
+
+    Raises:
+        PermissionError: If the token is refused, or in a task if its budget is spent.
+        ConnectionError: If the network fails.
+        TimeoutError: If no whole answer comes in time.
+        ValueError: If a request or a reply is wrong, or the table has been built anew.
 
     >>> server = sj.connect("http://127.0.0.1:8000", token=token)  # doctest: +SKIP
     >>> indices, scores = sj.nearest(sj.secret_key(), queries, server, k=5)  # doctest: +SKIP

@@ -104,8 +104,9 @@ class Transport:
         self.url, self._timeout, self._has_answered = url.rstrip("/"), timeout, False
         if not (isinstance(token, str) and re.fullmatch(r"[\w-]+", token.strip(), re.ASCII)):
             raise ValueError("`token` must be the text that `splinterjax token create` printed.")
+        self.token = token.strip()
         self._client = httpx.Client(
-            headers={"Authorization": f"Bearer {token.strip()}", "Accept-Encoding": "identity"},
+            headers={"Authorization": f"Bearer {self.token}", "Accept-Encoding": "identity"},
             # Plain HTTP trusts nobody, which saves reading the system's authorities.
             verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if is_plain else _trusting(ca_file),
             trust_env=False,
@@ -123,7 +124,7 @@ class Transport:
     ) -> bytes:
         """GET `path`, or POST `body` to it. The reply has at most `most` bytes, and none for 304.
 
-        Repeating a request costs nothing, so it is sent again if the server is busy or restarting.
+        It is sent again if the server is busy or restarting. No reply is paid for twice.
         """
         deadline, pause = time.monotonic() + self._timeout, 0.02
         outage_ends = None

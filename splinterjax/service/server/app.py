@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import logging
 import threading
 import time
@@ -165,4 +166,4 @@ class Service:
         reply = holdings.answer(order, gone)
         if gone.is_set():
             raise CancelledError
-        return reply, self._state.charge(bill)
+        return reply, self._state.charge(bill._replace(reply=hashlib.sha256(reply).digest()))

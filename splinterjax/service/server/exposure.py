@@ -22,11 +22,11 @@ class Exposure:
         if self.certificate is not None:
             self.tls()
         elif self.private_key is not None:
-            raise ValueError("--tls-key needs --tls-cert.")
+            raise ValueError("`tls_key` needs `tls_cert`.")
         elif not (is_loopback(self.host) or self.behind_proxy):
             raise ValueError(
-                f"{self.host!r} is beyond loopback, where tokens need TLS. Give --tls-cert and "
-                "--tls-key, or --behind-proxy if a proxy in front of this server provides TLS."
+                f"{self.host!r} is beyond loopback, where tokens need TLS. Give `tls_cert` and "
+                "`tls_key`, or `behind_proxy` if a proxy in front of this server provides TLS."
             )
 
     def tls(self) -> ssl.SSLContext | None:
@@ -38,7 +38,7 @@ class Exposure:
             context.load_cert_chain(self.certificate, self.private_key)
         except ssl.SSLError as error:
             raise ValueError(
-                f"--tls-cert and --tls-key must be a PEM certificate and its key: {error}"
+                f"`tls_cert` and `tls_key` must be a PEM certificate and its key: {error}"
             ) from None
         return context
 

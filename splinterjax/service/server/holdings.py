@@ -21,7 +21,7 @@ _SMALL_SLOTS = 64
 
 
 class Order(NamedTuple):
-    """A request that passed every check. `digest` names its body and the data that answers it."""
+    """A request that passed every check. `digest` names its body and the collection's edition."""
 
     request: Request
     plan: Plan
@@ -43,7 +43,6 @@ class Holdings:
         """Check a request. Nothing is allocated beyond a copy of `body`."""
         request = decode(body, REQUESTS)
         plan = self.catalogue.plan(request)
-        # A body is answered for the records that it knew of, so a change gives it nothing new.
         digest = hashlib.sha256(self.catalogue.edition.encode())
         digest.update(body)
         info = self.catalogue.info(plan.holding)
@@ -82,7 +81,7 @@ class Collection:
         self.holdings = self._present()
 
     def _present(self) -> Holdings:
-        number, database, items = self.table.version if self.table else (0, None, None)
+        number, database, items = self.table.prepared if self.table else (0, None, None)
         given: dict[str, Any] = {"database": database, "items": items, **self._fixed}
         servers = {name: server for name, server in given.items() if server is not None}
         infos: Any = {name: servers[name].info if name in servers else None for name in HOLDINGS}

@@ -1,29 +1,42 @@
-"""The owner's changes to served tables, as rows of the state's SQLite file.
+"""What the state's SQLite file says of each served table, and of the changes that its file lacks.
 
-A change is checked and made durable here, whether or not a server runs. A server applies it before
-it answers any later request. No endpoint leads here, so no token can make a change.
+A change notes only which indices were given out and which were removed. The records themselves are
+in `blocks`, so one that is removed leaves nothing here.
 """
 
 import secrets
-from collections import Counter
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import sqlite3
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
+from splinterjax.service.server.blocks import Blocks, Rows
 from splinterjax.service.server.state import State
 
-# The squares of such values add up within float32, at any width.
-_LARGEST = 1e15
 # With an eighth of an item's length, this bounds its padding, its tag and its stored length.
 _ITEM_OVERHEAD = 40
+
+
+class Options(msgspec.Struct, frozen=True):
+    """How a table is prepared: the options of `Database.from_records`, and of its items."""
+
+    metric: str = "dot"
+    public: bool = False
+    gradients: bool = False
+    noise: float = 0.0
+    passes: int | None = None
+    public_items: bool = False
 
 
 class Form(msgspec.Struct, frozen=True):
     """What a table holds, and from which columns of a file, so that more can be added alike.
 
-    `obstacle` says why it cannot be changed, if it cannot.
+    `public` is what its server was told. `obstacle` says why it cannot be changed, if it cannot.
+    Where `lacks_norms`, its first records are known only as unit vectors. A table of format 2 has
+    no `options` until it is upgraded, and then has the `first_count` that it was built with.
     """
 
     dim: int | None
@@ -33,21 +46,18 @@ class Form(msgspec.Struct, frozen=True):
     columns: list[str] = []
     id_column: str | None = None
     text_column: str | None = None
-
-
-class Change(msgspec.Struct, frozen=True):
-    """Records to append, as float64 values and items, and then indices to remove."""
-
-    vectors: bytes = b""
-    items: list[bytes] = []
-    removed: list[int] = []
+    options: Options | None = None
+    block_length: int = 1
+    lacks_norms: bool = False
+    first_count: int | None = None
 
 
 class TableRow(NamedTuple):
-    """A served table. `lineage` is new each time that it is built, from the files in `source`.
+    """A served table. `lineage` names its file, and is new each time that it is prepared anew.
 
-    `count` indices have been given out, and `room` more bytes of items fit. `version` counts the
-    changes, of which the table's file holds the first `saved`.
+    `source` is a digest of its first records. `count` indices have been given out, and `room` more
+    bytes of items fit. `version` counts the changes, of which the file holds the first `saved`.
+    `encoding` is the database's, as a message, against which new records are checked.
     """
 
     id: int
@@ -59,6 +69,24 @@ class TableRow(NamedTuple):
     room: int
     version: int
     saved: int
+    encoding: bytes | None
+    is_served: bool
+
+    def path(self, state: State) -> Path:
+        """The file of its prepared form."""
+        return state.folder / "tables" / f"{self.lineage}.safetensors"
+
+    def blocks(self, sql: sqlite3.Connection) -> Blocks:
+        """Its live records."""
+        return Blocks(sql, self.id, self.form.block_length, bool(self.form.id_column))
+
+
+class Batch(NamedTuple):
+    """Changes that are applied as one. They lead to `version`, which has `count` indices."""
+
+    version: int
+    count: int  # type: ignore[assignment]
+    removed: np.ndarray
 
 
 def find_table(state: State, name: str) -> TableRow | None:
@@ -85,127 +113,75 @@ def require_table(state: State, name: str) -> TableRow:
 
 
 def new_lineage() -> str:
-    """A name for one building of a table."""
+    """A name for one preparation of a table."""
     return secrets.token_hex(16)
 
 
-def replace_table(state: State, row: TableRow, ids: Sequence[str] | None) -> TableRow:
-    """Record a newly built table, in place of any other of its name."""
+def room_for(items: Iterable[bytes | None] | None) -> int:
+    """The most bytes that items take in a table."""
+    return sum(len(item or b"") * 9 // 8 + _ITEM_OVERHEAD for item in items or ())
+
+
+def update_table(sql: sqlite3.Connection, table: TableRow, **values: object) -> TableRow:
+    """Set some columns of a table's row."""
+    stored = [msgspec.json.encode(v) if isinstance(v, Form) else v for v in values.values()]
+    columns = ", ".join(f"{name} = ?" for name in values)
+    sql.execute(f"UPDATE tables SET {columns} WHERE id = ?", [*stored, table.id])
+    return table._replace(**values)  # type: ignore[arg-type]
+
+
+def replace_table(state: State, table: TableRow, rows: Rows | None) -> TableRow:
+    """Record a newly built table with its `rows`, in place of any other of its name."""
     with state.transaction() as sql:
-        if old := find_table(state, row.name):
-            for table, column in (("ids", "owner"), ("changes", "owner"), ("tables", "id")):
-                sql.execute(f"DELETE FROM {table} WHERE {column} = ?", [old.id])
-        values = row._replace(form=msgspec.json.encode(row.form))[1:]  # type: ignore[arg-type]
-        made = sql.execute("INSERT INTO tables VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", values)
-        positions = sorted((id_, position) for position, id_ in enumerate(ids or ()))
-        sql.executemany(f"INSERT INTO ids VALUES ({made.lastrowid}, ?, ?)", positions)
-        return require_table(state, row.name)
+        if old := find_table(state, table.name):
+            for each in ("ids", "blocks", "changes", "old_changes"):
+                sql.execute(f"DELETE FROM {each} WHERE owner = ?", [old.id])
+            sql.execute("DELETE FROM tables WHERE id = ?", [old.id])
+        values = table._replace(form=msgspec.json.encode(table.form))[1:]  # type: ignore[arg-type]
+        made = sql.execute(f"INSERT INTO tables VALUES (NULL{', ?' * len(values)})", values)
+        table = table._replace(id=made.lastrowid or 0)
+        if rows is not None:
+            table.blocks(sql).append(rows)
+    state.empty_log()
+    return table
 
 
 def latest_version(state: State, table: TableRow) -> int:
-    """How many changes have been made. There are none for a table that was replaced."""
-    rows = state.read("SELECT version FROM tables WHERE id = ?", table.id)
-    return rows[0][0] if rows else 0
+    """How many changes have been made."""
+    return state.read("SELECT version FROM tables WHERE id = ?", table.id)[0][0]
 
 
-def read_change(state: State, table: TableRow, version: int) -> Change | None:
-    """The change that leads to `version`, unless the table's file holds it by now."""
-    query = "SELECT change FROM changes WHERE owner = ? AND version = ?"
-    rows = state.read(query, table.id, version)
-    return msgspec.msgpack.decode(rows[0][0], type=Change) if rows else None
+def write_change(
+    sql: sqlite3.Connection, table: TableRow, version: int, count: int, removed: Sequence[int]
+) -> None:
+    """Note that `version` has `count` indices, and lacks those `removed`."""
+    values = table.id, version, count, np.asarray(removed, "<i8").tobytes()
+    sql.execute("INSERT INTO changes VALUES (?, ?, ?, ?, 0)", values)
 
 
-def forget_changes(state: State, table: TableRow, saved: int) -> None:
-    """Erase the changes that the table's file now holds, from SQLite's log too."""
-    with state.transaction() as sql:
-        sql.execute("UPDATE tables SET saved = ? WHERE id = ?", [saved, table.id])
-        sql.execute("DELETE FROM changes WHERE owner = ? AND version <= ?", [table.id, saved])
-    state.read("PRAGMA wal_checkpoint(TRUNCATE)")
+def read_batches(sql: sqlite3.Connection, table: TableRow, after: int) -> list[Batch]:
+    """The changes `after` a version, in as few batches as `end_batch` allows."""
+    query = (
+        "SELECT version, count, removed, ends_batch FROM changes "
+        "WHERE owner = ? AND version > ? ORDER BY version"
+    )
+    changes = sql.execute(query, [table.id, after]).fetchall()
+    batches, waiting = [], []
+    for version, count, removed, ends_batch in changes:
+        waiting.append(removed)
+        if ends_batch or version == changes[-1][0]:
+            batches.append(Batch(version, count, np.frombuffer(b"".join(waiting), "<i8")))
+            waiting = []
+    return batches
 
 
-def require_ids(ids: Sequence[str]) -> None:
-    """Refuse IDs that do not tell records apart."""
-    if "" in ids:
-        raise ValueError(f"Record {ids.index('')} has no ID.")
-    if len(set(ids)) < len(ids):
-        raise ValueError(f"Several records have the ID {Counter(ids).most_common(1)[0][0]!r}.")
+def end_batch(sql: sqlite3.Connection, table: TableRow, version: int) -> None:
+    """Have a server that starts after a crash end a batch at `version`, as this one did."""
+    update = "UPDATE changes SET ends_batch = 1 WHERE owner = ? AND version = ?"
+    sql.execute(update, [table.id, version])
 
 
-def require_one_each(**columns: int | None) -> int:
-    """The number of records, unless the `columns` that there are differ in length."""
-    lengths = {name: length for name, length in columns.items() if length is not None}
-    if len(set(lengths.values())) > 1:
-        found = " and ".join(f"{length:,} {name}" for name, length in lengths.items())
-        raise ValueError(f"There are {found}. Each record needs its own, in the same order.")
-    return max(lengths.values())
-
-
-def _require_like(form: Form, vectors: Any, items: Any, ids: Any) -> None:
-    expected = {"vectors": form.dim is not None, "items": form.has_items, "IDs": form.id_column}
-    for (name, wanted), given in zip(expected.items(), (vectors, items, ids), strict=True):
-        if bool(wanted) != (given is not None):
-            raise ValueError(
-                f"The table has {'' if wanted else 'no '}{name}, so must what is added."
-            )
-    if vectors is not None:
-        if vectors.shape[1:] != (form.dim,):
-            raise ValueError(f"Records must have shape (records, {form.dim}), not {vectors.shape}.")
-        if (bad := ~(np.abs(vectors) <= np.float64(_LARGEST)).all(axis=1)).any():
-            raise ValueError(f"Record {bad.argmax()} holds NaN, or a value beyond {_LARGEST:g}.")
-    require_ids(ids or [])
-
-
-def _append(sql: Any, table: TableRow, change: Change, added: int = 0) -> None:
-    if table.form.obstacle:
-        raise ValueError(f"This table cannot be changed while it is served. {table.form.obstacle}")
-    size = sum(len(item) * 9 // 8 + _ITEM_OVERHEAD for item in change.items)
-    if size > table.room:
-        raise ValueError("A table holds at most 2 GiB of items; start another collection.")
-    update = "UPDATE tables SET version = version + 1, count = count + ?, room = room - ?"
-    sql.execute(f"{update} WHERE id = ?", [added, size, table.id])
-    values = table.id, table.version + 1, msgspec.msgpack.encode(change)
-    sql.execute("INSERT INTO changes VALUES (?, ?, ?)", values)
-
-
-def _release(sql: Any, table: TableRow, id_: str) -> list[int]:
-    """Forget an ID, and give the index that it had, if any."""
-    delete = "DELETE FROM ids WHERE owner = ? AND id = ? RETURNING position"
-    return [position for (position,) in sql.execute(delete, [table.id, id_]).fetchall()]
-
-
-def add_records(
-    state: State,
-    name: str,
-    vectors: np.ndarray | None,
-    items: list[bytes] | None = None,
-    ids: list[str] | None = None,
-) -> range:
-    """Append records, and give their indices. One whose ID is in use replaces that record."""
-    with state.transaction() as sql:
-        table = require_table(state, name)
-        _require_like(table.form, vectors, items, ids)
-        given = {"records": vectors, "items": items, "IDs": ids}
-        count = require_one_each(**{k: None if v is None else len(v) for k, v in given.items()})
-        indices = range(table.count, table.count + count)
-        replaced = [position for id_ in ids or () for position in _release(sql, table, id_)]
-        positions = zip(ids or (), indices, strict=False)
-        sql.executemany(f"INSERT INTO ids VALUES ({table.id}, ?, ?)", positions)
-        values = b"" if vectors is None else vectors.astype("<f8").tobytes()
-        _append(sql, table, Change(values, items or [], replaced), count)
-    return indices
-
-
-def remove_records(state: State, name: str, records: Sequence[str]) -> None:
-    """Remove records by their IDs, or in a table that has none by their indices."""
-    with state.transaction() as sql:
-        table, removed = require_table(state, name), []
-        for record in dict.fromkeys(records):
-            if table.form.id_column:
-                found, kind = _release(sql, table, record), "ID"
-            else:
-                is_index = record.isdecimal() and int(record) < table.count
-                found, kind = [int(record)] if is_index else [], "index"
-            if not found:
-                raise ValueError(f"No record has the {kind} {record!r}, so nothing was removed.")
-            removed += found
-        _append(sql, table, Change(removed=removed))
+def forget_changes(sql: sqlite3.Connection, table: TableRow, saved: int) -> TableRow:
+    """Drop the changes up to `saved`, which the table's file now holds."""
+    sql.execute("DELETE FROM changes WHERE owner = ? AND version <= ?", [table.id, saved])
+    return update_table(sql, table, saved=saved)

@@ -1,25 +1,28 @@
 """A service on a thread of its own: warm up, answer, save changes, and stop cleanly."""
 
 import asyncio
+import contextlib
 import logging
 import socket
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-import numpy as np
 from aiohttp import web
+from filelock import BaseFileLock
 
-from splinterjax.core.arrays import ArrayLike, as_real
-from splinterjax.schemes.lookup.members import as_indices
-from splinterjax.servers.items import as_byte_strings
-from splinterjax.service.server import connections, journal
+from splinterjax.core.arrays import ArrayLike
+from splinterjax.servers.disclosure import describe_exposure
+from splinterjax.service.server import connections
 from splinterjax.service.server.app import Service, log
+from splinterjax.service.server.editing import StoredTable
 from splinterjax.service.server.exposure import Exposure
 from splinterjax.service.server.holdings import Collection
+from splinterjax.service.server.records import PathLike, RecordFile, Records
 from splinterjax.service.server.state import State
+from splinterjax.service.server.tables import holding_tables
 
 _SHUTDOWN_SECONDS = 30
 _FLUSH_SECONDS = 1.0
@@ -34,17 +37,22 @@ _SILENT = logging.Logger("silent", logging.CRITICAL + 1)
 def _announce(name: str, collection: Collection, budgets: dict[str, int] | None) -> None:
     if servers := collection.holdings.servers:
         log.info("Holding %s%s.", ", ".join(map(repr, servers.values())), name and f" as {name}")
-    dim = collection.table and collection.table.row.form.dim
-    if budgets and dim and (budget := budgets["queries"]) >= dim:
-        log.warning("With a budget of %d, one token can determine all %d columns.", budget, dim)
+    if budgets and collection.table and (database := collection.table.prepared.database):
+        log.warning("%s%s", name and f"{name}: ", describe_exposure(database, budgets["queries"]))
 
 
 class Running:
-    """What `serve` returns. It answers at `url` until `stop`, or the end of a `with` block."""
+    """What `serve` returns. It answers until `stop`, or the end of a `with` block.
+
+    Attributes:
+        url: The address that clients pass to `connect`.
+        state: The state folder, which creates, tops up and revokes tokens.
+    """
 
     def __init__(
         self,
         state: State,
+        claim: BaseFileLock,
         collections: dict[str, Collection],
         budgets: dict[str, int] | None,
         exposure: Exposure,
@@ -53,7 +61,7 @@ class Running:
         for name, collection in collections.items():
             _announce(name, collection, budgets)
             collection.holdings.warm_up()
-        self.state, self.url = state, exposure.url(listener)
+        self.state, self.url, self._claim = state, exposure.url(listener), claim
         self._connections = connections.Connections(connections.most_connections())
         self._service = Service(state, collections, budgets, self._connections)
         self._stopping: Future[None] = Future()
@@ -83,20 +91,47 @@ class Running:
 
     def add(
         self,
-        records: ArrayLike | None = None,
+        records: ArrayLike | Records | RecordFile | None = None,
         items: Iterable[bytes | str] | None = None,
         collection: str = "",
+        *,
+        ids: Iterable[str | int] | None = None,
     ) -> range:
-        """Durably append records with their items, and give their indices."""
-        vectors = None if records is None else np.asarray(as_real(records, "records"), float)
-        texts = None if items is None else as_byte_strings(items)
-        return journal.add_records(self.state, collection, vectors, texts)
+        """Durably append records, as `StoredTable.add` does. An ID in use replaces its record.
 
-    def remove(self, indices: ArrayLike, collection: str = "") -> None:
-        """Durably remove records with their items."""
-        count = journal.require_table(self.state, collection).count
-        wanted = as_indices(indices, count).reshape(-1).tolist()
-        journal.remove_records(self.state, collection, list(map(str, wanted)))
+        Args:
+            records: Vectors (records, dim), or a `Records` or `RecordFile`.
+            items: An item for each vector, if the table has items.
+            collection: The table's name, if it has one.
+            ids: An ID for each vector, if the table has IDs.
+
+        Returns:
+            The new records' indices.
+        """
+        return StoredTable(self.state, collection).add(records, items, ids)
+
+    def remove(
+        self,
+        indices: ArrayLike | None = None,
+        collection: str = "",
+        *,
+        ids: Iterable[str | int] | None = None,
+    ) -> int:
+        """Durably remove records with their items, as `StoredTable.remove` does.
+
+        Args:
+            indices: The records' indices.
+            collection: The table's name, if it has one.
+            ids: The records' IDs, in place of `indices`.
+
+        Returns:
+            How many records were removed.
+        """
+        return StoredTable(self.state, collection).remove(indices, ids)
+
+    def export(self, path: PathLike, collection: str = "") -> int:
+        """Write the live records of a `collection` to `path`, and say how many there were."""
+        return StoredTable(self.state, collection).export(path)
 
     async def _run(self, listener: socket.socket, tls: Any) -> None:
         runner = web.AppRunner(
@@ -127,8 +162,18 @@ class Running:
             await asyncio.sleep(0.01)
             if time.monotonic() > deadline:
                 self._connections.drop_idle(0)
-        await self._save()
         self._service.close()
+        await asyncio.get_running_loop().shutdown_default_executor()
+        # A writer either comes before the last save, or finds no server and saves by itself.
+        with holding_tables(self.state):
+            try:
+                for collection in self._service.collections.values():
+                    if collection.table is not None:
+                        with _saving():
+                            collection.table.catch_up()
+                            collection.table.save()
+            finally:
+                self._claim.release()
 
     async def _sweep(self) -> None:
         while True:
@@ -145,9 +190,15 @@ class Running:
 
     async def _save(self) -> None:
         for name, collection in self._service.collections.items():
-            try:
-                if collection.table is not None:
+            if collection.table is not None:
+                with _saving():
                     await self._service.present(name)
                     await asyncio.to_thread(collection.table.save)
-            except (OSError, ValueError) as error:
-                log.error("A table was not saved, and its changes stay in the journal. %s", error)
+
+
+@contextlib.contextmanager
+def _saving() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        log.error("A table was not saved, and its changes stay in the journal. %s", error)

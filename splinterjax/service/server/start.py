@@ -1,42 +1,150 @@
-"""Starting a server, from Python or for the `serve` command."""
+"""Starting a server: checking what it is given, claiming its folder, and opening its tables."""
 
 import contextlib
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from filelock import Timeout
 
 from splinterjax.core.checks import require_count
+from splinterjax.keys import secret_key
 from splinterjax.schemes.messages import Limits
 from splinterjax.schemes.protocol import Server
+from splinterjax.servers.sets import ItemSet
 from splinterjax.service.catalogue import HOLDINGS
+from splinterjax.service.server import journal, sources
 from splinterjax.service.server.exposure import Exposure
 from splinterjax.service.server.holdings import Collection
+from splinterjax.service.server.records import PathLike, RecordFile, Records
+from splinterjax.service.server.sources import Source
 from splinterjax.service.server.state import ACCOUNTS, State, require_slots
-from splinterjax.service.server.tables import Contents, LiveTable, Source
+from splinterjax.service.server.tables import LiveTable, holding_tables, open_table, tidy
 
 if TYPE_CHECKING:
     from splinterjax.service.server.running import Running
 
-_Path = str | os.PathLike[str]
-_Held = Server | Sequence[Server]
+Part: TypeAlias = Server | Records | RecordFile | PathLike
+Held: TypeAlias = Part | Sequence[Part]
+# A writer takes the server's lock for a moment, to learn whether there is a server.
+_CLAIM_SECONDS = 1.0
 
 
-class Offer(NamedTuple):
-    """What to serve. A table whose source is None is the one that the state holds."""
+def serve(
+    held: Held | Mapping[str, Held] | None,
+    state: PathLike,
+    *,
+    budget: int | None = None,
+    item_budget: int | None = None,
+    public: bool = False,
+    members: Iterable[Any] | None = None,
+    metric: str | None = None,
+    gradients: bool | None = None,
+    noise: float | None = None,
+    passes: int | None = None,
+    resume: bool = False,
+    rebuild: bool = False,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    tls_cert: PathLike | None = None,
+    tls_key: PathLike | None = None,
+    behind_proxy: bool = False,
+    max_body: int = Limits.body,
+    max_batch: int = Limits.batch,
+    max_matrix: int = Limits.matrix,
+) -> "Running":
+    """Answer over HTTP on a thread of this process, until the result's `stop` is called.
 
-    tables: Mapping[str, Source | None]
-    fixed: Mapping[str, dict[str, Server]]
+    Given the same records again, it serves the stored table with all its changes. If `metric`,
+    `gradients`, `noise`, `passes` or `public` differ, the table is prepared anew with its changes
+    and indices kept. The first four apply to `Records`, to files and to resumed tables, since a
+    `Database` has its own.
+
+    Args:
+        held: One collection, or a dictionary of them by name. A collection is one thing or a list:
+            `Records`, a `RecordFile` or a path, or else a `Database` and an `ItemTable`; and also
+            an `ItemSet` and an `Inverter`. With `resume` it has no records, and may be None.
+        state: The folder for the key, tokens, charges and tables. One server at a time owns it.
+        budget: The slots for queries, tests and matrices that each token gets.
+        item_budget: The items that each token may fetch. By default, as many as `budget`.
+        public: In place of a budget, says that the data may be known. Nothing is then charged.
+        members: The members of a set for the unnamed collection. Its key comes from the state
+            folder, so clients carry on across restarts.
+        metric: "dot", which is the default, "cosine" or "l2".
+        gradients: Whether to answer backward queries, one of which can return a whole record.
+        noise: The deviation of Gaussian noise on the scores of a unit query.
+        passes: The slots for one query, from 1 to 3. By default, as many as the records need.
+        resume: Serve every table that the folder holds, with its own options unless given.
+        rebuild: Build the tables anew, and drop their changes.
+        host: The address to listen on. Beyond loopback it needs TLS.
+        port: The port to listen on. 0 takes a free one.
+        tls_cert: A PEM file with the certificate chain.
+        tls_key: A PEM file with the certificate's private key.
+        behind_proxy: Says that a proxy in front of this server provides TLS.
+        max_body: The most bytes of arrays in a request, and in its reply.
+        max_batch: The most queries or matrices in a request.
+        max_matrix: The most rows of a matrix.
+
+    Returns:
+        The running server, which has its `url`, makes tokens through its `state`, and can `add`,
+        `remove` and `export` records.
+
+    Raises:
+        ValueError: If another server owns the folder, or if other records would take the place of
+            a table that has been changed and `rebuild` is not given.
+
+    >>> import tempfile
+    >>> notes = sj.Records([[1, 0], [0, 1]], ["east", "north"], ids=["e", "n"])
+    >>> with tempfile.TemporaryDirectory() as state, sj.serve(notes, state, budget=1) as running:
+    ...     server = sj.connect(running.url, token=running.state.create_token("ada"))
+    ...     sj.retrieve(sj.secret_key(), 1, server)
+    b'{"id":"n","text":"north"}'
+    """
+    from splinterjax.service.server.running import Running  # Only a server needs the extra.
+
+    budgets = _budgets(budget, item_budget, public)
+    exposure = Exposure(host, port, tls_cert, tls_key, behind_proxy)
+    sizes = {"max_body": max_body, "max_batch": max_batch, "max_matrix": max_matrix}
+    limits = Limits(*(require_count(value, name) for name, value in sizes.items()))
+    options = {"metric": metric, "gradients": gradients, "noise": noise, "passes": passes}
+    options = {name: value for name, value in options.items() if value is not None}
+    tables, fixed = _sort_out(held if isinstance(held, Mapping) else {"": held})
+    if resume and (tables or rebuild):
+        raise ValueError("`resume` takes the place of records and items, and rebuilds nothing.")
+    if options and not resume and all(source.built for source in tables.values()):
+        raise ValueError(f"`{min(options)}` needs records that are not yet a Database.")
+    if members is not None and "item_set" in fixed[""]:
+        raise ValueError("Give an ItemSet or `members`, not both.")
+
+    with contextlib.ExitStack() as on_failure:
+        listener = on_failure.enter_context(exposure.bind())
+        folder = State(state, create=not resume)
+        claim = folder.lock("server")
+        try:
+            on_failure.enter_context(claim.acquire(timeout=_CLAIM_SECONDS))
+        except Timeout:
+            raise ValueError(f"Another server is running on {state}. Stop it first.") from None
+        if members is not None:
+            fixed[""]["item_set"] = ItemSet.from_items(secret_key(folder.derive("set")), members)
+        wanted = dict.fromkeys(journal.table_names(folder) or [""]) if resume else tables
+        live = _open_tables(folder, wanted, options, public, rebuild)
+        collections = {
+            name: Collection(folder, limits, live.get(name), fixed.get(name, {}))
+            for name in dict.fromkeys(["", *live, *fixed])
+        }
+        running = Running(folder, claim, collections, budgets, exposure, listener)
+        on_failure.pop_all()
+    return running
 
 
-def budgets_of(budget: int | None, item_budget: int | None, public: bool) -> dict[str, int] | None:
+def _budgets(budget: int | None, item_budget: int | None, public: bool) -> dict[str, int] | None:
     """The slots in each account of a token that has no budget of its own, or None for no bound."""
     if (budget is None) != public or (public and item_budget is not None):
         raise ValueError(
-            "Give either --budget N or --public (budget= or public=True). Encryption hides the "
-            "queries, not the answers: as many answers as there are columns, a few hundred at most "
-            "for embeddings, determine the whole database. Set N well below that, or say that the "
-            "data may be known."
+            "Give either `budget` or `public`. Encryption hides the queries, not the answers: a "
+            "few dozen answers give embeddings away roughly, and as many as there are columns "
+            "determine the whole database. Set a small budget, or say that the data may be known."
         )
     if budget is None:
         return None
@@ -46,84 +154,68 @@ def budgets_of(budget: int | None, item_budget: int | None, public: bool) -> dic
     return dict(zip(ACCOUNTS, (budget, item_budget), strict=True))
 
 
-def start(
-    offer: Callable[[State], Offer],
-    folder: _Path,
-    budgets: dict[str, int] | None,
-    exposure: Exposure,
-    limits: Limits,
-    rebuild: bool,
-) -> "Running":
-    """Claim the address, build or load each collection, and answer."""
-    from splinterjax.service.server.running import Running  # Only a server needs the extra.
+def _sort_out(collections: Mapping[str, Any]) -> tuple[dict[str, Source], dict[str, Any]]:
+    """The source of each collection's table, and the servers beside it that never change."""
+    tables: dict[str, Source] = {}
+    fixed: dict[str, Any] = {"": {}}
+    for name, held in collections.items():
+        _require_name(name)
+        parts, found = _by_holding(held), []
+        for records in parts.pop("records", ()):
+            if isinstance(records, Records):
+                found.append((name, sources.from_records(records)))
+            else:
+                found += sources.from_file(name, records).items()
+        if any(built := [parts.pop(each, None) for each in ("database", "items")]):
+            found.append((name, sources.from_servers(*built)))
+        for each, source in found:
+            _require_name(each)
+            if tables.setdefault(each, source) is not source:
+                raise ValueError(f"Two tables are called {each!r}. Each needs a name of its own.")
+        fixed |= {name: parts} if parts else {}
+    return tables, fixed
 
-    with contextlib.ExitStack() as on_failure:
-        listener = on_failure.enter_context(exposure.bind())
-        tables, fixed = offer(state := State(folder))
-        names = list(dict.fromkeys(["", *tables, *fixed]))
-        for name in names:
-            if not (isinstance(name, str) and re.fullmatch(r"[\w./-]{0,128}", name)):
-                raise ValueError(f"{name!r} must be up to 128 letters, digits or any of _ . / -")
-        live = {
-            name: LiveTable(state, name, source, budgets is None, rebuild)
-            for name, source in tables.items()
-        }
-        held = {
-            name: Collection(state, limits, live.get(name), fixed.get(name, {})) for name in names
-        }
-        running = Running(state, held, budgets, exposure, listener)
-        on_failure.pop_all()
-    return running
+
+def _require_name(name: Any) -> None:
+    if not (isinstance(name, str) and re.fullmatch(r"[\w./-]{0,128}", name)):
+        raise ValueError(f"{name!r} must be up to 128 letters, digits or any of _ . / -")
 
 
 def _by_holding(held: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    for server in held if isinstance(held, list | tuple) else [held]:
-        info = getattr(server, "info", None)
+    for part in [] if held is None else held if isinstance(held, list | tuple) else [held]:
+        part = RecordFile(part) if isinstance(part, str | os.PathLike) else part
+        if isinstance(part, Records | RecordFile):
+            found.setdefault("records", []).append(part)
+            continue
+        info = getattr(part, "info", None)
         name = next((name for name, (kind, _) in HOLDINGS.items() if isinstance(info, kind)), None)
         if name is None or name in found:
             raise TypeError(
-                "A collection holds at most one each of Database, ItemTable, ItemSet and Inverter, "
-                f"so it cannot take this {type(server).__name__}."
+                "A collection holds Records or a file, and at most one each of Database, "
+                f"ItemTable, ItemSet and Inverter. So it cannot take this {type(part).__name__}."
             )
-        found[name] = server
+        found[name] = part
     return found
 
 
-def serve(
-    held: _Held | Mapping[str, _Held],
-    state: _Path,
-    *,
-    budget: int | None = None,
-    item_budget: int | None = None,
-    public: bool = False,
-    rebuild: bool = False,
-    host: str = "127.0.0.1",
-    port: int = 0,
-    tls_cert: _Path | None = None,
-    tls_key: _Path | None = None,
-    behind_proxy: bool = False,
-    max_body: int = Limits.body,
-    max_batch: int = Limits.batch,
-    max_matrix: int = Limits.matrix,
-) -> "Running":
-    """Answer over HTTP on a thread of this process, until the result's `stop` is called.
-
-    `held` is a local server, a list of them, or a dictionary of either from collections' names.
-    `state` is the folder for the key, tokens, charges and tables. The options are those of
-    `splinterjax serve`, except that `max_body` is in bytes and the default port is any free one.
-    The result has `url`, `add`, `remove`, and a `state` that creates tokens.
-
-    >>> with sj.serve(database, "state", budget=100) as running:  # doctest: +SKIP
-    ...     server = sj.connect(running.url, token=running.state.create_token("ada"))
-    """
-    budgets = budgets_of(budget, item_budget, public)
-    exposure = Exposure(host, port, tls_cert, tls_key, behind_proxy)
-    tables, fixed = {}, {}
-    for name, servers in (held if isinstance(held, Mapping) else {"": held}).items():
-        fixed[name] = found = _by_holding(servers)
-        if any(contents := Contents(found.pop("database", None), found.pop("items", None))):
-            tables[name] = Source.of(contents)
-    given = {"max_body": max_body, "max_batch": max_batch, "max_matrix": max_matrix}
-    limits = Limits(*(require_count(value, name) for name, value in given.items()))
-    return start(lambda _: Offer(tables, fixed), state, budgets, exposure, limits, rebuild)
+def _open_tables(
+    state: State,
+    wanted: Mapping[str, Source | None],
+    options: dict[str, Any],
+    public: bool,
+    rebuild: bool,
+) -> dict[str, LiveTable]:
+    """Writers wait meanwhile, so that none changes a table that is about to be replaced."""
+    with holding_tables(state), contextlib.ExitStack() as afterwards:
+        tidy(state)
+        afterwards.callback(tidy, state)
+        live = {
+            name: open_table(state, name, source, options, public, rebuild)
+            for name, source in wanted.items()
+        }
+        with state.transaction() as sql:
+            sql.execute("UPDATE tables SET is_served = 0")
+            for table in live.values():
+                journal.update_table(sql, table.row, is_served=True)
+    return live

@@ -20,7 +20,8 @@ ACCOUNTS = ("queries", "items")
 
 _FILE = "state.sqlite"
 _MOST_SLOTS = 2**53
-# Step n leads from format n to the next. A new folder takes every step.
+# Step n leads from format n to the next. A new folder takes every step. All SQL here must run on
+# SQLite 3.34, which has neither DROP COLUMN nor RETURNING.
 _STEPS = (
     """
     CREATE TABLE server (id INTEGER PRIMARY KEY, key BLOB NOT NULL);
@@ -49,7 +50,6 @@ _STEPS = (
     -- Format 1 had one count, and any of it may have gone on either.
     INSERT INTO accounts (token, account, spent) SELECT id, 'queries', spent FROM tokens;
     INSERT INTO accounts (token, account, spent) SELECT id, 'items', spent FROM tokens;
-    ALTER TABLE tokens DROP COLUMN spent;
     CREATE TABLE tables (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
         name TEXT NOT NULL UNIQUE,
@@ -67,6 +67,31 @@ _STEPS = (
     CREATE TABLE changes (
         owner INTEGER, version INTEGER, change BLOB NOT NULL, PRIMARY KEY (owner, version)
     );
+    """,
+    """
+    -- An older charge names no reply, so it cannot make a retry free. Its slots stay spent.
+    DROP TABLE charges;
+    CREATE TABLE charges (
+        token INTEGER REFERENCES tokens, request BLOB, reply BLOB,
+        PRIMARY KEY (token, request, reply)
+    ) WITHOUT ROWID;
+    -- `upgrade.py` fills the next three from a table's file and its old changes.
+    ALTER TABLE changes RENAME TO old_changes;
+    DROP TABLE ids;
+    CREATE TABLE ids (
+        owner INTEGER, digest BLOB, position INTEGER, PRIMARY KEY (owner, digest, position)
+    ) WITHOUT ROWID;
+    CREATE TABLE blocks (owner INTEGER, number INTEGER, block BLOB, PRIMARY KEY (owner, number));
+    CREATE TABLE changes (
+        owner INTEGER,
+        version INTEGER,
+        count INTEGER NOT NULL,
+        removed BLOB NOT NULL,
+        ends_batch INTEGER NOT NULL DEFAULT 0,
+        PRIMARY KEY (owner, version)
+    );
+    ALTER TABLE tables ADD COLUMN encoding BLOB;
+    ALTER TABLE tables ADD COLUMN is_served INTEGER NOT NULL DEFAULT 0;
     """,
 )
 # A charge is on the disk before its reply leaves, even if the power then fails. macOS syncs only
@@ -105,13 +130,17 @@ class Account(NamedTuple):
 
 
 class Bill(NamedTuple):
-    """What a request costs, and the server's budget for a token that has none of its own."""
+    """What a request costs, and the `usual` budget for a token that has none of its own.
+
+    `request` and `reply` are digests. `reply` is None until the request has been answered.
+    """
 
     token: Token
     request: bytes
     account: str
     slots: int
     usual: int
+    reply: bytes | None = None
 
 
 def _hash(token: str) -> bytes:
@@ -126,7 +155,23 @@ def require_slots(slots: Any, name: str) -> None:
 
 
 class State:
-    """A state folder. Any number of threads and processes on one machine may use it at once."""
+    """A server's state folder, through which its owner manages tokens.
+
+    Any number of threads and processes on one machine may use it at once, though only one may
+    serve it. A folder that an earlier release wrote is upgraded when it is opened.
+
+    Args:
+        folder: Where the key, the tokens, the charges and the tables are kept.
+        create: Whether to make the folder if it is not there.
+
+    Raises:
+        OSError: If the folder is missing, damaged, or from a later release.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     sj.State(folder).create_token("ada", budget=20)[:3]
+    'sj_'
+    """
 
     def __init__(self, folder: str | os.PathLike[str], create: bool = True) -> None:
         self.folder = Path(folder).absolute()
@@ -142,6 +187,8 @@ class State:
                 # SQLite gives its log the same permissions.
                 self._path.chmod(0o600)
                 sql.executescript(
+                    # With this, the file shrinks when records are removed.
+                    "PRAGMA auto_vacuum = FULL; VACUUM;"
                     f"PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {''.join(_STEPS[version:])}"
                     f"INSERT OR IGNORE INTO server VALUES (1, x'{secrets.token_hex(32)}');"
                     f"PRAGMA user_version = {len(_STEPS)}; COMMIT;"
@@ -149,8 +196,8 @@ class State:
             self._key = sql.execute("SELECT key FROM server").fetchall()[0][0]
 
     def lock(self, name: str) -> FileLock:
-        """A lock among all who use the folder."""
-        return FileLock(self.folder / f"{name}.lock", mode=0o600)
+        """The lock of this `name` among all who use the folder. Any thread may release it."""
+        return FileLock(self.folder / f"{name}.lock", mode=0o600, thread_local=False)
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
@@ -165,24 +212,37 @@ class State:
             raise OSError(errno.EIO, f"Cannot use it: {error}", str(self._path)) from None
 
     def read(self, query: str, *values: Any) -> list[Any]:
-        """The rows of one query."""
+        """The rows of one SQL `query`, with `values` for its parameters."""
         with self._connection() as sql:
             return sql.execute(query, values).fetchall()
 
     @contextlib.contextmanager
-    def transaction(self) -> Iterator[sqlite3.Connection]:
-        """Changes that are made durably and together, or not at all."""
+    def transaction(self, writes: bool = True) -> Iterator[sqlite3.Connection]:
+        """Changes that are made durably and together, or without `writes` reads of one moment."""
         with self._connection() as sql, sql:
-            yield sql.execute("BEGIN IMMEDIATE").connection
+            yield sql.execute("BEGIN IMMEDIATE" if writes else "BEGIN").connection
+
+    def empty_log(self) -> None:
+        """Erase SQLite's log, which holds copies of what has been deleted."""
+        self.read("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def derive(self, purpose: str, data: bytes = b"") -> bytes:
-        """32 secret bytes that are fixed by the stored server key, a purpose and some data."""
+        """32 secret bytes that are fixed by the stored server key, a `purpose` and some `data`."""
         return hmac.digest(self._key, purpose.encode() + b"\0" + data, "sha256")
 
     def create_token(
         self, name: str, budget: int | None = None, item_budget: int | None = None
     ) -> str:
-        """A new token. A budget that is not given is the server's."""
+        """Make a token. Only its hash is stored, so it cannot be shown again.
+
+        Args:
+            name: Who holds it. No other valid token may have this name.
+            budget: Its slots for queries, in place of the server's budget.
+            item_budget: Its slots for fetched items, in place of the server's.
+
+        Returns:
+            The text that its holder passes to `connect`.
+        """
         if not re.fullmatch(r"\w[\w.@+-]{0,63}", name):
             raise ValueError("A token's name is 1 to 64 letters, digits and . @ + - _ signs.")
         require_slots(budget or 0, "budget")
@@ -206,12 +266,12 @@ class State:
         return rows[0][0]
 
     def revoke_token(self, name: str) -> None:
-        """End the valid token of this name."""
+        """End the valid token of this `name`. A server refuses it from the next request."""
         with self.transaction() as sql:
             sql.execute("UPDATE tokens SET revoked = 1 WHERE id = ?", [self._named(name)])
 
     def top_up(self, name: str, queries: int = 0, items: int = 0) -> None:
-        """Give the valid token of this name more slots, beyond its budget."""
+        """Give the valid token of this `name` more slots for `queries` and for `items`."""
         update = "UPDATE accounts SET extra = extra + ? WHERE token = ? AND account = ?"
         with self.transaction() as sql:
             for account, slots in zip(ACCOUNTS, (queries, items), strict=True):
@@ -223,38 +283,45 @@ class State:
         return [Token(*row) for row in self.read(f"{_TOKENS} ORDER BY id")]
 
     def find_token(self, token: str) -> Token | None:
-        """The valid token with this text, if any."""
+        """What is known of the text `token`, if it is valid."""
         rows = self.read(f"{_TOKENS} WHERE hash = ? AND NOT revoked", _hash(token))
         return Token(*rows[0]) if rows else None
 
     def account(self, token: Token, account: str) -> Account:
-        """One of the token's `ACCOUNTS`."""
+        """What a `token` has spent of one `account`, "queries" or "items"."""
         query = "SELECT spent, budget, extra FROM accounts WHERE token = ? AND account = ?"
         return Account(*self.read(query, token.id, account)[0])
 
     def price(self, bill: Bill) -> int:
-        """What a request costs: nothing if it was paid for. `PermissionError` if it cannot be."""
+        """The slots that a `bill` takes, or `PermissionError` if the token lacks them.
+
+        A reply is free only if the token has paid for those very bytes. Two replies to one request
+        that differ would show what changed between them. Before there is a reply, this is the least
+        that it could cost.
+        """
         token = bill.token
         if self.read("SELECT 1 FROM tokens WHERE id = ? AND revoked", token.id):
             raise PermissionError("The token was revoked.")
         # Read first, so that a twin request that is charged in between counts as paid.
         left = self.account(token, bill.account).left(bill.usual)
-        if self.read(
-            "SELECT 1 FROM charges WHERE token = ? AND request = ?", token.id, bill.request
-        ):
+        query = "SELECT reply FROM charges WHERE token = ? AND request = ?"
+        paid = [reply for (reply,) in self.read(query, token.id, bill.request)]
+        if paid and bill.reply in (None, *paid):
             return 0
         if bill.slots > left:
             raise PermissionError(
                 f"The token's budget for {bill.account} has {left:,} slots left, "
                 f"and this request needs {bill.slots:,}."
+                + (" It was paid for once, but the table has changed since." if paid else "")
             )
         return bill.slots
 
     def charge(self, bill: Bill) -> int:
-        """Durably take the `price`, which is returned."""
+        """Durably take the price of a `bill` that has its reply, and return it."""
         with self.transaction() as sql:
             if price := self.price(bill):
-                sql.execute("INSERT INTO charges VALUES (?, ?)", [bill.token.id, bill.request])
+                values = bill.token.id, bill.request, bill.reply
+                sql.execute("INSERT INTO charges VALUES (?, ?, ?)", values)
                 update = "UPDATE accounts SET spent = spent + ? WHERE token = ? AND account = ?"
                 sql.execute(update, [price, bill.token.id, bill.account])
         return price

@@ -1,187 +1,208 @@
-"""A served table: records and their items, kept in the state folder and changed while it runs.
+"""A table in its server: opened from the state folder or built, kept up to date, and saved.
 
 Its file holds some version, and the journal holds the changes since.
 """
 
-import hashlib
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
-import numpy as np
+import msgspec
+from filelock import Timeout
 
-from splinterjax.core.files import read_tensors, remove_partials, write_tensors
+from splinterjax.core.files import remove_partials
 from splinterjax.schemes.lookup.entries import MOST_BYTES
-from splinterjax.servers.database import Database
 from splinterjax.servers.items import ItemTable
-from splinterjax.service.server import journal
+from splinterjax.service.server import journal, upgrade
+from splinterjax.service.server.blocks import joined
+from splinterjax.service.server.journal import Form, Options, TableRow
+from splinterjax.service.server.prepared import Prepared, prepare_database, spread_items
+from splinterjax.service.server.records import log
+from splinterjax.service.server.sources import Contents, Source
 from splinterjax.service.server.state import State
 
-_KINDS: dict[str, Any] = {"database": Database, "items": ItemTable}
+_replace = msgspec.structs.replace
 
 
-class Contents(NamedTuple):
-    """A table as it is first built. `reading` holds the fields of `Form` that describe its file."""
-
-    database: Database | None = None
-    items: ItemTable | None = None
-    ids: list[str] | None = None
-    reading: dict[str, Any] | None = None
-
-
-class Source(NamedTuple):
-    """How to build a table, and a digest of all that goes into it."""
-
-    digest: bytes
-    build: Callable[[], Contents]
-    is_built: bool = False
-
-    @classmethod
-    def of(cls, contents: Contents) -> "Source":
-        """The source of a table that is built already."""
-        digest = hashlib.sha256()
-        for name, array in sorted(Version(0, contents.database, contents.items).tensors().items()):
-            digest.update(f"{name} {array.dtype} {array.shape}".encode())
-            digest.update(np.ascontiguousarray(array).reshape(-1).data)
-        return cls(digest.digest(), lambda: contents, is_built=True)
-
-
-class Version(NamedTuple):
-    """A table after `number` changes."""
-
-    number: int
-    database: Any
-    items: Any
-
-    def tensors(self) -> dict[str, np.ndarray]:
-        """What its file holds."""
-        tensors = {"version": np.array(self.number, np.int64)}
-        for kind in _KINDS:
-            if (server := getattr(self, kind)) is not None:
-                tensors |= {f"{kind}/{name}": array for name, array in server.to_tensors().items()}
-        return tensors
-
-    @classmethod
-    def from_tensors(cls, tensors: dict[str, np.ndarray]) -> "Version":
-        """The inverse of `tensors`."""
-        parts: dict[str, dict[str, np.ndarray]] = {}
-        for path, array in tensors.items():
-            kind, _, name = path.partition("/")
-            parts.setdefault(kind, {})[name] = array
-        servers = (_KINDS[k].from_tensors(parts[k]) if k in parts else None for k in _KINDS)
-        return cls(int(tensors["version"]), *servers)
-
-    def after(self, change: journal.Change) -> "Version":
-        """The next version."""
-        database, items = self.database, self.items
-        if change.vectors:
-            values = np.frombuffer(change.vectors, "<f8")
-            database = database.add(values.reshape(-1, database.info.dim))
-        if change.items:
-            items = items.add(change.items)
-        if change.removed:
-            database, items = (held and held.remove(change.removed) for held in (database, items))
-        return Version(self.number + 1, database, items)
-
-
-def _obstacle(database: Database) -> str | None:
-    """Why plain vectors cannot be added, as for a layer with a bias."""
+@contextlib.contextmanager
+def holding_tables(state: State, seconds: float = -1) -> Iterator[None]:
+    """Keep out every other writer, and a server that is building tables or stopping."""
     try:
-        database.add(np.zeros((0, database.info.dim)))
-    except ValueError as error:
-        return str(error)
-    return None
+        held = state.lock("tables").acquire(timeout=seconds)
+    except Timeout:
+        raise TimeoutError(
+            f"Another process is building or changing the tables in {state.folder}. "
+            "Nothing was changed. Try again when it has finished."
+        ) from None
+    with held:
+        yield
+
+
+def tidy(state: State) -> None:
+    """Delete the files of tables that were replaced, and of writers that were killed."""
+    (folder := state.folder / "tables").mkdir(0o700, exist_ok=True)
+    remove_partials(folder)
+    lineages = {lineage for (lineage,) in state.read("SELECT lineage FROM tables")}
+    for path in folder.glob("*.safetensors"):
+        if path.stem not in lineages:
+            path.unlink()
 
 
 class LiveTable:
-    """The table of one collection. Only one thread at a time may call `catch_up`."""
+    """The table of one collection. One thread may `catch_up` while another does a `save`."""
 
-    def __init__(
-        self, state: State, name: str, source: Source | None, public: bool, rebuild: bool
-    ) -> None:
-        """Load the saved table if it came from `source`, or if that is None. Build it if not."""
-        self._state, self._folder = state, state.folder / "tables"
-        with state.lock("tables"):
-            self._folder.mkdir(0o700, exist_ok=True)
-            saved = (
-                journal.find_table(state, name) if source else journal.require_table(state, name)
-            )
-            is_same = saved and saved.form.public == public
-            if saved and is_same and not rebuild and (not source or source.digest == saved.source):
-                self.row = saved
-                if source and source.is_built and not saved.version:
-                    self.version = Version(0, *source.build()[:2])
-                else:
-                    self.version = self._load()
-            elif not source:
-                raise ValueError("Give --public with --resume if the table had it, and only then.")
-            elif saved and saved.version and not rebuild:
-                raise ValueError(
-                    f"The table{name and f' {name!r}'} in {state.folder} has been changed since it "
-                    "was built from other data or options. Give --resume to serve it as it is, or "
-                    "--rebuild (rebuild=True) to drop those changes."
-                )
-            else:
-                self._build(name, source, public)
-            self._tidy()
+    def __init__(self, state: State, row: TableRow, prepared: Prepared) -> None:
+        self._state, self.row, self.prepared = state, row, prepared
+        self._saved = row.saved
         self.catch_up()
-
-    def _load(self) -> Version:
-        try:
-            return Version.from_tensors(read_tensors(self._path(self.row))[1])
-        except (ValueError, FileNotFoundError) as error:
-            raise ValueError(f"{error} Give --rebuild to build the table again.") from None
-
-    def _path(self, row: journal.TableRow) -> Any:
-        return self._folder / f"{row.lineage}.safetensors"
-
-    def _build(self, name: str, source: Source, public: bool) -> None:
-        database, items, ids, reading = source.build()
-        count = journal.require_one_each(
-            records=database.info.count if database else None,
-            items=items.info.count if items else None,
-        )
-        dim, obstacle = (database.info.dim, _obstacle(database)) if database else (None, None)
-        form = journal.Form(dim, items is not None, public, obstacle, **reading or {})
-        room = max(MOST_BYTES - items.info.grid.size, 0) if items else 0
-        lineage = journal.new_lineage()
-        row = journal.TableRow(0, name, lineage, source.digest, form, count, room, 0, 0)
-        self.version = Version(0, database, items)
-        write_tensors(self._path(row), "served table", self.version.tensors(), private=True)
-        self.row = journal.replace_table(self._state, row, ids)
-
-    def _tidy(self) -> None:
-        """Delete the files of tables that were replaced, and of writers that were killed."""
-        remove_partials(self._folder)
-        lineages = {lineage for (lineage,) in self._state.read("SELECT lineage FROM tables")}
-        for path in self._folder.glob("*.safetensors"):
-            if path.stem not in lineages:
-                path.unlink()
 
     def latest(self) -> int:
         """The number of the newest version that the owner has made."""
         return journal.latest_version(self._state, self.row)
 
     def catch_up(self) -> None:
-        """Apply the changes that the owner has made so far."""
-        latest = self.latest()
-        while self.version.number < latest:
-            change = journal.read_change(self._state, self.row, self.version.number + 1)
-            if change is not None:
-                self.version = self.version.after(change)
-            # Another server of the same table has saved that change, and forgotten it.
-            elif (loaded := self._load()).number > self.version.number:
-                self.version = loaded
-            else:
-                raise OSError(f"{self._path(self.row)} is older than the journal beside it.")
+        """Apply the changes that the owner has made so far, together."""
+        with self._state.transaction(writes=False) as sql:
+            batches = journal.read_batches(sql, self.row, self.prepared.version)
+            added = joined(self.row.blocks(sql).read(self.prepared.count))
+        for batch in batches:
+            before, after = self.prepared.database, self.prepared.after(batch, added)
+            if before and before.info.generation != after.database.info.generation:
+                # Where a table is laid out anew decides its replies, and so which are free.
+                with self._state.transaction() as sql:
+                    journal.end_batch(sql, self.row, batch.version)
+                    journal.update_table(sql, self.row, encoding=after.encoding)
+            self.prepared = after
 
     def save(self) -> None:
-        """Write the present version if it is newer. That erases removed records from the folder."""
-        version = self.version
-        if version.number <= self.row.saved:
-            return
-        with self._state.lock("tables"):
-            row = journal.find_table(self._state, self.row.name)
-            if row and row.id == self.row.id and row.saved < version.number:
-                write_tensors(self._path(row), "served table", version.tensors(), private=True)
-                journal.forget_changes(self._state, row, version.number)
-        self.row = self.row._replace(saved=version.number)
+        """Write the present version if it is newer. That erases removed records from the file."""
+        if (prepared := self.prepared).version > self._saved:
+            prepared.save(self.row.path(self._state))
+            with self._state.transaction() as sql:
+                journal.forget_changes(sql, self.row, prepared.version)
+            self._state.empty_log()
+            self._saved = prepared.version
+
+
+def load_table(state: State, row: TableRow, database: Any = None) -> LiveTable:
+    """A table from its file, with every change so far."""
+    prepared = Prepared.load(row.path(state), database)
+    if prepared.version < row.saved:
+        raise ValueError(f"{row.path(state)} is older than the journal beside it.")
+    return LiveTable(state, row, prepared)
+
+
+def open_table(
+    state: State,
+    name: str,
+    source: Source | None,
+    given: dict[str, Any],
+    public: bool,
+    rebuild: bool,
+) -> LiveTable:
+    """The stored table if it came from `source` or that is None, and otherwise a new one.
+
+    `given` holds the options that the owner named. The caller holds the lock on the tables.
+    """
+    own = Options(public=public, public_items=public, **given)
+    if source is None:
+        row = upgrade.upgraded(state, journal.require_table(state, name))
+        assert row.form.options is not None
+        shown = {} if public == row.form.public else {"public": public, "public_items": public}
+        return _reopen(state, row, _replace(row.form.options, **given | shown), public)
+    options, contents = source.built.options if source.built else own, None
+    if (found := journal.find_table(state, name)) and not rebuild:
+        row = upgrade.upgraded(state, found)
+        if not row.source and upgrade.has_first_records(
+            state, row, contents := source.build(options)
+        ):
+            with state.transaction() as sql:
+                row = journal.update_table(sql, row, source=source.digest)
+        is_alike = row.form.options == _relevant(options, row.form)
+        if row.source == source.digest and (row.version or is_alike):
+            at_hand = source.built.database if source.built and not row.version else None
+            return _reopen(state, row, options, public, at_hand)
+        if row.version:
+            raise ValueError(
+                f"The table{name and f' {name!r}'} in {state.folder} has been changed since it was "
+                "built from other records. Give `resume` to serve it as it is, or `rebuild` to "
+                "drop those changes."
+            )
+    contents = contents or source.build(options)
+    if found and source.built and (items := contents.prepared.items) and not items.info.public:
+        # Clients may hold the keys of items that were added to it before, at indices now free.
+        contents = contents._replace(prepared=contents.prepared._replace(items=items.rekeyed()))
+    return _store(state, name, source.digest, contents, options, public)
+
+
+def _relevant(options: Options, form: Form) -> Options:
+    """`options`, with defaults for those that make no difference to such a table."""
+    scoring = options if form.dim else Options()
+    passes = None if scoring.noise and scoring.passes == 1 else scoring.passes
+    return _replace(scoring, passes=passes, public_items=options.public_items and form.has_items)
+
+
+def _store(
+    state: State, name: str, source: bytes, contents: Contents, options: Options, public: bool
+) -> LiveTable:
+    prepared, rows, described = contents
+    dim = prepared.database and prepared.database.info.dim
+    form = Form(dim, prepared.items is not None, public, prepared.obstacle, **described)
+    length = rows.block_length() if rows else 1
+    form = _replace(form, options=_relevant(options, form), block_length=length)
+    room, lineage = MOST_BYTES - journal.room_for(rows and rows.items), journal.new_lineage()
+    counts = prepared.count, room, 0, 0
+    row = TableRow(0, name, lineage, source, form, *counts, prepared.encoding, False)
+    prepared.save(row.path(state))
+    return LiveTable(state, journal.replace_table(state, row, rows), prepared)
+
+
+def _reopen(
+    state: State, row: TableRow, options: Options, public: bool, database: Any = None
+) -> LiveTable:
+    """The stored table with all its changes, prepared anew if its `options` are others."""
+    form, options = row.form, _relevant(options, row.form)
+    assert form.options is not None
+    try:
+        table = load_table(state, row, database)
+    except (ValueError, FileNotFoundError) as error:
+        if form.obstacle:
+            raise ValueError(f"{error} Give `rebuild` to build the table again.") from None
+        log.warning("%s The table is being prepared again from its records.", error)
+        return _prepare_anew(state, row, options, public, None)
+    if options == form.options:
+        if public != form.public:
+            with state.transaction() as sql:
+                journal.update_table(sql, row, form=_replace(form, public=public))
+        return table
+    if form.obstacle:
+        raise ValueError("A layer with a bias takes other options only from its file.")
+    items = table.prepared.items if options.public_items == form.options.public_items else None
+    del table
+    return _prepare_anew(state, row, options, public, items)
+
+
+def _prepare_anew(
+    state: State, row: TableRow, options: Options, public: bool, items: ItemTable | None
+) -> LiveTable:
+    """Prepare the live records at their own indices. `items` are kept, if there are any."""
+    if row.form.lacks_norms and options.metric != "cosine":
+        raise ValueError(
+            "This table was given as a Database for cosines, which keeps no norms, so it cannot "
+            "take another metric. Export it, or build it again from its records."
+        )
+    with state.transaction(writes=False) as sql:
+        rows, database = joined(row.blocks(sql).read()), None
+    if not len(rows.indices):
+        raise ValueError("The table has no records left to prepare. Add some, or give `rebuild`.")
+    if rows.vectors is not None:
+        database = prepare_database(rows.vectors, options).renumbered(rows.indices, row.count)
+    if items is None and row.form.has_items:
+        items = ItemTable.from_items(spread_items(rows, 0, row.count), public=options.public_items)
+    prepared, lineage = Prepared(row.version, database, items), journal.new_lineage()
+    prepared.save(row._replace(lineage=lineage).path(state))
+    form = _replace(row.form, options=options, public=public)
+    with state.transaction() as sql:
+        row = journal.update_table(sql, row, lineage=lineage, form=form, encoding=prepared.encoding)
+        row = journal.forget_changes(sql, row, row.version)
+    return LiveTable(state, row, prepared)
