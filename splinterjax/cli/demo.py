@@ -11,7 +11,6 @@ import numpy as np
 import typer
 from rich.console import Console
 
-from splinterjax.cli.costs import Size, require_working_memory
 from splinterjax.cli.tables import (
     DecimalOption,
     EncodingOption,
@@ -25,6 +24,7 @@ from splinterjax.cli.train import SeedOption, TauOption
 from splinterjax.core.integers import ceil_div
 from splinterjax.decoys import Stop, fit_decoy
 from splinterjax.decoys.certificate import require_tau
+from splinterjax.decoys.runs.costs import Size, require_working_memory
 from splinterjax.keys import secret_key
 from splinterjax.schemes.statistical.scheme import Statistical
 from splinterjax.servers.database import Database
