@@ -83,5 +83,5 @@ def encode(column: pa.ChunkedArray, scale: Scale) -> np.ndarray:
         codes = pc.index_in(texts, pa.array(scale.categories)).fill_null(len(scale.categories))
         values = np.asarray(codes, float)
     else:
-        values = read(texts, _best_reading(texts, counts, scale.kind)[0]) if len(texts) else []
+        values = read(texts, _best_reading(texts, counts, scale.kind)[0])
     return np.append(values, np.nan)[places]

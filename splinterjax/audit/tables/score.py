@@ -107,7 +107,8 @@ def score_table(
     figures.append(np.max(list(means.values()), axis=0).tolist() if means else [None] * 2)
 
     unseen = None if held_out is None else _shuffled(_read(held_out, "held-out"), scales, seed)
-    metric, predictions = None, [None, None]
+    metric = None
+    predictions: list[float | None] = [None, None]
     if label is not None:
         place = names.index(label)
         answers = np.unique(rows[:, place])
