@@ -1,7 +1,9 @@
 """The public names, which `splinterjax` gives out as its own."""
 
 from splinterjax.decoys import DecoyRun, DecoyState, Stop, fit_decoy, init_decoy, step_decoy
-from splinterjax.decoys.runs import load_run
+from splinterjax.decoys.runs import Progress, TrainedDecoys, load_run, train_decoys
+from splinterjax.decoys.schema import Target
+from splinterjax.decoys.targets import fit_target
 from splinterjax.kernels.runtime.references import references_only
 from splinterjax.keys import secret_key
 from splinterjax.schemes.lattice.scheme import Lattice
@@ -34,6 +36,8 @@ from splinterjax.stats.mixture import Mixture, random_mixture
 from splinterjax.stats.private import PrivateClasses, fit_private_classes, fit_private_mixture
 from splinterjax.stats.variation import TotalVariation, total_variation
 from splinterjax.storage import load, save
+from splinterjax.tables.decoy import TableDecoy
+from splinterjax.tables.fit import TableWarning, fit_table
 from splinterjax.tasks.inverse import inverse, solve
 from splinterjax.tasks.lookup import contains, retrieve
 from splinterjax.tasks.nearest import nearest
@@ -50,6 +54,7 @@ __all__ = [
     "Mixture",
     "MixtureFit",
     "PrivateClasses",
+    "Progress",
     "RecordFile",
     "Records",
     "Server",
@@ -57,7 +62,11 @@ __all__ = [
     "Statistical",
     "Stop",
     "StoredTable",
+    "TableDecoy",
+    "TableWarning",
+    "Target",
     "TotalVariation",
+    "TrainedDecoys",
     "connect",
     "contains",
     "distance_correlation",
@@ -66,6 +75,8 @@ __all__ = [
     "fit_mixture",
     "fit_private_classes",
     "fit_private_mixture",
+    "fit_table",
+    "fit_target",
     "init_decoy",
     "inner_products",
     "inverse",
@@ -92,5 +103,6 @@ __all__ = [
     "splint_matrix",
     "step_decoy",
     "total_variation",
+    "train_decoys",
     "unsplint",
 ]

@@ -16,9 +16,10 @@ import typer
 # Each is the function or group of that name, in the module of that name.
 _COMMANDS = {
     "demo": "Train a decoy for a table, and query its rows privately.",
-    "train": "Fit a target to a table, and train decoys.",
-    "sample": "Write synthetic rows from trained decoys.",
+    "publish": "Turn a table into synthetic rows, with differential privacy.",
     "score": "Compare published rows with the real ones.",
+    "train": "Fit a Gaussian target to vectors, and train decoys of it.",
+    "sample": "Write synthetic rows from trained decoys.",
     "serve": "Answer private queries over HTTP.",
     "query": "Ask a server, without showing it what is asked.",
     "token": "Create, list, top up and revoke a server's tokens.",

@@ -1,5 +1,7 @@
 """A column as it is published: its kind, and how its values are spread over pieces and bins."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -32,7 +34,7 @@ class Column(NamedTuple):
         bins: The bin of each piece. The decoy learns how the bins of the columns go together.
         missing: The count of missing cells. If there are any, they are the last bin.
         categories: The categories, the commonest first.
-        steps: The steps to which numbers are rounded, the finest first. A step of 0 keeps all digits.
+        steps: The steps to which numbers are rounded, the finest first. 0 keeps all digits.
         step_shares: The share of numbers that are rounded to each step.
     """
 
@@ -58,7 +60,7 @@ class Column(NamedTuple):
     @property
     def bin_counts(self) -> np.ndarray:
         """The count of rows in each bin."""
-        counts = np.bincount(self.bins, self.pieces.counts)
+        counts = np.bincount(self.bins.astype(int), self.pieces.counts)
         return np.append(counts, self.missing) if self.missing else counts
 
     def bin_of(self, values: np.ndarray) -> np.ndarray:
@@ -71,6 +73,12 @@ class Column(NamedTuple):
         edges = np.where(lower[firsts] == upper[firsts], np.minimum(edges, lower[firsts]), edges)
         if_missing = self.value_bins if self.missing else self.bin_counts.argmax()
         return np.where(np.isnan(values), if_missing, np.searchsorted(edges, values, "right"))
+
+
+def bin_spans(columns: Sequence[Column]) -> list[slice]:
+    """Where each column's bins lie among those of the whole table."""
+    ends = itertools.accumulate((len(column.bin_counts) for column in columns), initial=0)
+    return [slice(*pair) for pair in itertools.pairwise(ends)]
 
 
 def merge_neighbours(counts: np.ndarray, most: int, least: float = 0.0) -> np.ndarray:

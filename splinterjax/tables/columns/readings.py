@@ -10,6 +10,7 @@ from pyarrow import csv
 
 from splinterjax.tables.columns.column import DAY, Kind
 from splinterjax.tables.files import parse_numbers
+from splinterjax.tables.files.numbers import Decimal
 
 _CLOCK = (
     r"(?P<hours>\d\d?):(?P<minutes>[0-5]\d)(?::(?P<seconds>[0-5]\d(?:\.\d+)?))? ?(?P<half>[ap]m)?"
@@ -42,7 +43,7 @@ class Reading(NamedTuple):
     """How all the cells of a column are turned into numbers."""
 
     kind: Kind
-    decimal: str = "point"
+    decimal: Decimal = "point"
     day_first: bool = True
 
 

@@ -1,0 +1,67 @@
+"""Finding each column's kind, and how its numbers and dates are written, by noisy votes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from splinterjax.tables.columns.declared import Declared
+from splinterjax.tables.columns.readings import Reading, Vote, votes
+from splinterjax.tables.privacy.curator import Curator
+
+
+class Verdict(NamedTuple):
+    """How to read a column. One that `may_be_text` is first tried as categories."""
+
+    reading: Reading
+    may_be_text: bool = False
+    doubt: str = ""
+
+
+def _verdict(tally: np.ndarray, declared: Declared, decimal: str | None, mark: str) -> Verdict:
+    numbers, dates = tally[Vote.NUMBER : Vote.DATE].sum(), tally[Vote.DATE :].sum()
+    kinds = {
+        "boolean": tally[Vote.BOOLEAN],
+        "number": numbers,
+        "date": dates,
+        "time": tally[Vote.TIME],
+    }
+    best = max(kinds, key=kinds.__getitem__)
+    kind = declared.kind or (best if kinds[best] > tally[Vote.TEXT] / 4 else "category")
+    may_be_text = not declared.kind and kind != "category" and tally[Vote.TEXT] > 0
+    if kind == "date" and not declared.kind and tally[Vote.MONTH] > 0.9 * dates:
+        kind = "month"
+
+    doubt = ""
+    points, commas = tally[Vote.POINT_NUMBER], tally[Vote.COMMA_NUMBER]
+    if points != commas:
+        mark = "point" if points > commas else "comma"
+    elif kind == "number" and tally[Vote.DOUBTFUL_NUMBER] and not decimal:
+        doubt = f"a number such as 1,234 was read with a decimal {mark}"
+    day_first = declared.day_first
+    if day_first is None:
+        day_first = bool(tally[Vote.DAY_FIRST_DATE] >= tally[Vote.MONTH_FIRST_DATE])
+        if tally[Vote.DOUBTFUL_DATE] and not tally[Vote.DAY_FIRST_DATE : Vote.DOUBTFUL_DATE].any():
+            doubt = "a date such as 01/02/2024 was read with the day first"
+    return Verdict(Reading(kind, decimal or mark, day_first), bool(may_be_text), doubt)  # type: ignore[arg-type]
+
+
+def needs_votes(declared: Declared) -> bool:
+    """Whether anything about reading the column is left to find."""
+    return not declared.categories and declared.kind not in ("category", "boolean", "time")
+
+
+def find_kinds(
+    curator: Curator, declarations: list[Declared], decimal: str | None, deviation: float
+) -> list[Verdict]:
+    """A verdict for each column. One that shows no decimal mark follows the others."""
+    tallies = np.zeros((len(declarations), len(Vote)))
+    for place, declared in enumerate(declarations):
+        if needs_votes(declared):
+            tallies[place] = curator.count_texts(place, votes, len(Vote), deviation)
+    tallies[tallies < 3.5 * deviation] = 0
+    mark = (
+        "comma"
+        if tallies[:, Vote.COMMA_NUMBER].sum() > tallies[:, Vote.POINT_NUMBER].sum()
+        else "point"
+    )
+    return [_verdict(*each, decimal, mark) for each in zip(tallies, declarations, strict=True)]
