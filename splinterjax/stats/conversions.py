@@ -22,12 +22,19 @@ def sklearn_model(weights: Array, means: Array, covariances: Array, whiteners: A
     """A `GaussianMixture` that behaves as if it had been fitted."""
     from sklearn.mixture import GaussianMixture
 
-    is_diagonal, roots = covariances.ndim == 2, np.array(whiteners, float)
-    model = GaussianMixture(len(weights), covariance_type="diag" if is_diagonal else "full")
+    spreads, roots = np.array(covariances, float), np.array(whiteners, float)
+    if spreads.ndim == 2:
+        is_round = spreads.shape[1] > 1 and (spreads == spreads[:, :1]).all()
+        kind, part = ("spherical", np.s_[:, 0]) if is_round else ("diag", np.s_[:, :])
+        precisions = roots**2
+    else:
+        is_shared = len(spreads) > 1 and (spreads == spreads[:1]).all()
+        kind, part = ("tied", np.s_[0, :]) if is_shared else ("full", np.s_[:, :])
+        roots, precisions = roots.mT, roots.mT @ roots
+    model = GaussianMixture(len(weights), covariance_type=kind)
     model.weights_ = np.array(weights, float) / np.sum(np.asarray(weights), dtype=float)
-    model.means_, model.covariances_ = np.array(means, float), np.array(covariances, float)
-    model.precisions_cholesky_ = roots if is_diagonal else roots.mT
-    model.precisions_ = roots**2 if is_diagonal else roots.mT @ roots
+    model.means_, model.covariances_ = np.array(means, float), spreads[part]
+    model.precisions_cholesky_, model.precisions_ = roots[part], precisions[part]
     model.n_features_in_ = means.shape[1]
     return model
 

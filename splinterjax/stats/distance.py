@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from splinterjax.core.arrays import ArrayLike, as_floats, as_real, float_type
 from splinterjax.core.centring import centred, median_row
-from splinterjax.core.checks import bad_rows, raise_if
+from splinterjax.core.checks import bad_rows, raise_if, require_known_shape
 from splinterjax.kernels.linalg.distances import Finish, distance_statistic
 from splinterjax.kernels.runtime.shards import replicated
 
@@ -52,6 +52,7 @@ def _compiled(finish: Finish, x: Array, y: Array) -> tuple[Array, list[Array]]:
 
 def _sample(values: ArrayLike, name: str) -> Array:
     rows = as_real(values, name)
+    require_known_shape(rows, name)
     if rows.ndim not in (1, 2) or not rows.size:
         raise ValueError(f"`{name}` must have shape (rows,) or (rows, dim), not {rows.shape}.")
     if isinstance(rows, np.ndarray) and (rows.itemsize > 4 or rows.dtype.kind in "iu"):

@@ -17,7 +17,9 @@ from splinterjax.core.logs import log_weighted_sum
 from splinterjax.kernels.gaussian.divergences import of_pairs
 from splinterjax.kernels.gaussian.pairs import Table, Tabulate
 from splinterjax.kernels.linalg.covariances import traces
+from splinterjax.kernels.runtime import loops
 from splinterjax.stats.covariances import variances
+from splinterjax.stats.faults import poison, raise_faults, weight_faults
 from splinterjax.stats.mixture import Mixture, alike, require_mixture
 
 _LOG_ZERO = -1e30
@@ -82,17 +84,22 @@ def _coupled(tabulate: Tabulate, f: Mixture, g: Mixture, rounds: int) -> Array:
         log_phi = log_u[:, None] + jax.nn.log_softmax(log_psi - kl, axis=1)
         return log_v[None] + jax.nn.log_softmax(log_phi, axis=0), None
 
-    log_psi, _ = lax.scan(improve, log_u[:, None] + log_v[None], length=rounds)
+    log_psi, _ = loops.scan(improve, log_u[:, None] + log_v[None], length=rounds)
     return matmul(f.weights, log_u - jax.nn.logsumexp(log_psi - kl, axis=1))
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _compiled(formula: Callable[..., Array], options: tuple, f: Mixture, g: Mixture) -> Array:
-    return of_pairs(lambda *arguments: formula(*arguments, *options), *alike(f, g))
+def _compiled(formula: Callable[..., Array], options: tuple, f: Mixture, g: Mixture) -> tuple:
+    f, g = alike(f, g)
+    faults = weight_faults("f", f.weights) | weight_faults("g", g.weights)
+    return of_pairs(lambda *arguments: formula(*arguments, *options), f, g) * poison(faults), faults
 
 
 def _evaluate(formula: Callable[..., Array], f: Mixture, g: Mixture, *options: object) -> Array:
-    return _compiled(formula, options, f, require_mixture(g, "g", require_mixture(f, "f").dim))
+    f = require_mixture(f, "f")
+    value, faults = _compiled(formula, options, f, require_mixture(g, "g", f.dim))
+    raise_faults(faults)
+    return value
 
 
 def kl_lower(f: Mixture, g: Mixture) -> Array:

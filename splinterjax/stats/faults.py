@@ -1,5 +1,6 @@
 """What can be wrong with a mixture's parameters, as messages and the components that they fit."""
 
+import contextlib
 import math
 from functools import reduce
 from typing import Any
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from splinterjax.core.arrays import ArrayLike, as_floats
+from splinterjax.core.arrays import ArrayLike, as_floats, float_type
 from splinterjax.core.checks import bad_rows, is_concrete, raise_if
 from splinterjax.kernels.linalg.covariances import factor_and_whitener
 from splinterjax.stats.covariances import symmetric, variances
@@ -18,28 +19,39 @@ Faults = dict[str, Array]
 
 _MAX_ASYMMETRY = 0.01  # as a correlation
 _MAX_WEIGHT_ERROR = 1e-4
+_MEND = "Build it with Mixture.from_moments, and train it through `unconstrained()`."
 _BAD_MEAN = "The mean of component {index} is not finite."
 
 
-def require_shapes(**given: Any) -> None:
-    """Check the shapes of one mixture's weights, means and covariances, under their own names."""
-    shapes = [part.shape for part in given.values()]
-    k, dim = shapes[1] if len(shapes[1]) == 2 else (0, 0)
-    if not k * dim or shapes[0] != (k,) or shapes[2] not in ((k, dim), (k, dim, dim)):
-        raise ValueError(
-            "`{}`, `{}` and `{}` must have shapes (k,), (k, dim) and either (k, dim) or ".format(
-                *given
-            )
-            + f"(k, dim, dim), not {', '.join(map(str, shapes))}. Use jax.vmap for a batch."
-        )
+def batch_shape(**given: Any) -> tuple[int, ...]:
+    """Check the shapes of weights, means and covariances, under their own names.
+
+    The result is the shape to which their leading axes broadcast.
+    """
+    weights, means, spreads = shapes = [part.shape for part in given.values()]
+    (k, dim), axes = means[-2:] if len(means) > 1 else (0, 0), max(len(means) - 2, 0)
+    if k * dim and weights[-1:] == (k,) and spreads[axes:] in ((k, dim), (k, dim, dim)):
+        with contextlib.suppress(ValueError, TypeError):
+            return jnp.broadcast_shapes(weights[:-1], means[:axes], spreads[:axes])
+    raise ValueError(
+        "`{}`, `{}` and `{}` must have shapes (k,), (k, dim) and either (k, dim) or ".format(*given)
+        + f"(k, dim, dim), not {', '.join(map(str, shapes))}. For a batch, give all three the same "
+        "leading axes, of which any may have length 1."
+    )
 
 
 def as_parameters(**given: ArrayLike) -> list[Array]:
-    """The three arrays that a user gave for a mixture, in the type of the last two."""
+    """The three arrays that a user gave, with one batch shape and the type of the last two."""
     arrays = {name: as_floats(values, name) for name, values in given.items()}
-    require_shapes(**arrays)
-    dtype = jnp.result_type(*list(arrays.values())[1:])
-    return [array if array.dtype == dtype else array.astype(dtype) for array in arrays.values()]
+    batch, (weights, means, spreads) = batch_shape(**arrays), arrays.values()
+    dtype, own_axes = float_type(means, spreads), (1, 2, spreads.ndim - means.ndim + 2)
+
+    def fitted(array: Array, axes: int) -> Array:
+        shape = *batch, *array.shape[-axes:]
+        array = array if array.shape == shape else jnp.broadcast_to(array, shape)
+        return array if array.dtype == dtype else array.astype(dtype)
+
+    return list(map(fitted, (weights, means, spreads), own_axes))
 
 
 def _lopsided(covariances: Array) -> Array:
@@ -89,15 +101,16 @@ def factor_faults(logits: Array, means: Array, factors: Array) -> Faults:
     }
 
 
+def weight_faults(name: str, weights: Array) -> Faults:
+    """What is wrong with the weights of a mixture that was built by hand, or by an optimiser."""
+    bad = (weights < 0).any() | (jnp.abs(weights.sum() - 1) > _MAX_WEIGHT_ERROR)
+    return {f"The weights of `{name}` must be zero or more and sum to 1. {_MEND}": bad}
+
+
 def hidden_faults(name: str, weights: Array, covariances: Array) -> Faults:
-    """The faults of a mixture built by hand that arithmetic on it would not turn into NaN."""
-    mend = "Build it with Mixture.from_moments."
-    return {
-        f"The weights of `{name}` must be zero or more and sum to 1. {mend}": (
-            (weights < 0).any() | (jnp.abs(weights.sum() - 1) > _MAX_WEIGHT_ERROR)
-        ),
-        f"Covariance {{index}} of `{name}` is not symmetric. {mend}": _lopsided(covariances),
-    }
+    """The faults of such a mixture that arithmetic on it would not turn into NaN."""
+    message = f"Covariance {{index}} of `{name}` is not symmetric. {_MEND}"
+    return weight_faults(name, weights) | {message: _lopsided(covariances)}
 
 
 def poison(faults: Faults) -> Array:

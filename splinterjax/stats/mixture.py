@@ -1,5 +1,6 @@
 """Gaussian mixtures, with full or diagonal covariances."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from splinterjax.core.arrays import ArrayLike, as_floats, einsum, matmul
+from splinterjax.core.arrays import ArrayLike, as_floats, einsum, float_type, matmul
 from splinterjax.core.checks import is_concrete, raise_if, require_count
 from splinterjax.core.gradients import refuse_gradient
 from splinterjax.core.logs import scaled_terms
@@ -23,7 +24,9 @@ from splinterjax.kernels.linalg.covariances import factor_and_whitener, gram
 from splinterjax.kernels.linalg.triangles import invert_lower, lower_factor
 from splinterjax.keys import require_key
 from splinterjax.stats import conversions, faults, summaries
+from splinterjax.stats.batches import over_batch, over_batch_and_points
 from splinterjax.stats.covariances import as_matrices, symmetric, times
+from splinterjax.stats.unconstrained import constrained, unconstrained
 
 _NO_WEIGHT_GRADIENT = (
     "A draw has no gradient in the mixture's weights. Use `Mixture.expectation`, whose gradient "
@@ -33,9 +36,13 @@ _NO_WEIGHT_GRADIENT = (
 
 @pytree
 class Mixture:
-    """A Gaussian mixture. Build one with `from_moments` or `from_factors`, a batch with `vmap`.
+    """A Gaussian mixture, or a batch of them. Build one with `from_moments` or `from_factors`.
 
-    The `covariances` are matrices, or for a diagonal mixture the variances, of shape (k, dim).
+    Attributes:
+        weights: The components' weights, of shape (..., k). Leading axes make a batch.
+        means: Their means, of shape (..., k, dim).
+        covariances: Their covariances, of shape (..., k, dim, dim). A diagonal mixture holds only
+            the variances, of shape (..., k, dim).
 
     >>> f = sj.Mixture.from_moments([0.5, 0.5], [[0.0], [2.0]], [[[1.0]], [[1.0]]])
     >>> print(f"{f.log_prob([1.0]):.4f}")
@@ -50,37 +57,58 @@ class Mixture:
 
     @staticmethod
     def from_moments(weights: ArrayLike, means: ArrayLike, covariances: ArrayLike) -> "Mixture":
-        """Check the moments, and scale the weights to sum to 1. Under `jit`, bad ones give NaN."""
-        given = faults.as_parameters(weights=weights, means=means, covariances=covariances)
-        mixture, found = _from_moments(*given)
-        faults.raise_faults(found)
-        return mixture
+        """A mixture from its moments, or a batch if they have leading axes.
+
+        Args:
+            weights: Shape (..., k). They are scaled to sum to 1.
+            means: Shape (..., k, dim).
+            covariances: Matrices (..., k, dim, dim), or variances (..., k, dim).
+
+        Raises:
+            ValueError: If a weight is negative, a value is not finite, or a matrix is not
+                symmetric positive definite. Under `jit`, that mixture is NaN.
+        """
+        return _built(_from_moments, weights=weights, means=means, covariances=covariances)
 
     @staticmethod
     def from_factors(logits: ArrayLike, means: ArrayLike, factors: ArrayLike) -> "Mixture":
-        """A mixture from lower Cholesky factors (k, dim, dim), or from deviations (k, dim).
+        """A mixture whose densities and draws never form a covariance, and so stay accurate.
 
-        Its densities and draws never form the covariances, so thin components stay accurate.
+        Args:
+            logits: The weights' logarithms, up to a constant, of shape (..., k).
+            means: Shape (..., k, dim).
+            factors: Lower Cholesky factors (..., k, dim, dim), or deviations (..., k, dim).
+
+        Raises:
+            ValueError: If a value is not finite, or a factor is not lower triangular with a
+                positive diagonal. Under `jit`, that mixture is NaN.
         """
-        given = faults.as_parameters(logits=logits, means=means, factors=factors)
-        mixture, found = _from_factors(*given)
-        faults.raise_faults(found)
-        return mixture
+        return _built(_from_factors, logits=logits, means=means, factors=factors)
 
     @staticmethod
     def from_sklearn(model: Any) -> "Mixture":
-        """The mixture of a fitted scikit-learn `GaussianMixture`, of any covariance type."""
+        """The mixture of a fitted scikit-learn `GaussianMixture`, the `model`, of any type."""
         return Mixture.from_moments(*conversions.sklearn_moments(model))
 
     def to_sklearn(self) -> Any:
-        """A scikit-learn `GaussianMixture` that is ready to score, predict and sample."""
-        whiteners = require_mixture(self, "self").factorise()[1]
-        return conversions.sklearn_model(self.weights, self.means, self.covariances, whiteners)
+        """A fitted scikit-learn `GaussianMixture`, tied or spherical if the covariances are."""
+        f = require_mixture(self, "self")
+        return conversions.sklearn_model(valid_weights(f), f.means, f.covariances, f.factorise()[1])
 
     def to_numpyro(self) -> Any:
         """A NumPyro `MixtureSameFamily`."""
-        factors = require_mixture(self, "self").factorise()[0]
-        return conversions.numpyro_distribution(self.weights, self.means, factors)
+        f = require_mixture(self, "self")
+        return conversions.numpyro_distribution(valid_weights(f), f.means, f.factorise()[0])
+
+    def unconstrained(self) -> "UnconstrainedMixture":
+        """Parameters of this mixture that any optimiser may change freely."""
+        f = _checked(self)
+        return UnconstrainedMixture(*unconstrained(valid_weights(f), f.means, f.factorise()[0]))
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The leading axes of a batch, and () for one mixture."""
+        return self.means.shape[:-2]
 
     @property
     def components(self) -> int:
@@ -109,13 +137,14 @@ class Mixture:
 
     def factorise(self) -> tuple[Array, Array]:
         """The lower Cholesky factors and their inverses, in the shape of the covariances."""
+        covariances = _widened(self).covariances
         if self.is_diagonal:
-            return jnp.sqrt(self.covariances), lax.rsqrt(self.covariances)
-        return factor_and_whitener(self.covariances)
+            return jnp.sqrt(covariances), lax.rsqrt(covariances)
+        return factor_and_whitener(covariances)
 
     def __getitem__(self, index: Any) -> "Mixture":
         """Index a batch as NumPy would index an array of its mixtures."""
-        batch, index = self.means.shape[:-2], np.index_exp[index]
+        batch, index = self.batch_shape, np.index_exp[index]
         if not batch:
             raise TypeError("Only a batch of mixtures can be indexed, and this is one mixture.")
         if is_concrete(index):
@@ -123,61 +152,78 @@ class Mixture:
         index = tuple(np.asarray(part) if isinstance(part, list) else part for part in index)
         return jax.tree.map(lambda x: x[*index, *[slice(None)] * (x.ndim - len(batch))], self)
 
-    def log_prob(self, x: ArrayLike) -> Float[Array, "*batch"]:
-        """The log density at points of shape (..., dim)."""
-        points = self._points(x)
-        if points.ndim == 1 and suits_points(self._spreads):
-            return _at_one_point(self, points)
-        return _at_points(log_density, self, points)
+    def log_prob(self, x: ArrayLike) -> Array:
+        """The log density.
 
-    def responsibilities(self, x: ArrayLike) -> Float[Array, "*batch components"]:
-        """The chance that each component drew each point, for points of shape (..., dim)."""
-        return _at_points(responsibilities, self, self._points(x))
+        Args:
+            x: Points of shape (..., dim). Their leading axes broadcast against a batch's.
+
+        Returns:
+            One value for each point, in the shape to which those axes broadcast.
+        """
+        return _at_points(_log_prob, _checked(self), self._points(x))
+
+    def responsibilities(self, x: ArrayLike) -> Array:
+        """The chance that each component drew each point `x`: `log_prob`'s shape, and then k."""
+        return _at_points(_responsibilities, _checked(self), self._points(x))
 
     def bic(self, data: ArrayLike) -> Array:
-        """The Bayesian information criterion on rows of shape (n, dim). Lower is better.
+        """The Bayesian information criterion on `data` of shape (n, dim). Lower is better.
 
         Covariances that are all equal count once, and a spherical one counts as one number.
         """
-        return summaries.bic(self.log_prob(data), self.covariances)
+        return summaries.bic(self.log_prob(data), require_mixture(self, "self").covariances)
 
-    def mean(self) -> Float[Array, " dim"]:
+    def mean(self) -> Float[Array, "*batch dim"]:
         """The mean of a draw."""
-        return matmul(require_mixture(self, "self").weights, self.means)
+        return _summary(summaries.mean, _checked(self))
 
-    def covariance(self) -> Float[Array, "dim dim"]:
+    def covariance(self) -> Float[Array, "*batch dim dim"]:
         """The covariance of a draw, which is a full matrix even for a diagonal mixture."""
-        return summaries.covariance(self.weights, self.means, self.covariances, self.mean())
+        return _summary(summaries.covariance, _checked(self))
 
-    def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Float[Array, "*shape dim"]:
-        """Independent draws. They have a gradient in the means and covariances alone."""
+    def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
+        """Independent draws. They have a gradient in the means and covariances alone.
+
+        Args:
+            key: Any JAX key.
+            shape: How many draws to take from each mixture.
+
+        Returns:
+            An array of shape (*shape, *batch_shape, dim).
+        """
         sizes = shape if isinstance(shape, Sequence) else [shape]
         sizes = tuple(require_count(size, "shape", 0) for size in sizes)
-        return _sample(require_key(key), require_mixture(self, "self"), sizes)
+        return _sample(require_key(key), _checked(self), sizes)
 
     def expectation(self, key: Array, function: Callable[[Array], Any], draws: int) -> Any:
-        """Estimate the mean of `function(point)` from `draws` draws of each component.
+        """Estimate a mean under the mixture, with a gradient that is unbiased in the weights too.
 
-        The gradient is unbiased in the weights too. `function` may return any pytree.
+        Args:
+            key: Any JAX key.
+            function: It takes one point of shape (dim,), and may return any pytree.
+            draws: The number of draws from each component.
         """
         mixture, draws = require_mixture(self, "self"), require_count(draws, "draws")
         values = jax.vmap(jax.vmap(function))(_sample_each(require_key(key), mixture, draws))
-        return jax.tree.map(lambda x: einsum("k,k...->...", self.weights, x.mean(axis=1)), values)
+        weights = valid_weights(mixture)
+        return jax.tree.map(lambda x: einsum("k,k...->...", weights, x.mean(axis=1)), values)
 
     def marginal(self, columns: Sequence[int] | int) -> "Mixture":
-        """The distribution of these columns, in the order given."""
-        return self._marginal(summaries.require_columns(columns, require_mixture(self, "self").dim))
+        """The distribution of these `columns`, in the order given."""
+        mixture = require_mixture(self, "self")
+        return mixture._marginal(summaries.require_columns(columns, self.dim))
 
     def condition(self, columns: Sequence[int] | int, values: ArrayLike) -> "Mixture":
         """The distribution of the other columns, in order, where `columns` hold `values`."""
-        given = summaries.require_columns(columns, require_mixture(self, "self").dim)
+        mixture, given = require_mixture(self, "self"), summaries.require_columns(columns, self.dim)
         point = jnp.atleast_1d(as_floats(values, "values"))
         if point.shape != (len(given),):
             raise ValueError(f"`values` must have shape ({len(given)},), not {point.shape}.")
         if len(given) == self.dim:
             raise ValueError("`columns` must leave out at least one column.")
         raise_if(~jnp.isfinite(point), "Entry {index} of `values` is not finite.")
-        return _condition(self, given, point)
+        return _condition(mixture, given, point)
 
     def _marginal(self, columns: tuple[int, ...]) -> "Mixture":
         rows = self.covariances[:, columns]
@@ -187,8 +233,14 @@ class Mixture:
 
     def _points(self, x: ArrayLike) -> Array:
         points = as_floats(x, "x")
-        if points.shape[-1:] != (require_mixture(self, "self").dim,):
+        if points.shape[-1:] != (self.dim,):
             raise ValueError(f"`x` must have shape (..., {self.dim}), not {points.shape}.")
+        pairs = zip(points.shape[-2::-1], self.batch_shape[::-1], strict=False)
+        if any(ours != theirs and 1 not in (ours, theirs) for ours, theirs in pairs):
+            raise ValueError(
+                f"The leading axes of `x`, {points.shape[:-1]}, must broadcast against those of "
+                f"the batch, {self.batch_shape}."
+            )
         return points
 
 
@@ -213,9 +265,10 @@ class FactoredMixture(Mixture):
 
     def factorise(self) -> tuple[Array, Array]:
         """The stored factors, and their inverses."""
+        factors = _widened(self)._spreads
         if self.is_diagonal:
-            return self.factors, 1 / self.factors
-        return jnp.tril(self.factors), invert_lower(self.factors)
+            return factors, 1 / factors
+        return jnp.tril(factors), invert_lower(factors)
 
     def _marginal(self, columns: tuple[int, ...]) -> Mixture:
         rows = self.factorise()[0][:, columns]
@@ -223,19 +276,88 @@ class FactoredMixture(Mixture):
         return FactoredMixture(means=self.means[:, columns], logits=self.logits, factors=factors)
 
 
+@pytree
+class UnconstrainedMixture:
+    """Parameters that describe a valid mixture whatever their values, with any batch axes.
+
+    Get one from `Mixture.unconstrained`, or build one from a network's outputs.
+
+    Attributes:
+        logits: The weights' logarithms, up to a constant, of shape (..., k).
+        means: The means, of shape (..., k, dim).
+        log_scales: The logarithms of the Cholesky factors' diagonals, of shape (..., k, dim). For
+            a diagonal mixture those are the deviations. In float32 they count only up to ±29.6.
+        shears: Each factor's rows over their diagonal entries, of shape (..., k, dim, dim), or
+            None for a diagonal mixture. Only the entries below the diagonal are read.
+
+    >>> free = sj.random_mixture(jax.random.key(0), dim=2, components=3).unconstrained()
+    >>> slopes = jax.grad(lambda free: free.log_prob([5.0, 5.0]))(free)
+    >>> moved = jax.tree.map(jnp.add, free, slopes)
+    >>> print(f"{moved.mixture.weights.sum():.3f}")
+    1.000
+    """
+
+    logits: Float[Array, "*batch k"]
+    means: Float[Array, "*batch k dim"]
+    log_scales: Float[Array, "*batch k dim"]
+    shears: Float[Array, "*batch k dim dim"] | None = None
+
+    @property
+    def mixture(self) -> Mixture:
+        """The mixture, or the batch of them, that these parameters describe."""
+        # A framework may have wrapped each array in a variable of its own.
+        parts = self.logits, self.means, self.log_scales, self.shears
+        logits, means, factors = constrained(*(x if x is None else jnp.asarray(x) for x in parts))
+        return FactoredMixture(means=means, logits=logits, factors=factors)
+
+    def log_prob(self, x: ArrayLike) -> Array:
+        """`Mixture.log_prob` of the mixture, at points `x` of shape (..., dim)."""
+        return self.mixture.log_prob(x)
+
+    def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
+        """`Mixture.sample` of the mixture: draws of that `shape`, for the random `key`."""
+        return self.mixture.sample(key, shape)
+
+
+def _widened(mixture: Mixture) -> Mixture:
+    """The mixture in float32, if it was cast to narrower floats."""
+    if all(leaf.dtype.itemsize >= 4 for leaf in jax.tree.leaves(mixture)):
+        return mixture
+    dtype = float_type(*jax.tree.leaves(mixture))
+    wide = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), mixture)
+    if isinstance(wide, FactoredMixture):
+        return wide
+    # Rounded weights no longer sum to 1.
+    return dataclasses.replace(wide, weights=wide.weights / wide.weights.sum(-1, keepdims=True))
+
+
+def _checked(mixtures: Mixture) -> Mixture:
+    """A mixture or a batch that may have been built by hand, ready for arithmetic."""
+    if not isinstance(mixtures, FactoredMixture):
+        parts = {name: getattr(mixtures, name) for name in ("weights", "means", "covariances")}
+        faults.batch_shape(**parts)
+    return _widened(mixtures)
+
+
 def require_mixture(mixture: Any, name: str, dim: int | None = None) -> Mixture:
-    """One mixture, not a batch, and of dimension `dim` if that is given."""
+    """One mixture, not a batch, in float32 or wider, and of dimension `dim` if that is given."""
     if not isinstance(mixture, Mixture):
-        raise TypeError(f"`{name}` must be a Mixture, not {type(mixture).__name__}.")
-    if mixture.means.ndim > 2:
+        mend = " Pass its `mixture`." if hasattr(mixture, "mixture") else ""
+        raise TypeError(f"`{name}` must be a Mixture, not {type(mixture).__name__}.{mend}")
+    if mixture.batch_shape:
         raise ValueError(f"`{name}` is a batch of mixtures; index it, or map it with jax.vmap.")
-    if not isinstance(mixture, FactoredMixture):
-        faults.require_shapes(
-            weights=mixture.weights, means=mixture.means, covariances=mixture.covariances
-        )
+    mixture = _checked(mixture)
     if dim not in (None, mixture.dim):
         raise ValueError(f"`{name}` must have dimension {dim}, not {mixture.dim}.")
     return mixture
+
+
+def valid_weights(mixture: Mixture) -> Array:
+    """Weights that are not negative and sum to 1, even if an optimiser has moved the leaves."""
+    if isinstance(mixture, FactoredMixture):
+        return mixture.weights
+    weights = jnp.where(mixture.weights < 0, 0, mixture.weights)
+    return weights / weights.sum(axis=-1, keepdims=True)
 
 
 def alike(*mixtures: Mixture) -> list[Mixture]:
@@ -256,17 +378,15 @@ def whitened(mixture: Mixture) -> Whitened:
     if isinstance(mixture, FactoredMixture):
         logits = jax.nn.log_softmax(mixture.logits)
         return Whitened(jnp.ones_like(logits), means, whiteners, logits)
-    return Whitened(mixture.weights, means, whiteners)
+    return Whitened(valid_weights(mixture), means, whiteners)
 
 
-@jax.jit
 def _from_moments(weights: Array, means: Array, spreads: Array) -> tuple[Mixture, faults.Faults]:
     found = faults.moment_faults(weights, means, spreads)
     parts = weights / weights.sum(), means, symmetric(spreads)
     return Mixture(*(faults.poison(found) * part for part in parts)), found
 
 
-@jax.jit
 def _from_factors(logits: Array, means: Array, factors: Array) -> tuple[Mixture, faults.Faults]:
     found = faults.factor_faults(logits, means, factors)
     poison = faults.poison(found)
@@ -274,26 +394,53 @@ def _from_factors(logits: Array, means: Array, factors: Array) -> tuple[Mixture,
 
 
 @jax.jit(static_argnums=0)
-def _at_points(function: Callable[..., Array], mixture: Mixture, points: Array) -> Array:
+def _build_each(build: Callable[..., Any], *parts: Array) -> tuple[Mixture, faults.Faults]:
+    return over_batch(build, parts[0].shape[:-1])(*parts)
+
+
+def _built(build: Callable[..., Any], **given: ArrayLike) -> Mixture:
+    mixture, found = _build_each(build, *faults.as_parameters(**given))
+    faults.raise_faults(found)
+    return mixture
+
+
+def _at_rows(function: Callable[..., Array], mixture: Mixture, points: Array) -> Array:
     values = function(whitened(mixture), points.reshape(-1, mixture.dim))
     return values.reshape(points.shape[:-1] + values.shape[1:])
 
 
-@jax.jit
-def _at_one_point(mixture: Mixture, x: Array) -> Array:
+_responsibilities = partial(_at_rows, responsibilities)
+
+
+def _log_prob(mixture: Mixture, x: Array) -> Array:
+    if x.ndim > 1 or not suits_points(mixture._spreads):
+        return _at_rows(log_density, mixture, x)
     if isinstance(mixture, FactoredMixture):
         point = Point(None, mixture.logits, mixture.means, mixture.factors, x)
     else:
-        point = Point(mixture.weights, None, mixture.means, mixture.factorise()[0], x)
-    dtype = jnp.result_type(mixture.means, x)
+        point = Point(valid_weights(mixture), None, mixture.means, mixture.factorise()[0], x)
+    dtype = float_type(mixture.means, x)
     return point_density(jax.tree.map(lambda leaf: leaf.astype(dtype), point))
 
 
+_at_points = jax.jit(over_batch_and_points, static_argnums=0)
+
+
+@jax.jit(static_argnums=0)
+def _summary(function: Callable[..., Array], mixtures: Mixture) -> Array:
+    parts = valid_weights(mixtures), mixtures.means, mixtures.covariances
+    return over_batch(function, mixtures.batch_shape)(*parts)
+
+
 @jax.jit(static_argnums=2)
-def _sample(key: Array, mixture: Mixture, shape: tuple[int, ...]) -> Array:
-    weights = refuse_gradient(mixture.weights, _NO_WEIGHT_GRADIENT)
-    rows = draw(key, weights, mixture.means, mixture.factorise()[0], math.prod(shape))
-    return rows.reshape(*shape, mixture.dim)
+def _sample(key: Array, mixtures: Mixture, shape: tuple[int, ...]) -> Array:
+    def of_one(key: Array, mixture: Mixture) -> Array:
+        weights = refuse_gradient(valid_weights(mixture), _NO_WEIGHT_GRADIENT)
+        return draw(key, weights, mixture.means, mixture.factorise()[0], math.prod(shape))
+
+    batch = mixtures.batch_shape
+    rows = over_batch(of_one, batch)(jax.random.split(key, batch) if batch else key, mixtures)
+    return jnp.moveaxis(rows, -2, 0).reshape(*shape, *batch, mixtures.dim)
 
 
 @jax.jit(static_argnums=2)
@@ -308,7 +455,7 @@ def _condition(mixture: Mixture, given: tuple[int, ...], values: Array) -> Mixtu
     terms, means, factors = summaries.conditional(joint.means, *joint.factorise(), values)
     if isinstance(mixture, FactoredMixture):
         return FactoredMixture(means=means, logits=mixture.logits + terms, factors=factors)
-    shares, _ = scaled_terms(terms, mixture.weights, axis=0)
+    shares, _ = scaled_terms(terms, valid_weights(mixture), axis=0)
     return Mixture(shares / shares.sum(), means, factors**2 if joint.is_diagonal else gram(factors))
 
 
@@ -317,6 +464,11 @@ def random_mixture(key: Array, dim: int, components: int) -> Mixture:
 
     It says nothing of any data and is spread in every direction, so it is the usual target for
     statistical splinters.
+
+    Args:
+        key: Any JAX key.
+        dim: The dimension of a draw.
+        components: The number of components.
 
     >>> sj.random_mixture(jax.random.key(0), dim=3, components=8).covariances.shape
     (8, 3, 3)

@@ -1,6 +1,5 @@
-"""Closed forms on one mixture's parameters: its covariance, its BIC and its conditionals."""
+"""Closed forms on one mixture's parameters: its moments, its BIC and its conditionals."""
 
-import math
 from collections.abc import Sequence
 
 import jax
@@ -14,10 +13,15 @@ from splinterjax.core.checks import is_concrete
 from splinterjax.stats.covariances import Covariances, times, variances
 
 
-@jax.jit
-def covariance(weights: Array, means: Array, covariances: Covariances, mean: Array) -> Array:
+def mean(weights: Array, means: Array, _: Covariances) -> Array:
+    """The mean of the components' means."""
+    return matmul(weights, means)
+
+
+def covariance(weights: Array, means: Array, covariances: Covariances) -> Array:
     """The covariance within the components, plus that between their means."""
-    within, offsets = einsum("k,k...->...", weights, covariances), means - mean[None]
+    within = einsum("k,k...->...", weights, covariances)
+    offsets = means - matmul(weights, means)[None]
     between = matmul(offsets.T * weights[None], offsets)
     return (jnp.diag(within) if within.ndim == 1 else within) + (between + between.T) / 2
 
@@ -31,7 +35,7 @@ def bic(log_probs: Array, covariances: Covariances) -> Array:
         each = jnp.where((covariances == covariances[:, :1]).all(), 1, dim)
     distinct = jnp.where((covariances == covariances[:1]).all(), 1, k)
     parameters = (k - 1 + k * dim + distinct * each).astype(log_probs.dtype)
-    return parameters * math.log(log_probs.size) - 2 * log_probs.sum()
+    return parameters * jnp.log(jnp.asarray(log_probs.size, log_probs.dtype)) - 2 * log_probs.sum()
 
 
 def require_columns(columns: Sequence[int] | int, dim: int) -> tuple[int, ...]:

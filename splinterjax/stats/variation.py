@@ -22,7 +22,12 @@ _STAKES = np.array([0.98, 0.8, 0.5, 0.25, 0.12, 0.06, 0.03, 0.01])
 
 
 class TotalVariation(NamedTuple):
-    """An unbiased estimate, and a bound that the true distance exceeds only by rare chance."""
+    """What `total_variation` found.
+
+    Attributes:
+        estimate: An unbiased estimate of the distance.
+        bound: A bound that the true distance exceeds only with the failure probability.
+    """
 
     estimate: Array
     bound: Array
@@ -125,13 +130,24 @@ def total_variation(
     """Estimate and bound TV(f, g) = E_f[(1 − g/f)₊] from fresh draws of f.
 
     No test tells one draw of f from one of g with accuracy above (1 + TV)/2. The bound holds
-    provided that g was not fitted to this key's draws. A malformed mixture gives an error or NaN.
+    provided that g was not fitted to this key's draws.
+
+    Args:
+        key: Any JAX key.
+        f: The mixture that is drawn from.
+        g: The other mixture, of the same dimension.
+        draws: The number of draws. The bound is never much below 16/draws.
+        failure_probability: The most chance that the true distance exceeds the bound.
+
+    Raises:
+        ValueError: If a mixture that was built by hand is malformed. Under `jit` it gives NaN.
 
     >>> f = sj.random_mixture(jax.random.key(0), dim=3, components=4)
     >>> bool(sj.total_variation(jax.random.key(1), f, f).bound < 0.001)
     True
     """
-    require_mixture(g, "g", require_mixture(f, "f").dim)
+    f = require_mixture(f, "f")
+    g = require_mixture(g, "g", f.dim)
     if is_concrete(failure_probability) and not 0 < failure_probability < 1:
         raise ValueError(f"`failure_probability` must lie in (0, 1), not {failure_probability}.")
     draws = require_count(draws, "draws")

@@ -39,10 +39,14 @@ def test_other_libraries_agree(f, rng):
 
 
 @pytest.mark.parametrize("covariance", ["full", "diag", "tied", "spherical"])
-def test_a_model_from_scikit_learn_keeps_its_bic(rng, covariance):
+def test_a_model_from_scikit_learn_keeps_its_type_and_bic(rng, covariance):
     rows = rng.standard_normal((50, 4))
     model = GaussianMixture(3, covariance_type=covariance, random_state=0).fit(rows)
     assert sj.Mixture.from_sklearn(model).bic(rows) == pytest.approx(model.bic(rows), rel=1e-4)
+    back = sj.Mixture.from_sklearn(model).to_sklearn()
+    assert back.covariance_type == covariance
+    assert back.bic(rows) == pytest.approx(model.bic(rows), rel=1e-4)
+    np.testing.assert_allclose(back.precisions_, model.precisions_, rtol=1e-3, atol=1e-4)
 
 
 def test_a_marginal_times_a_conditional_is_the_joint(f, rng):

@@ -21,7 +21,8 @@ def test_a_zero_weight_has_the_right_density_and_gradient():
     f = sj.Mixture.from_moments([0, 0.5, 0.5], [[0], [1], [2]], np.ones((3, 1, 1)))
     value, slopes = jax.value_and_grad(lambda f: f.log_prob([0.3]))(f)
     assert value == pytest.approx(-1.5938, abs=1e-4)
-    np.testing.assert_allclose(slopes.weights, stats.norm.pdf(0.3, [0, 1, 2]) / np.exp(value), 1e-5)
+    expected = stats.norm.pdf(0.3, [0, 1, 2]) / np.exp(value) - 1  # the weights are rescaled
+    np.testing.assert_allclose(slopes.weights, expected, 1e-5)
     assert np.isfinite(slopes.means).all()
     assert np.isfinite(slopes.covariances).all()
 
@@ -58,14 +59,14 @@ def test_bad_moments_are_named_or_nan(rng, part, value, message):
     assert np.isnan(jax.jit(sj.Mixture.from_moments)(*given).log_prob([0, 0]))
 
 
-def test_wrong_shapes_name_the_mend(rng, key):
+def test_wrong_shapes_name_the_mend(rng):
     f = mixture(rng, 3, 2)
     with pytest.raises(ValueError, match=r"\(k, dim, dim\), not \(2,\), \(2, 1\), \(2,\)"):
         sj.Mixture.from_moments([1, 1], [[0], [1]], [1, 1])
     with pytest.raises(ValueError, match=r"`x` must have shape \(..., 2\)"):
         f.log_prob(np.zeros(3))
     with pytest.raises(ValueError, match=r"jax\.vmap"):
-        jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), f).sample(key, 1)
+        jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), f).marginal(0)
 
 
 @pytest.mark.parametrize("dim", [1, 40])

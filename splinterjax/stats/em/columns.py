@@ -9,12 +9,27 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from splinterjax.core.centring import median_row
+from splinterjax.core.checks import is_concrete
+from splinterjax.core.integers import ceil_div
 from splinterjax.kernels.gaussian.sampling import choose_components
 from splinterjax.kernels.linalg.sorting import positive_median, sort_rows
 from splinterjax.kernels.runtime.shards import replicated
 
 COLUMN_ROWS = 2**10
+LEAST_DEVIATION = 4  # in units of a mean's rounding error
 _QUANTILES = 16
+
+
+class ColumnError(ValueError):
+    """A `column` that cannot be fitted. A caller that knows its name can restate the `cause`."""
+
+    def __init__(self, column: int, cause: str) -> None:
+        super().__init__(column, cause)
+        self.column, self.cause = column, cause
+
+    def __str__(self) -> str:
+        return f"Column {self.column} of `data` {self.cause}"
 
 
 class Columns(NamedTuple):
@@ -23,6 +38,30 @@ class Columns(NamedTuple):
     offsets: Float[Array, " dim"]
     gaps: Float[Array, " dim"]
     quantiles: Float[Array, "dim quantiles"]
+
+
+@np.errstate(all="ignore")
+def offsets_of(rows: np.ndarray, weights: Array | None, dtype: np.dtype) -> np.ndarray:
+    """What to take out of each column of host rows, so that `dtype` keeps its digits."""
+    if np.can_cast(rows.dtype, dtype):
+        return np.zeros(rows.shape[1], dtype)
+    present = np.flatnonzero(weights) if weights is not None and is_concrete(weights) else None
+    step = ceil_div(len(rows if present is None else present), COLUMN_ROWS)
+    sample = np.nan_to_num(rows[::step] if present is None else rows[present[::step]]).astype(float)
+    centre = median_row(sample)
+    deviations, sizes = (sample - centre).std(axis=0), np.abs(centre)
+    # Values that differ only by their own rounding are a constant column, and so are no fault.
+    varies = deviations > 2**12 * np.finfo(float).eps * sizes
+    varies &= (sample != sample.astype(dtype)).any(axis=0)
+    if (bad := varies & (deviations < LEAST_DEVIATION * np.finfo(dtype).eps * sizes)).any():
+        raise ColumnError(
+            int(bad.argmax()),
+            f"varies too little beside its size for a mixture in {dtype}. "
+            "Subtract its mean, or turn on jax_enable_x64.",
+        )
+    # Only a true offset is removed: values near zero would lose digits to any other.
+    spans = np.ptp(np.quantile(sample, [0.01, 0.99], axis=0), axis=0)
+    return np.where(spans < sizes / 2, centre, 0).astype(dtype)
 
 
 def sample_rows(count: int, weights: Array | None, size: int) -> tuple[Array | np.ndarray, Array]:
@@ -42,14 +81,14 @@ def sample_rows(count: int, weights: Array | None, size: int) -> tuple[Array | n
 def describe(rows: Array, weights: Array, offsets: Array) -> Columns:
     """The columns of the rows that have positive weight.
 
-    A gap is the median step between distinct values. A constant column takes its magnitude, and a
-    column of zeros the other columns' median.
+    A gap is the median step between distinct values. A constant column takes the step between
+    floats of its size, and a column of zeros the least gap of those that vary.
     """
     ordered = sort_rows(jnp.where(weights[None] > 0, rows.T, jnp.inf))
     gaps = positive_median(jnp.diff(ordered, prepend=ordered[:, :1]))
-    gaps = jnp.where(jnp.isfinite(gaps), gaps, jnp.abs(ordered[:, 0] + offsets))
-    typical = positive_median(gaps)
-    gaps = jnp.where(gaps > 0, gaps, jnp.where(jnp.isfinite(typical), typical, 1))
+    rounding = jnp.finfo(gaps.dtype).eps * jnp.abs(ordered[:, 0] + offsets)
+    for_zeros = jnp.where(jnp.isfinite(gaps.min()), gaps.min(), 1)
+    gaps = jnp.where(jnp.isfinite(gaps), gaps, jnp.where(rounding > 0, rounding, for_zeros))
     places = jnp.arange(_QUANTILES + 1) * (jnp.sum(weights > 0) - 1) // _QUANTILES
     return Columns(offsets, gaps, ordered[:, places])
 
@@ -60,7 +99,7 @@ def without_units(rows: Float[Array, "n dim"], columns: Columns) -> Float[Array,
     That length leaves out the empty space between clusters, which a deviation would count.
     """
     steps = jnp.diff(columns.quantiles)
-    lengths = positive_median(steps) * jnp.sum(steps > 0, axis=1).clip(1)
+    lengths = positive_median(steps) * jnp.sum(steps > 0, axis=1, dtype=steps.dtype).clip(1)
     low, middle, high = (columns.quantiles[None, :, j] for j in (1, _QUANTILES // 2, -2))
     body = rows.clip(low, high)
     return (body - middle) / lengths[None] + jnp.arcsinh((rows - body) / lengths[None])

@@ -17,29 +17,32 @@ from splinterjax.core.checks import (
     require_choice,
     require_count,
     require_finite_rows,
+    require_known_shape,
 )
 from splinterjax.core.gradients import refuse_gradient
 from splinterjax.core.pytrees import pytree, select, static
+from splinterjax.kernels.runtime import loops
+from splinterjax.kernels.runtime.host_rows import HostRows, python_while
 from splinterjax.kernels.runtime.shards import take_rows
 from splinterjax.kernels.runtime.single_evaluation import evaluated_once
 from splinterjax.keys import require_key
-from splinterjax.stats.covariances import variances
-from splinterjax.stats.em.columns import COLUMN_ROWS, Columns, describe, sample_rows
+from splinterjax.stats.covariances import COVARIANCE_TYPES, DIAGONAL_TYPES, variances
+from splinterjax.stats.em.columns import COLUMN_ROWS, Columns, describe, offsets_of, sample_rows
 from splinterjax.stats.em.fixed_point import at_fixed_point
-from splinterjax.stats.em.host_rows import HostRows
-from splinterjax.stats.em.moments import (
-    COVARIANCE_TYPES,
-    DIAGONAL_TYPES,
-    likelihood,
-    maximise,
-    moments,
-)
+from splinterjax.stats.em.moments import Shrinkage, effective_rows, likelihood, maximise, moments
 from splinterjax.stats.em.seeding import kmeans_start, start_rows
 from splinterjax.stats.mixture import Mixture, require_mixture
 
 
 class MixtureFit(NamedTuple):
-    """A fitted mixture, and its mean log-likelihood per row."""
+    """What `fit_mixture` found.
+
+    Attributes:
+        mixture: The fitted mixture.
+        log_likelihood: Its mean log density over the rows, with their weights.
+        steps: The number of EM steps that the run took.
+        converged: Whether the log-likelihood is finite, and had stopped changing.
+    """
 
     mixture: Mixture
     log_likelihood: Array
@@ -60,6 +63,7 @@ class _Options:
     init: Mixture | None
     max_steps: int
     tol: float
+    shrinkage: Shrinkage
     components: int = static()
     covariance: str = static()
     restarts: int = static()
@@ -83,17 +87,11 @@ class _Table(NamedTuple):
         return jnp.divide(*self.total(likelihood, mixture))
 
 
-def _python_while(go_on: Callable, step: Callable, state: Any) -> Any:
-    while go_on(state):
-        state = step(state)
-    return state
-
-
 def _start(table: _Table, columns: Columns, options: _Options, attempt: Any) -> Mixture:
     init, components, covariance = options.init, options.components, options.covariance
     if init is None:
         key, sample = jax.random.fold_in(options.key, attempt), table.sample(start_rows(components))
-        return kmeans_start(key, *sample, columns, components, covariance)
+        return kmeans_start(key, *sample, columns, options.shrinkage, components, covariance)
     is_diagonal = covariance in DIAGONAL_TYPES
     spreads = variances(init.covariances) if is_diagonal else init.as_full().covariances
     start = Mixture(init.weights, init.means - columns.offsets[None], spreads)
@@ -104,7 +102,8 @@ def _iterate(table: _Table, columns: Columns, options: _Options, attempt: Any) -
     def step(state: _Progress) -> _Progress:
         sums = table.total(moments, state.mixture)
         score, means = sums.mean_log_likelihood, state.mixture.means
-        mixture = maximise(means, sums.totals, sums.scatter, columns, options.covariance)
+        rules = columns, options.shrinkage, options.covariance
+        mixture = maximise(means, sums.totals, sums.scatter, *rules)
         return _Progress(mixture, score, jnp.abs(score - state.previous), state.steps + 1)
 
     def go_on(state: _Progress) -> Array:
@@ -138,10 +137,8 @@ def _best_run(table: _Table, options: _Options) -> tuple[_Progress, Columns]:
 def _finish(table: _Table, run: _Progress, tol: float) -> MixtureFit:
     """Put the offsets back. That rounds the means, so the score is taken afterwards."""
     offsets, before = table.offsets[None], lax.stop_gradient(run.mixture.means)
-    means, rounding = (
-        run.mixture.means + offsets,
-        evaluated_once(before + offsets) - offsets - before,
-    )
+    means = run.mixture.means + offsets
+    rounding = evaluated_once(before + offsets) - offsets - before
     score = table.score(dataclasses.replace(run.mixture, means=run.mixture.means + rounding))
     is_still = (run.change < tol) | (jnp.abs(score - run.previous) < tol)
     mixture = dataclasses.replace(run.mixture, means=means)
@@ -149,7 +146,7 @@ def _finish(table: _Table, run: _Progress, tol: float) -> MixtureFit:
 
 
 def _fit_in_blocks(host: HostRows, options: _Options) -> MixtureFit:
-    table = _Table(len(host.rows), host.weights, host.offsets, host.take, host.total, _python_while)
+    table = _Table(len(host.rows), host.weights, host.offsets, host.take, host.total, python_while)
     return _finish(table, _best_run(table, options)[0], options.tol)
 
 
@@ -161,10 +158,14 @@ def _fit_on_device(
         def total(sums: Callable[..., Any], mixture: Mixture) -> Any:
             return sums(mixture, rows, weights)
 
-        return _Table(len(rows), weights, offsets, partial(take_rows, rows), total, lax.while_loop)
+        return _Table(
+            len(rows), weights, offsets, partial(take_rows, rows), total, loops.while_loop
+        )
 
     run, columns = _best_run(table(*lax.stop_gradient((rows, weights))), lax.stop_gradient(options))
-    mixture = at_fixed_point(options.covariance, run.mixture, columns, rows, weights)
+    mixture = at_fixed_point(
+        options.covariance, run.mixture, columns, options.shrinkage, rows, weights
+    )
     return _finish(table(rows, weights), run._replace(mixture=mixture), options.tol)
 
 
@@ -184,6 +185,17 @@ def _checked_weights(sample_weights: ArrayLike, count: int, dtype: Any) -> Array
     return weights
 
 
+def _checked_shrinkage(shrinkage: Any) -> Array | float | None:
+    if shrinkage is None:
+        return None
+    share = as_real(shrinkage, "shrinkage")
+    if share.ndim or (is_concrete(share) and not 0 <= share <= 1):
+        raise ValueError(f"`shrinkage` must be None or one number from 0 to 1, not {shrinkage}.")
+    if is_concrete(share):
+        return float(share)
+    return jnp.where((share >= 0) & (share <= 1), share, jnp.nan)
+
+
 def fit_mixture(
     key: Array,
     data: ArrayLike,
@@ -195,15 +207,33 @@ def fit_mixture(
     *,
     covariance: str = "full",
     restarts: int = 1,
+    shrinkage: float | None = None,
 ) -> MixtureFit:
-    """Fit a mixture to the rows of `data` by EM.
+    """Fit a mixture to rows by expectation-maximisation (EM).
 
-    `covariance` is "full", "diag", "tied" (one matrix for all components) or "spherical".
-    It starts from `init`, or keeps the best of `restarts` runs from k-means. A run stops when the
-    mean log-likelihood changes by less than `tol`; `tol=0` runs every step. Sharded rows stay on
-    their devices, and a large NumPy array or memory map is streamed in blocks.
-
+    Sharded rows stay on their devices, and a large NumPy array or memory map is read in blocks.
     The gradient in `data` and `sample_weights` is that of the fixed point at which EM settles.
+
+    Args:
+        key: Any JAX key. It chooses the starts.
+        data: The rows, of shape (n, dim), or (n,) for one column.
+        components: The number of components.
+        sample_weights: Each row's weight, of shape (n,). Only their ratios matter.
+        init: A mixture to start from, in place of k-means.
+        max_steps: The most steps in a run.
+        tol: A run stops when the mean log-likelihood changes by less. Zero runs every step.
+        covariance: "full", "diag", "tied" (one matrix for all components) or "spherical".
+        restarts: The number of runs from k-means, of which the likeliest is kept.
+        shrinkage: The share, from 0 to 1, by which each covariance matrix moves towards its
+            diagonal. By default it is ¾·(1 − rows/(2·dim)) for a component with fewer than 2·dim
+            rows, and 0 for any other.
+
+    Returns:
+        The mixture, with its log-likelihood and how the run ended.
+
+    Raises:
+        ValueError: If a row holds NaN or infinity, a column does not fit the float type, or there
+            are fewer rows than components. Under `jit`, bad values give `converged=False`.
 
     >>> data = np.array([0.0, 1.0, 5.0])
     >>> fit = sj.fit_mixture(jax.random.key(0), data, 1, sample_weights=[3, 1, 0])
@@ -211,13 +241,15 @@ def fit_mixture(
     0.25
     """
     rows = as_real(data, "data")
+    require_known_shape(rows, "data")
     rows = rows[:, None] if rows.ndim == 1 else rows
     if rows.ndim != 2 or not rows.size:
         raise ValueError(f"`data` must have shape (rows, dim), not {rows.shape}.")
     (count, dim), dtype = rows.shape, float_type(rows)
     if require_count(components, "components") > count:
         raise ValueError(f"`components` is {components}, but `data` has only {count} rows.")
-    if init is not None and require_mixture(init, "init", dim).components != components:
+    init = None if init is None else require_mixture(init, "init", dim)
+    if init is not None and init.components != components:
         raise ValueError(f"`init` has {init.components} components, not {components}.")
     if is_concrete(max_steps, tol) and not (require_count(max_steps, "max_steps", 0) >= 0 <= tol):
         raise ValueError(f"`tol` must be zero or more, not {tol}.")
@@ -228,9 +260,13 @@ def fit_mixture(
     if is_concrete(max_steps) and not max_steps:
         message = "With `max_steps=0` the fit is no fixed point of EM, so it has no gradient."
         rows, weights, init = refuse_gradient((rows, weights, init), message)
-    options = _Options(require_key(key), init, max_steps, tol, components, covariance, restarts)
+    shrunk = Shrinkage(_checked_shrinkage(shrinkage), effective_rows(count, weights))
+    key = require_key(key)
+    options = _Options(key, init, max_steps, tol, shrunk, components, covariance, restarts)
 
-    host = HostRows(rows, weights, dtype) if isinstance(rows, np.ndarray) else None
+    host = None
+    if isinstance(rows, np.ndarray):
+        host = HostRows(rows, weights, offsets_of(rows, weights, dtype), dtype)
     # Under jit even a new constant is traced, and a Python loop could not stop.
     if host and host.is_large and is_concrete(weights, options, jnp.zeros(())):
         fit = _fit_in_blocks(host, options)

@@ -15,7 +15,7 @@ from jax.scipy.sparse.linalg import gmres
 
 from splinterjax.stats.covariances import times, transformed
 from splinterjax.stats.em.columns import Columns
-from splinterjax.stats.em.moments import maximise, moments
+from splinterjax.stats.em.moments import Shrinkage, maximise, moments
 from splinterjax.stats.mixture import Mixture
 
 _KRYLOV_VECTORS, _MAX_RESTARTS = 30, 10
@@ -34,11 +34,16 @@ def _scaled(change: Mixture, weights: Array, factors: Array) -> Mixture:
 
 
 def _solved(
-    covariance: str, fit: Mixture, columns: Columns, rows: Array, weights: Array | None
+    covariance: str,
+    fit: Mixture,
+    columns: Columns,
+    shrinkage: Shrinkage,
+    rows: Array,
+    weights: Array | None,
 ) -> Mixture:
     """`fit`, as the root of F(θ) − θ. Changes are whitened, so that units do not matter."""
     fit, columns = lax.stop_gradient((fit, columns))
-    (factors, whiteners), is_used = fit.factorise(), fit.weights > 0
+    (factors, whiteners), is_used = fit.factorise(), jnp.sign(fit.weights)
     # A component without rows stays as it is.
     whiteners = whiteners * jnp.expand_dims(is_used, range(1, whiteners.ndim))
     zeros, unravel = ravel_pytree(jax.tree.map(jnp.zeros_like, fit))
@@ -49,9 +54,9 @@ def _solved(
     def residual(change: Array) -> Array:
         mixture = moved(change)
         sums = moments(mixture, rows, weights)
-        after = maximise(mixture.means, sums.totals, sums.scatter, columns, covariance)
+        after = maximise(mixture.means, sums.totals, sums.scatter, columns, shrinkage, covariance)
         step = jax.tree.map(jnp.subtract, after, fit)
-        scaled = _scaled(step, jnp.where(is_used, 1 / fit.weights, 0), whiteners)
+        scaled = _scaled(step, is_used / jnp.where(fit.weights > 0, fit.weights, 1), whiteners)
         return ravel_pytree(scaled)[0] - change
 
     solve = partial(lax.custom_linear_solve, solve=_gmres, transpose_solve=_gmres)
@@ -60,7 +65,12 @@ def _solved(
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def at_fixed_point(
-    covariance: str, fit: Mixture, columns: Columns, rows: Array, weights: Array | None
+    covariance: str,
+    fit: Mixture,
+    columns: Columns,
+    shrinkage: Shrinkage,
+    rows: Array,
+    weights: Array | None,
 ) -> Mixture:
     """`fit` itself, with the derivative in the rows and weights that a fixed point of EM has."""
     return fit

@@ -1,14 +1,18 @@
 """EM's two steps: the weighted moments of rows under a mixture, and the mixture that they give."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from splinterjax.core.arrays import einsum
+from splinterjax.core.arrays import einsum, matmul
 from splinterjax.kernels.gaussian.densities import row_likelihood
 from splinterjax.kernels.gaussian.moments import Moments, row_moments
 from splinterjax.stats.covariances import (
+    DIAGONAL_TYPES,
     from_variances,
     inner,
     inverse_and_logdet,
@@ -16,13 +20,29 @@ from splinterjax.stats.covariances import (
     symmetric,
     variances,
 )
-from splinterjax.stats.em.columns import Columns
-from splinterjax.stats.mixture import Mixture, whitened
+from splinterjax.stats.em.columns import LEAST_DEVIATION, Columns
+from splinterjax.stats.mixture import Mixture, valid_weights, whitened
 
-COVARIANCE_TYPES = "full", "diag", "tied", "spherical"
-DIAGONAL_TYPES = "diag", "spherical"
-LEAST_DEVIATION = 4  # in units of a mean's rounding error
 _GAP_FLOOR = 1e-3  # the least deviation, in gaps between a column's values
+_MOST_SHRINKAGE = 0.75
+
+
+class Shrinkage(NamedTuple):
+    """How far covariances move towards their diagonals: by `share`, or else by their support."""
+
+    share: Array | float | None
+    rows: Array | float
+
+    def shares(self, weights: Float[Array, " k"], dim: int) -> Float[Array, " k"]:
+        """For components that have these `weights`. One with twice `dim` rows is left alone."""
+        if self.share is not None:
+            return jnp.full_like(weights, self.share)
+        return _MOST_SHRINKAGE * jax.nn.relu(1 - weights * self.rows / (2 * dim))
+
+
+def effective_rows(count: int, weights: Array | None) -> Array | float:
+    """The number of equally weighted rows whose mean is as precise, after Kish."""
+    return float(count) if weights is None else weights.sum() ** 2 / jnp.sum(weights**2)
 
 
 @jax.jit
@@ -44,29 +64,48 @@ def _about_own_means(totals: Array, scatter: Array, is_diagonal: bool) -> tuple[
     return steps, symmetric(second) - outer(steps, second)
 
 
-def _floors(variances: Array, means: Array, steps: Array, columns: Columns) -> Array:
-    """What to add to the variances. Every term follows its column's units."""
+def _floors(spreads: Array, weights: Array, means: Array, steps: Array, columns: Columns) -> Array:
+    """What to add to the variances `spreads`. Every term follows its column's units."""
     eps, dim = jnp.finfo(means.dtype).eps, means.shape[1]
     rounding = eps * jnp.abs(means + columns.offsets[None])
-    least = jnp.maximum(_GAP_FLOOR * columns.gaps[None], LEAST_DEVIATION * rounding) ** 2
+    # The gaps come from a sample, which can miss a rare value. The whole column has the last word.
+    between = (means - matmul(weights, means)[None]) ** 2
+    overall = matmul(weights, spreads + between) / 100
+    of_gaps = (_GAP_FLOOR * columns.gaps) ** 2
+    of_gaps = jnp.where((overall > eps**2 * of_gaps) & (overall < of_gaps), overall, of_gaps)
+    least = jnp.maximum(of_gaps[None], (LEAST_DEVIATION * rounding) ** 2)
     # These cover the rounding of the matrix, of the mean and of its step, and no more.
-    margin = max(128, 2 * dim) * eps * jnp.abs(variances) + rounding**2 + 16 * dim * eps * steps**2
-    return jnp.maximum(least - variances, 0) + margin
+    margin = max(128, 2 * dim) * eps * jnp.abs(spreads) + rounding**2 + 16 * dim * eps * steps**2
+    return jnp.maximum(least - spreads, 0) + margin
 
 
-@jax.jit(static_argnums=4)
+@jax.jit(static_argnums=5)
 def maximise(
-    means: Array, totals: Array, scatter: Array, columns: Columns, covariance: str
+    means: Array,
+    totals: Array,
+    scatter: Array,
+    columns: Columns,
+    shrinkage: Shrinkage,
+    covariance: str,
 ) -> Mixture:
     """The M-step, from `weighted_sums` about `means`."""
     steps, spreads = _about_own_means(totals, scatter, covariance in DIAGONAL_TYPES)
     weights, means = totals / totals.sum(), means + steps
-    spreads += from_variances(_floors(variances(spreads), means, steps, columns), spreads)
+    if covariance == "spherical":
+        # One column's floor would widen all the others, so the least of them serves.
+        spreads = jnp.broadcast_to(spreads.clip(0).mean(axis=1, keepdims=True), spreads.shape)
+        floors = _floors(spreads, weights, means, steps, columns)
+        return Mixture(weights, means, spreads + floors.min(axis=1, keepdims=True))
+    spreads += from_variances(_floors(variances(spreads), weights, means, steps, columns), spreads)
+    if covariance == "diag":
+        return Mixture(weights, means, spreads)
+    support = weights
     if covariance == "tied":
         spreads = jnp.broadcast_to(einsum("k,kij->ij", weights, spreads), spreads.shape)
-    elif covariance == "spherical":
-        spreads = jnp.broadcast_to(spreads.mean(axis=1, keepdims=True), spreads.shape)
-    return Mixture(weights, means, spreads)
+        support = jnp.ones_like(weights)
+    dim = means.shape[1]
+    kept = 1 - shrinkage.shares(support, dim)[:, None, None]
+    return Mixture(weights, means, spreads * jnp.where(np.eye(dim, dtype=bool)[None], 1, kept))
 
 
 def em_loss(mixture: Mixture, rows: Float[Array, "n dim"]) -> Array:
@@ -76,13 +115,11 @@ def em_loss(mixture: Mixture, rows: Float[Array, "n dim"]) -> Array:
     """
     fixed = lax.stop_gradient(mixture)
     sums = moments(fixed, lax.stop_gradient(rows), None)
-    totals, (steps, spreads) = (
-        sums.totals,
-        _about_own_means(sums.totals, sums.scatter, fixed.is_diagonal),
-    )
+    totals = sums.totals
+    steps, spreads = _about_own_means(totals, sums.scatter, fixed.is_diagonal)
     offsets = (fixed.means - mixture.means) + steps
     precisions, logdets = inverse_and_logdet(mixture.covariances)
     squares = inner(precisions, spreads + outer(offsets, spreads))
-    log_weights = jnp.log(jnp.where(totals > 0, mixture.weights, 1))
+    log_weights = jnp.log(jnp.where(totals > 0, valid_weights(mixture), 1))
     bound = jnp.sum(totals * (log_weights - (logdets + squares) / 2)) / sums.weight
     return -sums.mean_log_likelihood - (bound - lax.stop_gradient(bound))

@@ -11,13 +11,16 @@ from jaxtyping import Float
 from splinterjax.core.arrays import matmul
 from splinterjax.kernels.gaussian.clusters import cluster_scatter, distances_to
 from splinterjax.kernels.gaussian.sampling import choose_components
+from splinterjax.kernels.linalg.covariances import factor_and_whitener
 from splinterjax.kernels.linalg.sorting import is_least
-from splinterjax.stats.covariances import inverse_and_logdet
+from splinterjax.kernels.runtime import loops
+from splinterjax.stats.covariances import DIAGONAL_TYPES, inverse_and_logdet
 from splinterjax.stats.em.columns import Columns, without_units
-from splinterjax.stats.em.moments import DIAGONAL_TYPES, maximise
+from splinterjax.stats.em.moments import Shrinkage, maximise
 from splinterjax.stats.mixture import Mixture
 
 _LLOYD_STEPS = 12
+_MOST_WHITENED_DIM = 32  # in more, whitening drowns clusters in noise
 
 
 def start_rows(components: int) -> int:
@@ -46,31 +49,51 @@ def _kmeans(spots: Array, points: Float[Array, "n dim"], weights: Array) -> Floa
         shares = is_least(distances(carry[0])) * weights[None]
         return (_means(shares, points, carry[0]), shares), None
 
-    _, centres = lax.scan(add_centre, jnp.full_like(weights, jnp.inf), spots)
+    _, centres = loops.scan(add_centre, jnp.full_like(weights, jnp.inf), spots)
     start = centres, jnp.zeros((len(centres), len(points)), points.dtype)
-    return lax.scan(lloyd, start, length=_LLOYD_STEPS)[0][1]
+    return loops.scan(lloyd, start, length=_LLOYD_STEPS)[0][1]
 
 
-@partial(jax.jit, static_argnums=(4, 5))
+def _whitened(rows: Float[Array, "n dim"], weights: Array) -> Float[Array, "n dim"]:
+    """The rows with a covariance of about the identity, where thin, tilted clusters stand apart."""
+    shares = weights / weights.sum()
+    offsets = rows - matmul(shares, rows)[None]
+    squares = matmul(shares, offsets**2)
+    offsets *= lax.rsqrt(jnp.where(squares > 0, squares, 1))[None]
+    ridge = 1e3 * jnp.finfo(rows.dtype).eps * jnp.eye(rows.shape[1], dtype=rows.dtype)
+    correlations = matmul(offsets.T * shares[None], offsets) + ridge
+    return matmul(offsets, factor_and_whitener(correlations)[1].T)
+
+
+@partial(jax.jit, static_argnums=(5, 6))
 def kmeans_start(
-    key: Array, rows: Array, weights: Array, columns: Columns, components: int, covariance: str
+    key: Array,
+    rows: Array,
+    weights: Array,
+    columns: Columns,
+    shrinkage: Shrinkage,
+    components: int,
+    covariance: str,
 ) -> Mixture:
-    """The moments of the likelier of two clusterings, which weigh the columns differently."""
+    """The moments of the likeliest of a few clusterings, which weigh the columns differently."""
     weights, points = weights.astype(rows.dtype), without_units(rows, columns)
     middle = columns.quantiles[None, :, columns.quantiles.shape[1] // 2]
     # A column of far-apart clusters outweighs the others in the first view, and less in the second.
     deviations = jnp.sqrt(matmul(weights, points**2) / weights.sum())
     second = points * jnp.where(deviations > 0, lax.rsqrt(deviations), 0)[None]
-    views = jnp.stack([points, rows - middle if covariance == "spherical" else second])
+    views = [points, rows - middle if covariance == "spherical" else second]
+    if covariance not in DIAGONAL_TYPES and 1 < rows.shape[1] <= _MOST_WHITENED_DIM:
+        views.append(_whitened(rows - middle, weights))
 
     def cluster(view: tuple[Array, Array]) -> tuple[Mixture, Array]:
         shares = _kmeans(*view, weights)
         centres = middle + _means(shares, rows - middle, jnp.zeros_like(middle))
         scatter = cluster_scatter(centres, shares, rows, covariance in DIAGONAL_TYPES)
-        start = maximise(centres, shares.sum(axis=1), scatter, columns, covariance)
+        start = maximise(centres, shares.sum(axis=1), scatter, columns, shrinkage, covariance)
         logs = jnp.log(start.weights) - inverse_and_logdet(start.covariances)[1] / 2
         return start, jnp.sum(jnp.where(start.weights > 0, start.weights * logs, 0))
 
-    spots = jax.random.uniform(key, (2, components, 2 + int(math.log(components))), rows.dtype)
-    starts, scores = lax.map(cluster, (spots, views))
-    return starts[(scores[1] > scores[0]).astype(int)]
+    trials = 2 + int(math.log(components))
+    spots = jax.random.uniform(key, (len(views), components, trials), rows.dtype)
+    starts, scores = lax.map(cluster, (spots, jnp.stack(views)))
+    return starts[jnp.argmax(jnp.where(jnp.isnan(scores), -jnp.inf, scores))]

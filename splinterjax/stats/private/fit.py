@@ -15,11 +15,17 @@ from jax import Array
 from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, as_real, float_type
-from splinterjax.core.checks import require_choice, require_count, require_finite_rows
+from splinterjax.core.checks import (
+    require_choice,
+    require_count,
+    require_finite_rows,
+    require_known_shape,
+)
 from splinterjax.core.gradients import refuse_gradient
 from splinterjax.kernels.linalg.exact_sums import exact_word_sum
 from splinterjax.kernels.linalg.group_sums import group_sums, tiles_from_host, tiles_in_place
 from splinterjax.kernels.runtime import loops
+from splinterjax.kernels.runtime.host_rows import python_while
 from splinterjax.kernels.runtime.meshes import jit_on_any_mesh
 from splinterjax.kernels.runtime.padding import fits_on_host, on_host
 from splinterjax.keys import bind_key, key_from_words, require_secret_key
@@ -144,12 +150,6 @@ def _run_in_place(
 _run_as_one_program = jit_on_any_mesh(_run_in_place, static_argnames="options")
 
 
-def _python_while(go_on: Callable, step: Callable, state: Any) -> Any:
-    while go_on(state):
-        state = step(state)
-    return state
-
-
 def _fit(
     options: _Options, key: Array, rows: Any, labels: Any, region: Region, signal: float
 ) -> PrivateClasses:
@@ -164,7 +164,7 @@ def _fit(
     # Under jit even a new constant is traced, and a Python loop could not stop.
     if fits_on_host(key, rows, labels, *jax.tree.leaves(region), jnp.zeros(())):
         tiles = tiles_from_host(rows, labels, options.classes, options.components)
-        return _run(options, key, tiles, region, budget, _python_while)
+        return _run(options, key, tiles, region, budget, python_while)
     rows, region = refuse_gradient((rows, region), "A private fit has no gradient.")
     return _run_as_one_program(key, rows, labels, region, budget, options=options)
 
@@ -172,6 +172,7 @@ def _fit(
 def _as_rows(data: ArrayLike) -> Any:
     """The rows, on the host if they can be, where checking them compiles no shape."""
     rows = on_host(as_real(data, "data"))
+    require_known_shape(rows, "data")
     if rows.ndim not in (1, 2) or 0 in rows.shape[1:]:
         raise ValueError(f"`data` must have shape (rows, dim), not {rows.shape}.")
     return rows[:, None] if rows.ndim == 1 else rows

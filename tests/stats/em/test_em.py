@@ -12,7 +12,7 @@ from sklearn.datasets import load_breast_cancer
 from sklearn.mixture import GaussianMixture
 
 import splinterjax as sj
-from splinterjax.stats.em import host_rows
+from splinterjax.kernels.runtime import host_rows
 from splinterjax.stats.em.moments import em_loss
 from tests.mixtures import mixture, moments
 from tests.references import gaussians as reference
@@ -49,6 +49,7 @@ def test_steps_match_scikit_learn(problem, covariance):
     np.testing.assert_allclose(fit.mixture.means, expected.means, atol=2e-4)
     np.testing.assert_allclose(fit.mixture.covariances, expected.covariances, atol=5e-4)
     assert fit.log_likelihood == pytest.approx(model.score(rows), abs=1e-4)
+    assert fit.mixture.to_sklearn().covariance_type == covariance
 
 
 def test_a_converged_start_has_converged_after_one_step(problem):
@@ -142,14 +143,27 @@ def test_streaming_gives_the_same_fit(problem, tmp_path, monkeypatch):
     np.save(tmp_path / "rows.npy", problem[0] + 1000)
     rows, weights = np.load(tmp_path / "rows.npy", mmap_mode="r"), np.arange(30_011) % 3
     resident = sj.fit_mixture(KEY, rows, 3, weights)
-    monkeypatch.setattr(host_rows, "_RESIDENT_BYTES", 0)
-    monkeypatch.setattr(host_rows, "_BLOCK_BYTES", 2**17)
+    monkeypatch.setattr(host_rows, "_WHOLE_BYTES", 0)
+    monkeypatch.setattr(host_rows, "_CPU_BLOCK_BYTES", 2**17)
     streamed = sj.fit_mixture(KEY, rows, 3, weights)
     assert streamed.converged
     assert streamed.steps == resident.steps
     np.testing.assert_allclose(streamed.mixture.means, resident.mixture.means, atol=1e-3)
     exact = reference.log_prob(reference.to_numpy(streamed.mixture), rows)
     assert streamed.log_likelihood == pytest.approx(np.average(exact, weights=weights), abs=1e-4)
+
+
+@pytest.mark.parametrize(("spare", "is_sent_once"), [(1, True), (0, False)])
+def test_blocks_are_sent_once_if_the_device_has_room(problem, monkeypatch, spare, is_sent_once):
+    sent, take = [], host_rows.HostRows.take
+    monkeypatch.setattr(host_rows.HostRows, "take", lambda *x: sent.append(x[1]) or take(*x))
+    monkeypatch.setattr(host_rows, "_spare_bytes", lambda device: spare)
+    monkeypatch.setattr(host_rows, "_WHOLE_BYTES", 0)
+    monkeypatch.setattr(host_rows, "_CPU_BLOCK_BYTES", 2**17)
+    sj.fit_mixture(KEY, problem[0], 3, np.arange(30_011) % 3, max_steps=3)
+    starts = [span.start for span in sent if isinstance(span, slice)]
+    assert len(set(starts)) == 8
+    assert (len(starts) == 8) == is_sent_once
 
 
 def test_an_offset_or_distant_clusters_do_not_cancel_in_float32(rng):
@@ -169,6 +183,58 @@ def test_fewer_rows_than_dimensions(rng):
     fit = sj.fit_mixture(KEY, np.float32(100 * rng.standard_normal((20, 40))), 2)
     assert np.isfinite(fit.log_likelihood)
     assert np.linalg.eigvalsh(reference.to_numpy(fit.mixture).covariances).min() > 0
+
+
+@pytest.mark.parametrize(
+    ("shrinkage", "used", "share"),
+    [(None, 20, 0.75 * 3 / 4), (None, 80, 0), (0, 20, 0), (0.3, 80, 0.3), (1, 80, 1)],
+)
+def test_a_covariance_shrinks_by_its_support_or_as_asked(rng, shrinkage, used, share):
+    rows, weights = (
+        rng.standard_normal((80, 40)) + rng.standard_normal((80, 1)),
+        np.arange(80) < used,
+    )
+    plain = np.cov(rows[:used].T, bias=True)
+    found = sj.fit_mixture(KEY, rows, 1, 7.0 * weights, shrinkage=shrinkage).mixture.covariances[0]
+    expected = (1 - share) * plain + share * np.diag(np.diag(plain))
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+def test_components_with_fewer_rows_than_columns_give_new_rows_a_usable_density(rng):
+    seen, unseen = np.split(rng.standard_normal((400, 40)) + np.tile([[0], [5]], (200, 1)), [40])
+    truth = -20 * np.log(2 * np.pi * np.e) - np.log(2)
+    assert sj.fit_mixture(KEY, seen, 2).mixture.log_prob(unseen).mean() > truth - 20
+    assert sj.fit_mixture(KEY, seen, 2, shrinkage=0).mixture.log_prob(unseen).mean() < truth - 1e4
+    for bad in (-0.1, 2, np.nan, [0.1, 0.2]):
+        with pytest.raises(ValueError, match="`shrinkage` must be"):
+            sj.fit_mixture(KEY, seen, 2, shrinkage=bad)
+
+
+@pytest.mark.parametrize(("usual", "rare"), [(94110, 94107), (94110, 94110), (0, 1e-3)])
+def test_a_column_that_is_all_but_constant_is_no_wider_than_it_is(rng, usual, rare):
+    rows = np.column_stack([1e5 * rng.standard_normal((4000, 2)), np.full(4000, usual)])
+    rows[[1, 3], 2] = rare  # which the sample of the columns misses
+    deviation = np.sqrt(sj.fit_mixture(KEY, rows, 2).mixture.covariance()[2, 2])
+    assert deviation < max(1.3 * rows[:, 2].std(), 6e-7 * usual)
+
+
+def test_a_constant_column_does_not_widen_a_spherical_fit(rng):
+    rows = np.column_stack([two_clusters(rng), np.zeros(1000)])
+    plain, *others = (
+        sj.fit_mixture(KEY, rows + np.array([0, 0, constant]), 2, covariance="spherical").mixture
+        for constant in (0, 1e5, 1e8)
+    )
+    np.testing.assert_allclose(plain.covariances, 2 / 3, rtol=0.15)
+    for other in others:
+        np.testing.assert_allclose(other.covariances, plain.covariances, rtol=1e-4)
+
+
+@pytest.mark.parametrize("degrees", [10, 45])
+def test_thin_parallel_clusters_are_found_at_any_tilt(rng, degrees):
+    cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
+    upright = rng.standard_normal((1000, 2)) * [100, 1] + np.tile([[0, 0], [0, 10]], (500, 1))
+    fit = sj.fit_mixture(KEY, upright @ [[cos, sin], [-sin, cos]], 2, restarts=10)
+    assert fit.log_likelihood == pytest.approx(-np.log(2 * np.pi * np.e * 100 * 2), abs=0.1)
 
 
 def test_repeated_constant_and_zero_columns_in_any_units(rng):

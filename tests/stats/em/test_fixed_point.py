@@ -43,3 +43,15 @@ def test_a_mean_s_gradient_beside_a_component_without_rows(rng):
     assert compiled.memory_analysis().temp_size_in_bytes < 20 * rows.nbytes
     with pytest.raises(TypeError, match="no fixed point"):
         jax.grad(spread)(rows, 0)
+
+
+def test_second_derivatives_match_differences_of_the_gradient(rng, x64):
+    rows = rng.standard_normal((200, 2)) + np.tile([[0, 0], [4, 1]], (100, 1))
+
+    def summary(bends):
+        bent = rows + bends[None] * rows**2
+        return sj.fit_mixture(KEY, bent, 2, max_steps=300, tol=0).mixture.log_prob(jnp.ones(2))
+
+    bends, slopes = np.array([0.02, -0.03]), jax.jit(jax.grad(summary))
+    expected = [(slopes(bends + h) - slopes(bends - h)) / 2e-5 for h in 1e-5 * np.eye(2)]
+    np.testing.assert_allclose(jax.jit(jax.hessian(summary))(bends), expected, rtol=1e-4)
