@@ -61,11 +61,14 @@ class Holdings:
 
         return encode(order.request.answer_padded(respond, order.plan.reply))
 
-    def warm_up(self) -> None:
-        """Compile the answer to one query of each kind, and fail now if it is past the limits."""
-        for like in (each for info in self.catalogue.infos for each in info.examples()):
-            ones = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), like)
-            self.answer(self.read(encode(ones)), threading.Event())
+    def examples(self) -> list[Request]:
+        """One query of each kind, with shapes and types for leaves."""
+        return [each for info in self.catalogue.infos for each in info.examples()]
+
+    def warm_up(self, example: Request) -> None:
+        """Compile the answer to one of the `examples`, and fail now if it is past the limits."""
+        ones = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), example)
+        self.answer(self.read(encode(ones)), threading.Event())
 
 
 class Collection:

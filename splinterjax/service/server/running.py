@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import ctypes
 import logging
+import os
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from aiohttp import web
@@ -34,11 +37,27 @@ _SAVE_SECONDS = 10.0
 _SILENT = logging.Logger("silent", logging.CRITICAL + 1)
 
 
-def _announce(name: str, collection: Collection, budgets: dict[str, int] | None) -> None:
-    if servers := collection.holdings.servers:
-        log.info("Holding %s%s.", ", ".join(map(repr, servers.values())), name and f" as {name}")
-    if budgets and collection.table and (database := collection.table.prepared.database):
-        log.warning("%s%s", name and f"{name}: ", describe_exposure(database, budgets["queries"]))
+def _get_ready(collections: dict[str, Collection], budgets: dict[str, int] | None) -> None:
+    """Compile the first answers, and meanwhile tell the owner what is held and given away."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        held = [collection.holdings for collection in collections.values()]
+        answers = [pool.submit(each.warm_up, like) for each in held for like in each.examples()]
+        for name, collection in collections.items():
+            if servers := ", ".join(map(repr, collection.holdings.servers.values())):
+                log.info("Holding %s%s.", servers, name and f" as {name}")
+            if budgets and collection.table and (database := collection.table.prepared.database):
+                exposure = describe_exposure(database, budgets["queries"])
+                log.warning("%s%s", name and f"{name}: ", exposure)
+        for answer in answers:
+            answer.result()
+
+
+def _return_free_memory() -> None:
+    """Arrow and glibc keep what reading, changing or saving a table has freed, unless asked."""
+    if arrow := sys.modules.get("pyarrow"):
+        arrow.default_memory_pool().release_unused()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class Running:
@@ -58,9 +77,8 @@ class Running:
         exposure: Exposure,
         listener: socket.socket,
     ) -> None:
-        for name, collection in collections.items():
-            _announce(name, collection, budgets)
-            collection.holdings.warm_up()
+        _get_ready(collections, budgets)
+        _return_free_memory()
         self.state, self.url, self._claim = state, exposure.url(listener), claim
         self._connections = connections.Connections(connections.most_connections())
         self._service = Service(state, collections, budgets, self._connections)
@@ -186,6 +204,7 @@ class Running:
             await asyncio.sleep(pause)
             began = time.monotonic()
             await self._save()
+            await asyncio.to_thread(_return_free_memory)
             pause = max(_SAVE_SECONDS, 10 * (time.monotonic() - began))
 
     async def _save(self) -> None:
