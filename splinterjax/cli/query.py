@@ -9,6 +9,7 @@ import typer
 
 from splinterjax.cli.items import read_members
 from splinterjax.cli.results import Output
+from splinterjax.cli.service import CollectionOption, printing_the_log
 from splinterjax.cli.tables import (
     DecimalOption,
     EncodingOption,
@@ -18,7 +19,6 @@ from splinterjax.cli.tables import (
     SkipOption,
     read_table,
 )
-from splinterjax.cli.token import CollectionOption, printing_the_log
 from splinterjax.service.client.jobs import Task, run_job
 from splinterjax.service.client.remote import TIMEOUT, RemoteServer, connect
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from splinterjax.cli.service import CollectionOption, StateOption, printing_the_log
 from splinterjax.cli.tables import (
     DecimalOption,
     EncodingOption,
@@ -14,7 +15,6 @@ from splinterjax.cli.tables import (
     SkipOption,
     naming_flags,
 )
-from splinterjax.cli.token import CollectionOption, StateOption, printing_the_log
 from splinterjax.core.names import counted
 from splinterjax.service.server.editing import StoredTable
 from splinterjax.service.server.records import RecordFile, as_ids

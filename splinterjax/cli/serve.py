@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from splinterjax.cli.items import read_members
+from splinterjax.cli.service import StateOption, printing_the_log
 from splinterjax.cli.tables import (
     DecimalOption,
     EncodingOption,
@@ -21,7 +22,6 @@ from splinterjax.cli.tables import (
     SkipOption,
     naming_flags,
 )
-from splinterjax.cli.token import StateOption, printing_the_log
 from splinterjax.schemes.messages import Limits
 from splinterjax.servers.inverter import Inverter
 from splinterjax.service.server import start

@@ -1,42 +1,19 @@
 """`splinterjax token`: creating, listing, topping up and revoking the tokens of a server."""
 
-import contextlib
 import json
-import logging
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.table import Table
 
+from splinterjax.cli.service import StateOption
 from splinterjax.service.server.state import ACCOUNTS, State, Token
 
-StateOption = Annotated[
-    Path,
-    typer.Option(metavar="DIR", file_okay=False, help="The server's key, tokens and tables."),
-]
-CollectionOption = Annotated[
-    str, typer.Option(metavar="NAME", help="One of the server's named collections.")
-]
 Name = Annotated[str, typer.Argument(help="Who holds the token.")]
 _COLUMNS = "name created spent fetched budget item_budget added added_items status".split()  # noqa: SIM905
 
 token = typer.Typer(no_args_is_help=True)
-
-
-@contextlib.contextmanager
-def printing_the_log(form: str = "%(message)s") -> Iterator[logging.Logger]:
-    """Show what the service logs on standard error."""
-    handler, log = logging.StreamHandler(), logging.getLogger("splinterjax.service")
-    handler.setFormatter(logging.Formatter(form))
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    try:
-        yield log
-    finally:
-        log.removeHandler(handler)
 
 
 def _slots(help: str) -> Any:

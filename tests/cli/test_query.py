@@ -109,7 +109,7 @@ def test_text_matrices_keep_float64_digits(run, folder):
         ("scores set.npy", "have 1 columns, and the server's records have 3"),
         ("scores queries.npy --fetch", "belong to"),
         ("solve queries.npy", "two files"),
-        ("retrieve one.npy", "whole number from 0 to 3"),
+        ("retrieve one.npy", "whole number from 0 up"),
         ("contains key.pem queries.npy", "take one"),
     ],
 )

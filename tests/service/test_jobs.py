@@ -102,6 +102,15 @@ def test_a_spoiled_item_does_not_show_which_batch_wanted_it(tmp_path, monkeypatc
     assert len(seen) == (3 if leaks else 1)
 
 
+def test_an_index_past_the_servers_count_changes_no_traffic(tmp_path, monkeypatch):
+    with sj.serve(sj.Records(items=TEXTS), tmp_path / "state", budget=9) as running:
+        server, sizes = connect(running), watch(monkeypatch)
+        assert run(server, "retrieve", [3, -1]).tolist() == ["d", None]
+        with pytest.raises(ContentError, match="range"):
+            run(server, "retrieve", [0, 4])
+        assert sizes[:2] == sizes[2:]
+
+
 def test_a_server_cannot_withdraw_indices(tmp_path):
     """Or it could learn, from a fetch that is given up, that a high index was wanted."""
     records, state = sj.Records(items=TEXTS), tmp_path / "state"

@@ -71,7 +71,7 @@ def run_job(
     _ = server.info  # The budget is checked against the table as it is now.
     inputs, slots = _check(task, inputs, server.catalogue, require_count(k, "k"), fetch)
     sides = None if rhs is None else np.asarray(as_real(rhs, "rhs"))
-    with checkpoints_for([*server.identity, task, k, fetch, inputs, sides]) as kept:
+    with checkpoints_for([*server.credentials, task, k, fetch, inputs, sides]) as kept:
         if not kept.resume(server.catalogue.edition):
             # Only a new job is checked, since an old one may have paid for more than it holds.
             _require_budget(server, slots)
@@ -104,10 +104,12 @@ def _check(
         catalogue.info("inverter")
         return values, {"queries": 1}
     if task == "retrieve":
-        count, indices = catalogue.info("items").count, values.reshape(-1)
+        catalogue.info("items")
+        # `retrieve` checks the server's count afterwards, since a server could lie and then watch.
+        indices = values.reshape(-1)
         raise_if(
-            ~((indices >= -1) & (indices < count) & (indices == np.floor(indices))),
-            f"The index at position {{index}} is not a whole number from 0 to {count - 1}, or -1.",
+            ~((indices >= -1) & (indices < 2**53) & (indices == np.floor(indices))),
+            "The index at position {index} is not a whole number from 0 up, or -1.",
         )
         return indices.astype(np.int64), {"items": len(indices)}
     info = catalogue.info("database")

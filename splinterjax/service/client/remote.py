@@ -138,7 +138,7 @@ class RemoteServer:
         return infos[0] if len(infos) == 1 else Infos(infos)
 
     @property
-    def identity(self) -> tuple[str, str]:
+    def credentials(self) -> tuple[str, str]:
         """The token and the collection's name, which tell one client's jobs from another's."""
         return self._transport.token, self._collection
 

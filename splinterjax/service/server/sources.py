@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,9 +37,12 @@ class Contents(NamedTuple):
 
 
 class Source(NamedTuple):
-    """How to build a table, and a digest of its records. A `built` one has its own options."""
+    """How to build a table, and a digest of its records. A `built` one has its own options.
 
-    digest: bytes
+    Both take a while, so they wait until the server has claimed its folder.
+    """
+
+    digest: Callable[[], bytes]
     build: Callable[[Options], Contents]
     built: Prepared | None = None
 
@@ -66,7 +69,7 @@ def from_records(records: Records) -> Source:
     """The source of a table whose records are in memory."""
     arrays = {} if records.vectors is None else {"vectors": records.vectors}
     columns = "id" if records.ids else None, "text" if records.ids and records.items else None
-    digest = _digest(arrays, records.items, records.ids, records.columns)
+    digest = partial(_digest, arrays, records.items, records.ids, records.columns)
     return Source(digest, partial(_contents_of, records, columns))
 
 
@@ -74,19 +77,21 @@ def from_servers(database: Any, items: Any) -> Source:
     """The source of a table whose `Database`, `ItemTable` or both are built already."""
     require_one_each(records=database and database.info.count, items=items and items.info.count)
     built = Prepared(0, database, items)
-    texts = built.read_items()
+    texts = cache(built.read_items)
 
     def build(_: Options) -> Contents:
-        rows = None if built.obstacle else built.live_rows(texts)
+        rows = None if built.obstacle else built.live_rows(texts())
         return Contents(built, rows, {"lacks_norms": built.options.metric == "cosine"})
 
-    arrays = database.to_tensors() if database else {}
-    return Source(_digest(arrays, items and items.origin, texts), build, built)
+    def digest() -> bytes:
+        return _digest(database.to_tensors() if database else {}, items and items.origin, texts())
+
+    return Source(digest, build, built)
 
 
 def from_file(name: str, file: RecordFile) -> dict[str, Source]:
     """The source of the collection `name`, or of one for each layer in a safetensors file."""
-    digest, columns = _digest({}, file.digest()), (file.id_column, file.text_column)
+    digest, columns = cache(lambda: _digest({}, file.digest())), (file.id_column, file.text_column)
     if file.path is None or Path(file.path).suffix.lower() != ".safetensors":
         return {name: Source(digest, lambda options: _contents_of(file.read(), columns, options))}
     if file.items:
@@ -108,6 +113,8 @@ def _layer(path: Path, matrix: str, bias: str | None, options: Options) -> Conte
 
 def _find_layers(path: Path) -> dict[str, tuple[str, str | None]]:
     """Each matrix with its bias. NAME.weight or NAME.kernel is called NAME, and has NAME.bias."""
+    if not path.is_file():
+        raise ValueError(f"{path} must be an ordinary file that exists.")
     try:
         with safetensors.safe_open(path, "numpy") as file:
             if "splinterjax" in (file.metadata() or {}):

@@ -107,8 +107,7 @@ def serve(
     exposure = Exposure(host, port, tls_cert, tls_key, behind_proxy)
     sizes = {"max_body": max_body, "max_batch": max_batch, "max_matrix": max_matrix}
     limits = Limits(*(require_count(value, name) for name, value in sizes.items()))
-    options = {"metric": metric, "gradients": gradients, "noise": noise, "passes": passes}
-    options = {name: value for name, value in options.items() if value is not None}
+    options = _given_options(metric, gradients, noise, passes)
     tables, fixed = _sort_out(held if isinstance(held, Mapping) else {"": held})
     if resume and (tables or rebuild):
         raise ValueError("`resume` takes the place of records and items, and rebuilds nothing.")
@@ -125,10 +124,10 @@ def serve(
             on_failure.enter_context(claim.acquire(timeout=_CLAIM_SECONDS))
         except Timeout:
             raise ValueError(f"Another server is running on {state}. Stop it first.") from None
-        if members is not None:
-            fixed[""]["item_set"] = ItemSet.from_items(secret_key(folder.derive("set")), members)
         wanted = dict.fromkeys(journal.table_names(folder) or [""]) if resume else tables
         live = _open_tables(folder, wanted, options, public, rebuild)
+        if members is not None:
+            fixed[""]["item_set"] = ItemSet.from_items(secret_key(folder.derive("set")), members)
         collections = {
             name: Collection(folder, limits, live.get(name), fixed.get(name, {}))
             for name in dict.fromkeys(["", *live, *fixed])
@@ -152,6 +151,17 @@ def _budgets(budget: int | None, item_budget: int | None, public: bool) -> dict[
     require_slots(budget, "budget")
     require_slots(item_budget, "item_budget")
     return dict(zip(ACCOUNTS, (budget, item_budget), strict=True))
+
+
+def _given_options(metric: Any, gradients: Any, noise: Any, passes: Any) -> dict[str, Any]:
+    """Those that are not None, as the plain values that the state folder stores."""
+    options = {
+        "metric": metric,
+        "gradients": None if gradients is None else bool(gradients),
+        "noise": None if noise is None else float(noise),
+        "passes": None if passes is None else require_count(passes, "passes"),
+    }
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _sort_out(collections: Mapping[str, Any]) -> tuple[dict[str, Source], dict[str, Any]]:

@@ -4,6 +4,7 @@ Its file holds some version, and the journal holds the changes since.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -104,23 +105,22 @@ def open_table(
 
     `given` holds the options that the owner named. The caller holds the lock on the tables.
     """
-    own = Options(public=public, public_items=public, **given)
     if source is None:
         row = upgrade.upgraded(state, journal.require_table(state, name))
         assert row.form.options is not None
         shown = {} if public == row.form.public else {"public": public, "public_items": public}
         return _reopen(state, row, _replace(row.form.options, **given | shown), public)
-    options, contents = source.built.options if source.built else own, None
+    built, digest, build = source.built, source.digest(), functools.cache(source.build)
+    options = built.options if built else Options(public=public, public_items=public, **given)
     if (found := journal.find_table(state, name)) and not rebuild:
         row = upgrade.upgraded(state, found)
-        if not row.source and upgrade.has_first_records(
-            state, row, contents := source.build(options)
-        ):
+        if not row.source and upgrade.has_first_records(state, row, build(options)):
             with state.transaction() as sql:
-                row = journal.update_table(sql, row, source=source.digest)
+                row = journal.update_table(sql, row, source=digest)
         is_alike = row.form.options == _relevant(options, row.form)
-        if row.source == source.digest and (row.version or is_alike):
-            at_hand = source.built.database if source.built and not row.version else None
+        if row.source == digest and (row.version or is_alike):
+            build.cache_clear()
+            at_hand = built.database if built and not row.version else None
             return _reopen(state, row, options, public, at_hand)
         if row.version:
             raise ValueError(
@@ -128,11 +128,11 @@ def open_table(
                 "built from other records. Give `resume` to serve it as it is, or `rebuild` to "
                 "drop those changes."
             )
-    contents = contents or source.build(options)
-    if found and source.built and (items := contents.prepared.items) and not items.info.public:
+    contents = build(options)
+    if found and built and built.items:
         # Clients may hold the keys of items that were added to it before, at indices now free.
-        contents = contents._replace(prepared=contents.prepared._replace(items=items.rekeyed()))
-    return _store(state, name, source.digest, contents, options, public)
+        contents = contents._replace(prepared=built._replace(items=built.items.rekeyed()))
+    return _store(state, name, digest, contents, options, public)
 
 
 def _relevant(options: Options, form: Form) -> Options:

@@ -39,7 +39,12 @@ def upgraded(state: State, table: TableRow) -> TableRow:
     """The table in today's format. The caller holds the lock on the tables."""
     if table.form.options is not None:
         return table
-    prepared, form = Prepared.load(table.path(state)), table.form
+    try:
+        prepared, form = Prepared.load(table.path(state)), table.form
+    except (ValueError, FileNotFoundError) as error:
+        raise ValueError(
+            f"{error} Restore the file, or serve its records with `rebuild`."
+        ) from None
     rows = joined([]) if form.obstacle else prepared.live_rows(prepared.read_items())
     form = msgspec.structs.replace(
         form,
