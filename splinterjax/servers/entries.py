@@ -26,8 +26,8 @@ from splinterjax.schemes.lookup.messages import (
 )
 from splinterjax.schemes.lookup.rows import Strip, answer_rows, cut_into_strips
 
-# Room for the first additions, at about a hundredth more traffic.
-FIRST_ROOM = 0.02
+# Room for the first additions, at a hundredth or two more traffic.
+FIRST_ROOM = 0.03
 # A new grid costs a rebuild and a compilation, so a table that has outgrown one gets more room.
 _ROOM_TO_GROW = 0.25
 # A table is laid out anew once that would shrink it to this share of its size.

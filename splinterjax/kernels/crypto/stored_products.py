@@ -15,7 +15,7 @@ from splinterjax.kernels.crypto.ring import (
     sum_of_products,
     to_spectrum,
 )
-from splinterjax.kernels.runtime.tiles import materialise
+from splinterjax.kernels.runtime.tiles import in_tiles, materialise, take_tile, tile_length
 
 
 def arrange_spectra(
@@ -26,9 +26,15 @@ def arrange_spectra(
     A product's coefficients at the powers of X^width depend only on sums over its `aliases`.
     """
     rows, chunks, degree = polynomials.shape
-    spectra = to_spectrum(polynomials).reshape(rows, chunks, min(width, degree // 2), -1)
-    spectra = materialise(spectra.transpose(3, 2, 1, 0))
-    return jnp.stack([spectra.real, spectra.imag], axis=-1).reshape(*spectra.shape[:3], 2 * rows)
+    polynomials = materialise(polynomials.swapaxes(0, 1))
+
+    def of_chunks(start: Array, length: int) -> Array:
+        spectra = to_spectrum(take_tile(polynomials, start, length))
+        spectra = spectra.reshape(length, rows, min(width, degree // 2), -1).transpose(3, 2, 0, 1)
+        parts = jnp.stack([spectra.real, spectra.imag], axis=-1)
+        return materialise(parts.reshape(*spectra.shape[:3], 2 * rows))
+
+    return in_tiles(of_chunks, chunks, tile_length(chunks, 8 * rows * degree, multiple=1), axis=2)
 
 
 def multiply_stored(

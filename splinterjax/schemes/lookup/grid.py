@@ -4,6 +4,7 @@ Entry i lies in row i modulo the number of rows. So a client can find it from th
 whatever else has been added or removed.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -21,11 +22,13 @@ from splinterjax.schemes.lookup.entries import LENGTH_BYTES, MOST_BYTES
 from splinterjax.schemes.messages import Limits, Message
 
 # Noise grows with the root of a query's chunks. docs/retrieval.md derives the chance of failure.
-MOST_CHUNKS = 1024
+MOST_CHUNKS = 512
+# A word of 16 bits needs only the top 24 of each coefficient of its mask.
+MASK_WORDS = ring.DEGREE * 24 // 32
 RECEIPT_BYTES = 4
 
-# The stored packing suits this batch best, and so serves one item or twenty nearly as well.
-_TYPICAL_BATCH = 6
+# The stored packing suits this batch best, and so serves one item or ten nearly as well.
+_TYPICAL_BATCH = 4
 # Another packing costs the server a new transform of the table, so it must halve the bytes.
 _SAVING_TO_REPACK = 2
 # A word of table costs the server about as much time as a tenth of a byte of traffic.
@@ -36,11 +39,17 @@ _SLICE_WORDS = 2**24
 _ENTRY_BYTES = 4
 
 
+def _traffic(packing: Packing) -> Traffic:
+    sent = KEY_WORDS + packing.queries * packing.chunks * ring.PACKED_WORDS
+    returned = packing.blocks * MASK_WORDS + packing.queries * packing.count
+    return Traffic(4 * sent, 4 * returned + RECEIPT_BYTES)
+
+
 @functools.lru_cache(maxsize=4096)
 def _cheapest_packing(words: int, rows: int, queries: int, least_width: int) -> Packing:
     widths = [2**power for power in range(ring.DEGREE.bit_length()) if 2**power >= least_width]
     packings = [Packing(words, rows, queries, width) for width in widths]
-    return min(packings, key=lambda packing: (packing.chunks > MOST_CHUNKS, packing.words))
+    return min(packings, key=lambda each: (each.chunks > MOST_CHUNKS, _traffic(each).total))
 
 
 @pytree
@@ -67,7 +76,8 @@ class Grid(Message):
         width = _cheapest_packing(self.words, self.rows, _TYPICAL_BATCH, 1).width
         stored = Packing(self.words, self.rows, queries, width)
         wider = _cheapest_packing(self.words, self.rows, queries, width)
-        return wider if _SAVING_TO_REPACK * wider.words <= stored.words else stored
+        saving = _traffic(stored).total / _traffic(wider).total
+        return wider if saving >= _SAVING_TO_REPACK else stored
 
     def require_valid(self) -> None:
         """Refuse a shape that no real table has."""
@@ -84,10 +94,7 @@ class Grid(Message):
         return [range(queries)[start : start + length] for start in range(0, queries, length)]
 
     def _traffic_of_slice(self, queries: int) -> Traffic:
-        packing = self.packing(queries)
-        sent = KEY_WORDS + queries * packing.chunks * ring.PACKED_WORDS
-        returned = packing.blocks * ring.DEGREE + queries * self.words
-        return Traffic(4 * sent, 4 * returned + RECEIPT_BYTES)
+        return _traffic(self.packing(queries))
 
     def traffic(self, queries: int) -> Traffic:
         """The bytes that privately fetching a batch of rows moves."""
@@ -106,20 +113,23 @@ def choose_grid(
     if sizes.sum() > MOST_BYTES:
         raise ValueError(f"A table holds at most {MOST_BYTES >> 30} GiB; split these items.")
 
+    total, typical = sizes.sum(), int(sizes.sum() / max(len(sizes), 1))
+
     def grid(rows: int, fullest: float) -> Grid:
         return Grid(operation, rows, ceil_div(LENGTH_BYTES + 1 + int(fullest), 2))
 
     def cost(grid: Grid) -> float:
-        packing = grid.packing(_TYPICAL_BATCH)
+        # Rows of only a few entries would be outgrown by the first additions.
+        packing = dataclasses.replace(grid, words=grid.words + typical).packing(_TYPICAL_BATCH)
         if packing.chunks > MOST_CHUNKS:
             return math.inf
         padded = packing.chunks * packing.blocks * ring.DEGREE
-        return 4 * packing.words + _BYTES_PER_TABLE_WORD * padded
+        return _traffic(packing).total + _BYTES_PER_TABLE_WORD * padded
 
     # Tables of nearby sizes choose among the same numbers, and so share compiled programs.
     ladder = (round(2 ** (step / 6.5)) for step in itertools.count())
     options = set(itertools.takewhile(lambda rows: rows <= max(len(sizes), 1), ladder))
-    total, best = sizes.sum(), grid(1, sizes.sum())
+    best = grid(1, total)
     # Evenly filled rows bound the cost from below, which spares counting most of the options.
     for least, rows in sorted((cost(grid(rows, total / rows)), rows) for rows in options):
         if least < cost(best):

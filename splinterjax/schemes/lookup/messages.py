@@ -17,7 +17,7 @@ from splinterjax.core.pytrees import pytree, static
 from splinterjax.keys import bind_key
 from splinterjax.keys.secret import KEY_WORDS
 from splinterjax.schemes.lattice import Traffic, ring
-from splinterjax.schemes.lookup.grid import RECEIPT_BYTES, Grid
+from splinterjax.schemes.lookup.grid import MASK_WORDS, RECEIPT_BYTES, Grid
 from splinterjax.schemes.lookup.oprf import ELEMENT_BYTES
 from splinterjax.schemes.messages import (
     SMALL_SLOTS,
@@ -113,7 +113,7 @@ class BytesReply(Message):
 class RowsReply(Message):
     """The ciphertexts of the selected rows: masks that they share, and a body for each word."""
 
-    masks: UInt32[np.ndarray, "blocks n"]
+    masks: UInt32[np.ndarray, "blocks packed"]
     bodies: UInt32[np.ndarray, "queries words"]
     receipt: UInt32[np.ndarray, ""]
 
@@ -184,7 +184,7 @@ class LookupInfo(Info):
         elif request.splinters is not None:
             queries = max(sum(request.splinters.bodies.shape[:1]), 1)
             require_like(request.splinters, self.splinters_like(queries), "splinters")
-            masks = _words(self.grid.packing(queries).blocks, ring.DEGREE)
+            masks = _words(self.grid.packing(queries).blocks, MASK_WORDS)
             return RowsReply(masks, _words(queries, self.grid.words), _words())
         else:
             data = _like((self.grid.rows, 2 * self.grid.words), np.uint8)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Int, Int16
+from jaxtyping import Int, Int16, UInt32
 
 from splinterjax.core.integers import ceil_div
 from splinterjax.core.pytrees import pytree, static
@@ -25,7 +25,7 @@ from splinterjax.kernels.runtime.threads import side_by_side
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.client import encrypt, phases
 from splinterjax.schemes.lattice.packing import Packing
-from splinterjax.schemes.lookup.grid import Grid
+from splinterjax.schemes.lookup.grid import MASK_WORDS, Grid
 from splinterjax.schemes.lookup.messages import RowSplinters, RowsReply
 
 WORD_BITS = 16
@@ -36,6 +36,17 @@ def _padded(grid: Grid, queries: int, words: int = 0) -> Packing:
     """A batch's packing for one of the few sizes that are compiled. Padding is never sent."""
     padded = padded_size(queries, 0, finest=4)
     return dataclasses.replace(grid.packing(queries), queries=padded, count=words)
+
+
+def _pack_masks(masks: UInt32[Array, "blocks n"]) -> UInt32[Array, "blocks packed"]:
+    """Round to 24 bits. The last quarter's three bytes fill the low bytes of the other three."""
+    *kept, last = jnp.split((masks + 128) >> 8, 4, axis=1)
+    return jnp.hstack([part << 8 | last >> 8 * byte & 255 for byte, part in enumerate(kept)])
+
+
+def _unpack_masks(packed: UInt32[Array, "blocks packed"]) -> UInt32[Array, "blocks n"]:
+    first, second, third = jnp.split(packed & 255, 3, axis=1)
+    return jnp.hstack([packed >> 8, first | second << 8 | third << 16]) << 8
 
 
 @float64_program
@@ -56,7 +67,7 @@ def splint_rows(key: Array, grid: Grid, rows: Sequence[int]) -> tuple[RowSplinte
 
 @float64_program
 def _read_rows(secrets: Array, masks: Array, bodies: Array, *, packing: Packing) -> Array:
-    noisy = phases(secrets, masks, bodies, packing=packing)
+    noisy = phases(secrets, _unpack_masks(masks), bodies, packing=packing)
     return drop_bits(noisy, ring.REPLY_BITS - WORD_BITS).astype(jnp.int16)
 
 
@@ -64,7 +75,7 @@ def read_rows(grid: Grid, secrets: Array, reply: RowsReply) -> list[bytes]:
     """The rows that were selected."""
     queries, blocks = len(reply.bodies), padded_size(len(reply.masks), 0, finest=8)
     packing = _padded(grid, queries, blocks * grid.packing(queries).block)
-    masks = resize([reply.masks], (blocks, ring.DEGREE))
+    masks = resize([reply.masks], (blocks, MASK_WORDS))
     bodies = resize([reply.bodies], (packing.queries, packing.count))
     words = np.asarray(_read_rows(secrets, masks, bodies, packing=packing), "<i2")
     return [row.tobytes() for row in words[:queries, : grid.words]]
@@ -111,7 +122,7 @@ def _receive(seed: Array, bodies: Array, *, width: int) -> tuple[Array, Array]:
 @float64_program
 def _answer_strip(spectra: Array, masks: Array, bodies: Array, *, width: int) -> tuple[Array, ...]:
     masks, scores = multiply_stored(spectra, masks, bodies, width)
-    return masks, scores.swapaxes(0, 1).reshape(scores.shape[1], -1)
+    return _pack_masks(masks), scores.swapaxes(0, 1).reshape(scores.shape[1], -1)
 
 
 def answer_rows(

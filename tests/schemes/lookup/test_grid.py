@@ -15,8 +15,8 @@ def grid_for(lengths, step=1):
 @pytest.mark.parametrize("length", [32, 256])
 def test_sealing_a_million_items_adds_under_a_third_to_their_traffic(length):
     plain, sealed = (len(seal(bytes(length), key)) for key in (None, bytes(64)))
-    sizes = [grid_for(np.full(10**6, each)).traffic(6).total for each in (plain, sealed)]
-    assert sizes[1] <= 4 / 3 * sizes[0]
+    sizes = [grid_for(np.full(10**6, each)).traffic(1).total for each in (plain, sealed)]
+    assert sizes[1] <= min(6.5e6, 4 / 3 * sizes[0])
 
 
 def test_one_long_entry_does_not_inflate_the_rest():

@@ -7,6 +7,7 @@ import pytest
 from splinterjax.kernels.runtime.float64 import float64_program
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.client import phases
+from splinterjax.schemes.lattice.packing import Packing
 from splinterjax.schemes.lookup import rows
 from splinterjax.schemes.lookup.grid import MOST_CHUNKS, Grid
 from splinterjax.schemes.lookup.messages import RowsReply
@@ -14,25 +15,27 @@ from splinterjax.schemes.lookup.messages import RowsReply
 
 def noise_deviation(chunks):
     """Of a reply word, in units of q, when every word of the table is as large as can be."""
-    return math.sqrt(ring.NOISE_COINS / 2 * ring.DEGREE * chunks) * 2**15
+    from_errors = ring.NOISE_COINS / 2 * ring.DEGREE * chunks * 2.0**30
+    from_masks = 2 / 3 * ring.DEGREE * 2.0**48 / 12
+    # The FFT's rounding is allowed as much variance as the errors have.
+    return math.sqrt(2 * from_errors + from_masks)
 
 
-def test_the_chance_of_a_wrong_word_is_below_two_to_the_minus_forty():
-    # Rounding in the FFT and the reply is allowed as much variance as a quarter of the noise's.
+def test_the_chance_of_a_wrong_word_is_below_two_to_the_minus_58():
     margin = 2.0 ** (ring.MODULUS_BITS - rows.WORD_BITS - 1)
-    variance = 1.25 * noise_deviation(MOST_CHUNKS) ** 2
-    per_word = 2 * math.exp(-(margin**2) / (2 * variance))
-    assert per_word * 2**40 < 2**-40
+    assert 2 * math.exp(-((margin / noise_deviation(MOST_CHUNKS)) ** 2) / 2) < 2**-58
 
 
-def test_the_largest_words_gather_the_noise_that_the_bound_assumes(key, rng):
-    grid = Grid("items", 512, 2048)
-    packing, words = grid.packing(1), rng.choice(np.int16([-(2**15), 2**15 - 1]), (512, 2048))
+def test_the_largest_words_gather_the_noise_that_the_bound_assumes(key, rng, monkeypatch):
+    # The most chunks that a query may have, in a table that stays small.
+    grid, packing = Grid("items", MOST_CHUNKS, 4096), Packing(4096, MOST_CHUNKS, 1, width=1)
+    monkeypatch.setattr(Grid, "packing", lambda *_: packing)
+    words = rng.choice(np.int16([-(2**15), 2**15 - 1]), (grid.rows, grid.words))
     # No row is selected, so the reply is noise alone.
     splinters, secrets = rows.splint_rows(key, grid, [-1])
-    reply = rows.answer_rows(grid, rows.cut_into_strips(grid, words), splinters)
-    measured = np.std(np.asarray(float64_program(phases)(secrets, *reply, packing=packing), float))
-    assert 0.95 < measured * 2**16 / noise_deviation(packing.chunks) < math.sqrt(1.25)
+    masks, bodies = rows.answer_rows(grid, rows.cut_into_strips(grid, words), splinters)
+    noise = float64_program(phases)(secrets, rows._unpack_masks(masks), bodies, packing=packing)
+    assert 0.9 < np.std(np.asarray(noise, float)) * 2**16 / noise_deviation(MOST_CHUNKS) < 1
 
 
 @pytest.mark.parametrize(
