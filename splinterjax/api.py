@@ -32,7 +32,7 @@ from splinterjax.stats.divergences import (
 )
 from splinterjax.stats.em.fit import MixtureFit, fit_mixture
 from splinterjax.stats.linalg import logdet
-from splinterjax.stats.mixture import Mixture, random_mixture
+from splinterjax.stats.mixture import Mixture, UnconstrainedMixture, random_mixture
 from splinterjax.stats.private import PrivateClasses, fit_private_classes, fit_private_mixture
 from splinterjax.stats.variation import TotalVariation, total_variation
 from splinterjax.storage import load, save
@@ -67,6 +67,7 @@ __all__ = [
     "Target",
     "TotalVariation",
     "TrainedDecoys",
+    "UnconstrainedMixture",
     "connect",
     "contains",
     "distance_correlation",

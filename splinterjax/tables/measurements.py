@@ -23,6 +23,7 @@ _COMPARED_CELLS = {2: 64, 3: 125}
 _FEWEST_CELLS = {2: 9, 3: 27}
 _PENALTY = 0.5
 _DETAIL = 1.0
+_CONTRAST = True
 _SHORTLIST = 4
 
 
@@ -43,7 +44,8 @@ class Measurements:
         # Rounding up lets the fits of one table share a compiled program.
         size = 64 * ceil_div(self._spans[-1].stop, 64)
         self.membership = np.zeros((len(surveyed), size), np.float32)
-        self.pairs = Pairs(np.full((size, size), -1, np.int32), *np.zeros((2, size**2), np.float32))
+        cells, signs = np.full((size, size), -1, np.int32), np.ones((size, size), np.float32)
+        self.pairs = Pairs(cells, signs, *np.zeros((2, size**2), np.float32))
         self.triples = Triples(
             np.zeros((3, room, _TRIPLE_SIDE, size), np.float32),
             np.zeros((room, *[_TRIPLE_SIDE] * 3), np.float32),
@@ -78,7 +80,16 @@ class Measurements:
         (first, down), (second, across) = axes
         cells = self._cells_used + np.arange(counts.size).reshape(counts.shape)
         self._cells_used += counts.size
-        self.pairs.cells[self._spans[first], self._spans[second]] = cells[np.ix_(down, across)]
+        block, entries, signs = (
+            (self._spans[first], self._spans[second]),
+            self.pairs.cells,
+            self.pairs.signs,
+        )
+        if entries[block].max() >= 0:
+            entries, signs = entries.T, signs.T  # a pair's second table takes its other block
+        entries[block] = cells[np.ix_(down, across.clip(max=counts.shape[1] - 1))]
+        if across[-1] == counts.shape[1]:
+            signs[block] = 2 * across - 1
         self.pairs.shares[cells] = counts / self._rows
         self.pairs.weights[cells] = (self._rows / deviation) ** 2 / 2
 
@@ -115,6 +126,16 @@ class Measurements:
 
         return sorted(triples, key=strength, reverse=True)[: _SHORTLIST * len(self.triples.weights)]
 
+    def _measure_table(self, axes: Axes, deviation: float) -> None:
+        if len(axes) == 3:
+            return self._enter_triple(axes, self._curator.count_table(axes, deviation), deviation)
+        axes = tuple(sorted(axes, key=lambda axis: -axis[1][-1]))
+        # The sum of two groups is known from the column's own table. Measuring just their
+        # difference halves its variance.
+        is_split = axes[1][1][-1] == 1 and _CONTRAST
+        count = self._curator.count_contrast if is_split else self._curator.count_table
+        return self._enter_pair(axes, count(axes, deviation), deviation)
+
     def measure(
         self,
         probabilities: np.ndarray,
@@ -146,11 +167,5 @@ class Measurements:
             places = candidates[each]
             cells = max(_DETAIL * misfits[each] / deviation, _FEWEST_CELLS[len(places)])
             axes = self._axes(places, cells)
-            counts = self._curator.count_table(axes, deviation)
-            if len(places) == 3:
-                self._enter_triple(axes, counts, deviation)
-            elif self._measured[places]:
-                self._enter_pair(axes[::-1], counts.T, deviation)
-            else:
-                self._enter_pair(axes, counts, deviation)
+            self._measure_table(axes, deviation)
             self._measured[places] += 1

@@ -15,16 +15,20 @@ from jaxtyping import Float, Int
 from splinterjax.core.arrays import einsum, matmul
 
 _RATE = 0.3
-_B1, _B2 = 0.9, 0.99
+_B1, _B2 = 0.7, 0.9
 _LARGEST_LOGIT = 30.0  # so that no exponential overflows
 
 Logits = Float[Array, "bins components"]
 
 
 class Pairs(NamedTuple):
-    """The measured 1- and 2-way tables. Each entry of P·Pᵀ adds to one cell, or to none if −1."""
+    """The measured 1- and 2-way tables.
+
+    Each entry of P·Pᵀ, times its sign, adds to one measured cell, or to none if that is −1.
+    """
 
     cells: Int[Any, "bins bins"]
+    signs: Float[Any, "bins bins"]
     shares: Float[Any, " cells"]
     weights: Float[Any, " cells"]
 
@@ -71,8 +75,9 @@ def _pair_tables(probabilities: Array) -> Array:
 def loss(logits: Logits, problem: Problem) -> Float[Array, ""]:
     """The noisy tables' negative log-likelihood, plus the pull towards the start."""
     probabilities, totals = _normalised(logits, problem.columns)
-    components, (cells, shares, weights) = logits.shape[1], problem.pairs
-    fitted = jax.ops.segment_sum(_pair_tables(probabilities).ravel(), cells.ravel(), len(shares))
+    components, (cells, signs, shares, weights) = logits.shape[1], problem.pairs
+    terms = signs * _pair_tables(probabilities)
+    fitted = jax.ops.segment_sum(terms.ravel(), cells.ravel(), len(shares))
     misfit = jnp.sum(weights * (fitted - shares) ** 2)
     if problem.triples is not None:
         groups, shares, weights = problem.triples

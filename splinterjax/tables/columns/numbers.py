@@ -58,7 +58,8 @@ def _round_numbers(kind: Kind, declared: Declared) -> list[np.ndarray]:
     if kind != "number":
         return [np.array(bounds)]
     leads = np.array([[float(f"{lead}e{e}") for e in range(-3, 7)] for lead in range(10, 100)])
-    lists = [np.array([0.0, 1, *bounds]), np.append(np.arange(-1, 101), leads[::10]), leads.ravel()]
+    nines = 10.0 ** np.arange(1, 8) - 1  # as in 999 for "or more", and −99 for "unknown"
+    lists = [np.r_[0, 1, bounds, nines, -nines], np.r_[-1:101, leads[::10].ravel()], leads.ravel()]
     allowed = (rounding.rounded(each, declared.step or 0).clip(*declared.bounds) for each in lists)
     return [each[each == near] for each, near in zip(lists, allowed, strict=True)]
 

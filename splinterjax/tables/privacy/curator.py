@@ -161,6 +161,12 @@ class Curator:
         purpose = "the table of " + " × ".join(self.names[column] for column, _ in axes)
         return self.accountant.release(purpose, self._table(axes), deviation)
 
+    def count_contrast(self, axes: Axes, deviation: float) -> np.ndarray:
+        """For a table of two columns, the second in two groups: the noisy counts of the second
+        group, less those of the first."""
+        purpose = "the contrast of " + " × ".join(self.names[column] for column, _ in axes)
+        return self.accountant.release(purpose, np.diff(self._table(axes), axis=1), deviation)
+
     def misfits(
         self, tables: Sequence[Axes], expected: Sequence[np.ndarray], deviation: float
     ) -> np.ndarray:
