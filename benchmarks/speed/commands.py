@@ -64,6 +64,8 @@ def rows(options):
             yield command(
                 "`train`, with the classifier's report", "train table.csv --decoys 16 -o r{}"
             )
+            yield command("`publish`, 9,000 rows of 10", "publish table.csv --no-header -o out.csv")
+            yield command("`score`, with a label", "score table.csv out.csv --label 0")
             yield command("`sample`, 100,000 rows of 10", "sample 0 -n 100000 -o rows{}.csv")
 
         items = folder / "items.txt"

@@ -8,8 +8,10 @@ import pyarrow.compute as pc
 
 from splinterjax.tables.columns.readings import Reading, read
 from splinterjax.tables.files import parse_numbers
+from splinterjax.tables.files.layout import MISSING
 
 _MOST_CATEGORIES = 100  # the rarer ones share a code
+_MOST_LEVELS = 20
 _LEAST_SHARE = 0.75  # of the filled cells, for text to count as numbers, dates or times
 _READINGS = (
     Reading("number", "point"),
@@ -56,6 +58,14 @@ def _best_reading(texts: pa.Array, counts: np.ndarray, kind: str | None) -> tupl
     return max(shares.items(), key=lambda pair: pair[1])
 
 
+def _are_levels(texts: pa.Array, reading: Reading) -> bool:
+    """Whether these are a few categories, such as 1, 2 and "3 or more", and not numbers with gaps."""
+    if len(texts) > _MOST_LEVELS:
+        return False
+    unread = texts.filter(np.isnan(read(texts, reading))).to_pylist()
+    return any(text not in MISSING and any(map(str.isalnum, text)) for text in unread)
+
+
 def find_scale(name: str, column: pa.ChunkedArray) -> Scale | str:
     """A real column's scale, or the reason why it has none."""
     if pa.types.is_nested(column.type):
@@ -66,9 +76,9 @@ def find_scale(name: str, column: pa.ChunkedArray) -> Scale | str:
     if not len(texts):
         return "empty"
     reading, share = _best_reading(texts, counts, None)
-    if share >= _LEAST_SHARE:
+    if share >= _LEAST_SHARE and not _are_levels(texts, reading):
         return Scale(name, reading.kind)
-    if np.count_nonzero(counts == 1) > max(counts.sum() / 2, 20):
+    if len(texts) > 20 and counts.max() <= max(2, counts.sum() / 1000):
         return "names or IDs"
     commonest = np.argsort(-counts, kind="stable")[:_MOST_CATEGORIES]
     return Scale(name, "category", tuple(texts.take(commonest).to_pylist()))

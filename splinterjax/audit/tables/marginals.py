@@ -75,10 +75,10 @@ def table_errors(real: Binned, others: list[Binned], columns: tuple[int, ...]) -
 
 
 def mean_error(real: np.ndarray, other: np.ndarray) -> float:
-    """The distance between two columns' means, in deviations of the real one, where both exist."""
+    """The distance between two columns' means, in deviations of the real one, or NaN."""
     real, other = real[~np.isnan(real)], other[~np.isnan(other)]
     if not len(other) or real.min() == real.max():
-        return 0.0
+        return math.nan
     return float(abs(other.mean() - real.mean()) / real.std())
 
 

@@ -101,6 +101,7 @@ def score_table(
         for c, scale in enumerate(scales)
         if scale.kind != "category"
     }
+    means = {name: pair for name, pair in means.items() if np.isfinite(pair).all()}
     figures = [
         np.mean(list(way.values()), axis=0).tolist() if way else [None] * 2 for way in errors
     ]

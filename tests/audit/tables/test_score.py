@@ -78,7 +78,14 @@ def test_a_wrong_column_is_named():
     assert next(iter(report.columns.items())) == ("town", pytest.approx(1))
     assert report.synthetic.means == report.means["pay"] == pytest.approx(1)
     assert score_table(REAL, REAL.assign(pay=None)).columns["pay"] == pytest.approx(0.9, abs=0.02)
+    assert "pay" not in score_table(REAL[:30], REAL[:30].assign(pay=None)).means
     assert score_table({"x": [7, 7]}, {"x": [7, 7.1]}).columns == {"x": 0.5}
+
+
+def test_levels_are_categories_but_a_gap_is_missing():
+    for odd, error in (("3+", 0.1), ("?", 0)):
+        report = score_table({"x": [1] * 9 + [odd]}, {"x": [1] * 9 + [None]})
+        assert report.columns["x"] == pytest.approx(error)
 
 
 def test_a_rare_tail_behind_a_common_value_counts():
