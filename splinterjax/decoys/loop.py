@@ -18,7 +18,7 @@ from jax.tree_util import Partial
 from splinterjax.core.checks import is_concrete, require_count
 from splinterjax.core.gradients import refuse_gradient
 from splinterjax.core.integers import ceil_div
-from splinterjax.core.pytrees import pytree, select, static
+from splinterjax.core.pytrees import pytree, static
 from splinterjax.decoys.certificate import CHECK_EVERY, check, require_tau
 from splinterjax.decoys.results import DecoyRun, History, Stop, unmeasured
 from splinterjax.kernels.runtime import loops
@@ -143,8 +143,10 @@ def _turn(task: _Task, training: _Training) -> tuple[_Training, Array]:
 
     # A restored decoy is checked by a turn of no steps. A bound of NaN there ends the run.
     restored = dataclasses.replace(before, steps=end, setbacks=before.setbacks + 1)
-    state, next_check, last_setback = select(
-        is_undone, (restored, end, cause), (after, _check_after(end, task), training.last_setback)
+    state, next_check, last_setback = loops.cond(
+        is_undone,
+        lambda: (restored, end, cause),
+        lambda: (after, _check_after(end, task), training.last_setback),
     )
     may_go_on = (end < task.last_step) & (state.setbacks < _MAX_SETBACKS)
     needs_another = is_undone | (may_go_on & (tv.bound > task.tau))
