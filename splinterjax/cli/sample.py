@@ -1,4 +1,4 @@
-"""`splinterjax sample`: write synthetic rows from a run's certified decoys."""
+"""`splinterjax sample`: write synthetic rows from a run's decoys, or from a saved table decoy."""
 
 import sys
 from collections.abc import Iterator
@@ -13,6 +13,8 @@ import typer
 from splinterjax.core.files import atomically
 from splinterjax.core.names import counted
 from splinterjax.decoys.runs import load_run
+from splinterjax.storage import load
+from splinterjax.tables.decoy import TableDecoy
 from splinterjax.tables.files import check_writable, write_table
 
 
@@ -28,15 +30,62 @@ def _write_npy(path: Path, blocks: Iterator[pa.Table], rows: int) -> None:
             file.write(matrix.tobytes())
 
 
+def _from_file(path: Path, key: jax.Array, rows: int | None, output: Path) -> tuple[int, int]:
+    """Write a table decoy's rows, and return their shape."""
+    check_writable(output)
+    if not isinstance(decoy := load(path), TableDecoy):
+        raise ValueError(
+            f"{path} holds a {type(decoy).__name__}. Give a file from `publish --save`, or the "
+            "whole folder of a `train`."
+        )
+    write_table(output, decoy.batches(key, rows))
+    return rows or decoy.rows, len(decoy.columns)
+
+
+def _from_folder(
+    path: Path, key: jax.Array, rows: int | None, output: Path, whole: list[str]
+) -> tuple[int, int]:
+    """Write the rows of a run's certified decoys, and return their shape."""
+    if not (is_npy := output.suffix.lower() == ".npy"):
+        check_writable(output)
+    if rows is None:
+        raise ValueError("Say with -n how many rows to draw from a folder.")
+    run = load_run(path)
+    has_labels = bool(run.schema and run.schema.classes)
+    if has_labels and is_npy:
+        raise ValueError("A .npy file has no place for labels. Write .csv or .parquet.")
+    names = [column.name for column in run.schema.columns] if run.schema else []
+    blocks = run.sample_blocks(key, rows, whole=("all" in whole and "all" not in names) or whole)
+    if is_npy:
+        _write_npy(output, blocks, rows)
+    else:
+        write_table(output, blocks)
+    if not run.schema or run.schema.epsilon is None:
+        print(
+            f"warning: {path} records no private fit, so these draws can show rows of its table. "
+            "Do not publish them. For rows to publish, use `publish`, or `train --epsilon`.",
+            file=sys.stderr,
+        )
+    return rows, run.target.dim + has_labels
+
+
 def sample(
-    folder: Annotated[
-        Path, typer.Argument(exists=True, file_okay=False, help="A folder that `train` finished.")
+    decoy: Annotated[
+        Path,
+        typer.Argument(
+            exists=True, help="A file from `publish --save`, or a folder that `train` finished."
+        ),
     ],
-    rows: Annotated[int, typer.Option("--rows", "-n", min=1, help="How many rows to draw.")],
     output: Annotated[
         Path,
         typer.Option("--output", "-o", dir_okay=False, help="A .csv, .tsv, .parquet or .npy file."),
     ],
+    rows: Annotated[
+        int | None,
+        typer.Option(
+            "--rows", "-n", min=1, help="How many rows to draw. A file gives its table's count."
+        ),
+    ] = None,
     whole: Annotated[
         list[str] | None,
         typer.Option(
@@ -47,27 +96,13 @@ def sample(
         int | None, typer.Option(min=0, help="Draw the same rows each time.", show_default=False)
     ] = None,
 ) -> None:
-    """Write synthetic rows, drawn from certified decoys, under the table's column names."""
-    if not (is_npy := output.suffix.lower() == ".npy"):
-        check_writable(output)
+    """Write synthetic rows, drawn from trained decoys, under the table's column names."""
     words = np.random.SeedSequence(seed).generate_state(2)
     key = jax.random.wrap_key_data(words, impl="threefry2x32")
-    run = load_run(folder)
-    schema = run.schema
-    if schema and schema.classes and is_npy:
-        raise ValueError("A .npy file has no place for labels. Write .csv or .parquet.")
-    names = [column.name for column in schema.columns] if schema else []
-    is_all = "all" in (whole or ()) and "all" not in names
-    blocks = run.sample_blocks(key, rows, whole=is_all or whole or ())
-    if is_npy:
-        _write_npy(output, blocks, rows)
+    if decoy.is_dir():
+        count, width = _from_folder(decoy, key, rows, output, whole or [])
+    elif whole:
+        raise ValueError("--whole is for a folder. A saved decoy knows its columns' decimals.")
     else:
-        write_table(output, blocks)
-    width = run.target.dim + bool(schema and schema.classes)
-    print(f"Wrote {counted(rows, 'row')} of {counted(width, 'column')} to {output}")
-    if not schema or schema.epsilon is None:
-        print(
-            f"warning: {folder} records no private fit, so these draws can show rows of its table. "
-            "Do not publish them. For rows to publish, use `publish`, or `train --epsilon`.",
-            file=sys.stderr,
-        )
+        count, width = _from_file(decoy, key, rows, output)
+    print(f"Wrote {counted(count, 'row')} of {counted(width, 'column')} to {output}")

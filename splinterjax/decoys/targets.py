@@ -30,6 +30,7 @@ from splinterjax.decoys.schema import (
 )
 from splinterjax.decoys.storage import restore, to_tensors
 from splinterjax.keys import require_key
+from splinterjax.stats.em.columns import ColumnError
 from splinterjax.stats.private import fit_private_classes
 
 DELTA = 1e-6
@@ -206,7 +207,7 @@ def fit_target(
             if `folder` is in use or holds another fit.
 
     >>> rows = np.random.default_rng(0).normal(size=(600, 2))
-    >>> target = fit_target(jax.random.key(0), rows, 2, names=["x", "y"])
+    >>> target = sj.fit_target(jax.random.key(0), rows, 2, names=["x", "y"])
     >>> target.components, target.schema.rows, target.schema.columns[0].upper
     (2, 600, 3.0)
     """
@@ -237,7 +238,10 @@ def fit_target(
             return _fit_privately(
                 key, table, count, bounds=bounds, covariance=covariance, **privacy
             )
-        return _fit_plainly(fitter, table, count, held_out)
+        try:
+            return _fit_plainly(fitter, table, count, held_out)
+        except ColumnError as error:
+            raise ValueError(f"Column {table.names[error.column]!r} {error.cause}") from None
 
     def stored_or_fitted(opened: RunFolder | None) -> dict[str, Any]:
         if opened and opened is not folder:  # whoever passes an open folder has claimed it

@@ -89,11 +89,11 @@ def _recipe(state: DecoyState, target: Mixture, em: EmTerm | None, method: _Meth
         step = partial(gradient_step, objective=objective, optimizer=optimizer or default)
         return Partial(step, target=target, em=em)
 
-    if objective is None and em is None and not state.is_cold:
-        if components < target.components:
+    if objective is None and em is None:
+        if components < target.components and not state.is_cold:
             return recipe(descending(None, POLISHING_OPTIMIZER), Partial(is_closer, target))
         if optimizer is None:
-            return recipe(Partial(natural_step, goal=goal_of(target, components)))
+            return recipe(Partial(natural_step, goal=goal_of(target, components, state.is_cold)))
     return recipe(descending(objective or divergences.kl_coupled, DEFAULT_OPTIMIZER))
 
 
@@ -261,8 +261,8 @@ def fit_decoy(
         tau: The distance to certify, from 0.0002 to 1. It may be traced.
         objective: A function of the target and the decoy, to minimise. By default, training lowers
             the coupled bound on KL.
-        optimizer: Any optax optimiser. By default, a warm start follows the natural gradient, and
-            anything else uses Adam.
+        optimizer: Any optax optimiser. By default, steps follow the natural gradient. With an
+            `objective` or `data`, or from a merged start, the default is Adam.
         data: Rows of shape (n, dim), whose mean negative log-likelihood is added to the objective.
         em_weight: The weight of that term, which is 1 unless given.
         max_steps: The most steps that this call takes, as a Python integer.

@@ -133,7 +133,7 @@ def test_a_diagonal_target_stays_diagonal_through_to_its_draws(tmp_path, table):
 def test_a_column_that_float32_cannot_hold_is_named(tmp_path):
     rows = two_clusters() + np.array([0, 1.7e9])
     np.savetxt(tmp_path / "table.csv", rows, delimiter=",", header="a,time")
-    with pytest.raises(ValueError, match=r"Column .* varies too little.*x64"):
+    with pytest.raises(ValueError, match=r"Column 'time' varies too little.*x64"):
         run_train(tmp_path / "table.csv", tmp_path / "run")
 
 

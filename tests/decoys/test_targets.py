@@ -24,7 +24,7 @@ KEY = jax.random.key(0)
 def test_no_component_rests_on_a_handful_of_rows(outliers):
     rows = two_clusters()
     rows[: len(outliers)] = outliers
-    target = fit_target(KEY, rows, 2)
+    target = sj.fit_target(KEY, rows, 2)
     assert target.schema.rows == len(rows) - len(outliers)
     assert target.weights.min() * target.schema.rows >= LEAST_ROWS
     np.testing.assert_allclose(np.sort(target.means, axis=0), [[0, 0], [8, 8]], atol=0.2)
@@ -36,7 +36,7 @@ def test_a_small_cluster_past_the_allowance_is_merged_and_not_left_out():
     rows = two_clusters()
     rows[1::2] -= 8
     rows[:9] += 12
-    target = fit_target(KEY, rows, 2)
+    target = sj.fit_target(KEY, rows, 2)
     assert (target.components, target.schema.rows) == (1, 600)
 
 
@@ -49,7 +49,7 @@ def test_auto_finds_the_count_of_clusters(monkeypatch):
     monkeypatch.setattr(guard, "fit_mixture", fit_without_compiling)
     rows = two_clusters()
     rows[1::4] -= 16
-    assert fit_target(KEY, rows).components == 3
+    assert sj.fit_target(KEY, rows).components == 3
 
 
 @given(st.integers(0, 99), st.integers(-9, 9), st.sampled_from([0, 1, -1, 1e3]))
@@ -64,8 +64,8 @@ def test_a_range_holds_the_rows_and_stores_no_extreme(seed, power, offset):
 
 def test_draws_keep_a_frames_names_ranges_and_constants(tmp_path, rng):
     frame = pd.DataFrame({"income": rng.lognormal(10, 1, 600), "day": 20240101})
-    sj.save(tmp_path / "target", fit_target(KEY, frame, 2))
-    run = train_decoys(tmp_path / "run", sj.load(tmp_path / "target"), 3)
+    sj.save(tmp_path / "target", sj.fit_target(KEY, frame, 2))
+    run = sj.train_decoys(tmp_path / "run", sj.load(tmp_path / "target"), 3)
     drawn = run.sample(KEY, 5000).to_pandas()
     assert (list(drawn), set(drawn["day"])) == (["income", "day"], {20240101})
     assert 0 <= drawn["income"].min() < drawn["income"].max() < 1.25 * frame["income"].max()
@@ -74,35 +74,35 @@ def test_draws_keep_a_frames_names_ranges_and_constants(tmp_path, rng):
 
 
 def test_labels_become_classes():
-    target = fit_target(KEY, two_clusters(), 1, labels=["low", "high"] * 300)
+    target = sj.fit_target(KEY, two_clusters(), 1, labels=["low", "high"] * 300)
     assert (target.schema.label, target.schema.classes) == ("label", ("high", "low"))
     np.testing.assert_allclose(target.means, [[8, 8], [0, 0]], atol=0.2)
 
 
 def test_a_folder_gives_its_target_again_only_for_the_same_fit(tmp_path, monkeypatch):
     rows, seen = two_clusters(), []
-    target = fit_target(KEY, rows, 2, folder=tmp_path, progress=seen.append)
+    target = sj.fit_target(KEY, rows, 2, folder=tmp_path, progress=seen.append)
     assert seen[0] == ("Fitting 2 components, step", 0, 100)
-    train_decoys(tmp_path, target, 3)
+    sj.train_decoys(tmp_path, target, 3)
     monkeypatch.delattr(guard, "fit_mixture")
-    again = fit_target(KEY, rows, 2, folder=tmp_path)
+    again = sj.fit_target(KEY, rows, 2, folder=tmp_path)
     assert (again.schema, again.means.tolist()) == (target.schema, target.means.tolist())
     for other in ((KEY, rows + 1, 2), (jax.random.key(1), rows, 2), (KEY, rows, 3)):
         with pytest.raises(ValueError, match="holds a run with other"):
-            fit_target(*other, folder=tmp_path)
+            sj.fit_target(*other, folder=tmp_path)
 
 
 def test_a_private_target_is_fitted_once_and_keeps_only_what_is_public(tmp_path, monkeypatch):
     options = {"epsilon": 8, "bounds": (-4, [12, 13]), "folder": tmp_path}
     rows = two_clusters()
     rows[0] = np.nan
-    target = fit_target(sj.secret_key(), rows, 2, **options)
+    target = sj.fit_target(sj.secret_key(), rows, 2, **options)
     assert (target.schema.rows, target.schema.epsilon) == (None, 8)
     assert [(each.lower, each.upper) for each in target.schema.columns] == [(-4, 12), (-4, 13)]
     assert "sha256" not in (tmp_path / "run.json").read_text()
     monkeypatch.delattr(targets, "fit_private_classes")
     np.testing.assert_array_equal(
-        fit_target(sj.secret_key(), rows, 2, **options).means, target.means
+        sj.fit_target(sj.secret_key(), rows, 2, **options).means, target.means
     )
 
 
@@ -124,4 +124,4 @@ def test_a_private_target_is_fitted_once_and_keeps_only_what_is_public(tmp_path,
 )
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
-        fit_target(KEY, **{"rows": two_clusters()} | options)
+        sj.fit_target(KEY, **{"rows": two_clusters()} | options)

@@ -120,6 +120,15 @@ def test_the_cold_start_knows_only_draws_and_is_certified(target, is_diagonal, t
     assert started.state.is_cold
 
 
+def test_a_cold_start_finds_components_of_very_unlike_sizes():
+    def target_of(seed):
+        weights, means, covariances = moments(np.random.default_rng(seed), 8, 4, spread=3)
+        return sj.Mixture.from_moments(weights, means, np.geomspace(1e-3, 9, 8)[:, None, None] * covariances)
+
+    for seed in range(10):
+        assert sj.fit_decoy(jax.random.key(seed), target_of(seed), start="cold").converged
+
+
 def squared_gap(f, g):
     return jnp.sum((f.mean() - g.mean()) ** 2)
 

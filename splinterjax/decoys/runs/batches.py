@@ -215,7 +215,7 @@ def train_decoys(
     >>> import tempfile
     >>> target = sj.random_mixture(jax.random.key(0), dim=3, components=4)
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     run = train_decoys(folder, target, 10)
+    ...     run = sj.train_decoys(folder, target, 10)
     >>> run.decoys.means.shape, run.sample(jax.random.key(1), 100).shape
     ((10, 8, 3), (100, 3))
     """

@@ -31,7 +31,7 @@ def target():
 def test_a_run_reports_its_progress_and_equals_what_is_loaded(tmp_path, target, monkeypatch):
     monkeypatch.setattr(costs, "_BATCH_BYTES", 1)
     seen = []
-    run = train_decoys(tmp_path, target, 3, progress=seen.append)
+    run = sj.train_decoys(tmp_path, target, 3, progress=seen.append)
     assert [(each.done, each.total) for each in seen] == [(0, 3), (1, 3), (2, 3), (3, 3)]
     chex.assert_trees_all_equal(run, sj.load_run(tmp_path))
     pair = reference.to_numpy(target), reference.to_numpy(run.decoys[2])
@@ -40,17 +40,17 @@ def test_a_run_reports_its_progress_and_equals_what_is_loaded(tmp_path, target, 
 
     other = sj.Mixture(target.weights, target.means + 1, target.covariances)
     with pytest.raises(ValueError, match="holds another target"):
-        train_decoys(tmp_path, other, 3)
+        sj.train_decoys(tmp_path, other, 3)
     with pytest.raises(ValueError, match=r"other tau \(0.05\), start"):
-        train_decoys(tmp_path, target, 3, 0.1, start="cold")
+        sj.train_decoys(tmp_path, target, 3, 0.1, start="cold")
 
 
 def test_decoys_that_miss_are_left_out_with_their_cause(tmp_path, target):
     with pytest.raises(ValueError, match=r"No decoy .* is certified\. The steps ran out"):
-        train_decoys(tmp_path / "none", target, 8, max_steps=0)
+        sj.train_decoys(tmp_path / "none", target, 8, max_steps=0)
     bounds = json.loads((tmp_path / "none/certificates.json").read_text())["tv_bound"]
     with pytest.warns(UserWarning, match="4 of 8 decoys missed τ.* The steps ran out"):
-        run = train_decoys(tmp_path / "half", target, 8, np.median(bounds), max_steps=0)
+        run = sj.train_decoys(tmp_path / "half", target, 8, np.median(bounds), max_steps=0)
     assert len(run.decoys.weights) == 4
 
 
@@ -66,14 +66,14 @@ def main(folder, port, processes, rank, names):
         print("checkpoint", flush=True)
 
     for name in names:
-        target = fit_target(jax.random.key(0), two_clusters(), 2, folder=folder / name / "small")
+        target = sj.fit_target(jax.random.key(0), two_clusters(), 2, folder=folder / name / "small")
         costs.Size.decoy_steps = steps
-        run = train_decoys(folder / name / "small", target, SMALL, progress=report)
+        run = sj.train_decoys(folder / name / "small", target, SMALL, progress=report)
         assert len(np.unique(run.decoys.means, axis=0)) == SMALL
         costs.Size.decoy_steps = lambda _: 1
-        train_decoys(folder / name / "large", target, LARGE, progress=report)
+        sj.train_decoys(folder / name / "large", target, LARGE, progress=report)
     with pytest.raises(ValueError, match="holds 4 decoys"):
-        train_decoys(folder / name / "large", target, 1)
+        sj.train_decoys(folder / name / "large", target, 1)
 
 
 def launch(folder, processes, *names):

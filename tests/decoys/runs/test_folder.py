@@ -188,7 +188,7 @@ def test_a_large_decoy_of_format_2_goes_on_from_its_own_state(tmp_path, monkeypa
     monkeypatch.setattr(costs.Size, "decoy_steps", lambda *_: 1)
     folder = shutil.copytree(RECENT / "large", tmp_path / "run")
     monkeypatch.delattr(batches, "_start_batch")
-    run = train_decoys(folder, sj.load(folder / "target.safetensors"), 2)
+    run = sj.train_decoys(folder, sj.load(folder / "target.safetensors"), 2)
     assert len(run.decoys.weights) == 2
 
 
