@@ -93,6 +93,13 @@ def _covariance_step(whiteners: Array, change: Array, offsets: Float[Array, "b a
     return jnp.tril(excess) * jnp.where(jnp.eye(dim, dtype=bool), 0.5, math.sqrt(dim))[None]
 
 
+def _mean_step(frame: Frame, whiteners: Array, way: Float[Array, "b dim"], rate: float) -> Array:
+    """A part of the whitened `way`, but all of it in a column where a part would round away."""
+    moves = times(frame.factors, way[:, None])
+    is_lost = frame.means[:, None] + rate * moves == frame.means[:, None]
+    return rate * way + (1 - rate) * times(whiteners, jnp.where(is_lost, moves, 0))[:, 0]
+
+
 def natural_gradient(goal: Goal, frame: Frame) -> tuple[Array, Parameters]:
     """The bound on KL(target‖decoy) at the frame's origin, and minus one step from there."""
     target, decoy, rate = goal.target, frame.mixture, _rate(goal.target)
@@ -117,4 +124,4 @@ def natural_gradient(goal: Goal, frame: Frame) -> tuple[Array, Parameters]:
     change = within.reshape(whiteners.shape) - decoy.covariances
     between = jnp.sqrt(shares)[:, :, None] * (offsets - means[:, None])
     factors = _covariance_step(whiteners, change, between)
-    return bound, Parameters(-logits, -rate * means, -rate * factors)
+    return bound, Parameters(-logits, -_mean_step(frame, whiteners, means, rate), -rate * factors)

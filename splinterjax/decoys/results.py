@@ -75,6 +75,9 @@ class History:
     tv_slots: Array
     max_steps: int = static(default=0)
 
+    def __repr__(self) -> str:
+        return f"History(max_steps={self.max_steps})"
+
     @property
     def objective(self) -> Array:
         """The objective before each step, of shape (..., max_steps), and NaN after the last."""

@@ -182,7 +182,7 @@ def _recipe(
     optimizer: Optimizer | None,
 ) -> dict[str, Any]:
     require_choice(kind, "kind", ("dcor", "dcov"))
-    em = checked_em_term(rows, em_weight, require_mixture(target, "target"), name)
+    em = checked_em_term(rows, em_weight, target, name)
     return {"em": em, "kind": kind, "optimizer": optimizer or SAMPLE_OPTIMIZER}
 
 
@@ -208,7 +208,7 @@ def init_modified_em(
     Returns:
         The state at step 0.
     """
-    rows = checked_rows(data, require_mixture(target, "target"))
+    rows = checked_rows(data, target := require_mixture(target, "target"))
     if len(rows) < target.dim + 2:
         raise ValueError(f"`data` needs {target.dim + 2} rows for a covariance, not {len(rows)}.")
     count = require_count(target.components if components is None else components, "components")
@@ -241,7 +241,7 @@ def step_modified_em(
     """
     if not isinstance(state, SampleState):
         raise TypeError(f"`state` must come from the modified EM, not be {type(state).__name__}.")
-    require_mixture(target, "target", state.frame.means.shape[-1])
+    target = require_mixture(target, "target", state.frame.means.shape[-1])
     return _step(state, target, **_recipe(target, em_data, "em_data", kind, em_weight, optimizer))
 
 
@@ -289,6 +289,7 @@ def modified_em(
     >>> bool(run.converged), run.state.samples.shape
     (True, (2, 4000, 3))
     """
+    target = require_mixture(target, "target")
     rows, name = (data, "data") if em_data is None else (em_data, "em_data")
     recipe = _recipe(target, rows, name, kind, em_weight, optimizer)
     state = init_modified_em(key, target, data, components, labels=labels, optimizer=optimizer)

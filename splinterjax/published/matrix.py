@@ -88,11 +88,19 @@ def splint_matrix(
     deviation: float = 1.0,
     bits: int = 32,
 ) -> tuple[MatrixSplinters, WoodburySecret]:
-    """Split matrices of shape (..., n, n) as §2.8 does, for an `Inverter` to answer.
+    """Split a matrix M into Z₁ and Z₂ as §2.8 does, for an `Inverter` to answer. Z₁ shows M.
 
-    Z₂ is a `rank` × `rank` Gaussian (16, or n if less), `deviation` times M's root-mean-square
-    entry. As printed, U and V are multiples of the identity's first columns, so they mask one
-    corner of M. With `dense` they are Gaussian.
+    Args:
+        key: A secret key.
+        matrix: M, or a batch, of shape (..., n, n).
+        rank: The size of the Gaussian matrix Z₂. By default it is 16, or n if that is less.
+        dense: Whether U and V are Gaussian. As printed, they are multiples of the identity's first
+            columns, and so mask only one corner of M.
+        deviation: That of Z₂'s entries, over M's root-mean-square entry.
+        bits: The precision of the coefficients: 16, 32 or 64.
+
+    Returns:
+        The splinters to send, and the secret for `sj.unsplint`.
 
     >>> splinters, secret = splint_matrix(sj.secret_key(bytes(32)), [[2.0, 1.0], [1.0, 1.0]])
     >>> reply = sj.respond(sj.secret_key(), sj.Inverter(), splinters)

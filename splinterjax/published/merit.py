@@ -48,7 +48,13 @@ def _condition_number(key: Array, mixture: Mixture, draws: int) -> Array:
 def condition_number(key: Array, mixture: Mixture, *, draws: int = 2**14) -> Array:
     """κ of §4.1: one over the least weight or total variation between two components.
 
-    Those distances have no closed form, so each is estimated from `draws` draws.
+    Args:
+        key: A random key.
+        mixture: The mixture to measure.
+        draws: How many draws estimate each distance, since those have no closed form.
+
+    Returns:
+        The condition number, as a scalar.
 
     >>> f = sj.Mixture.from_moments([0.9, 0.1], [[0.0], [9.0]], [[[1.0]], [[1.0]]])
     >>> round(float(condition_number(jax.random.key(0), f)))
@@ -61,10 +67,20 @@ def condition_number(key: Array, mixture: Mixture, *, draws: int = 2**14) -> Arr
 def log10_sample_bound(
     condition: ArrayLike, dim: int, epsilon: float, delta: float, exponent: float
 ) -> Array:
-    """log₁₀ of §4.1's (κ·p / (ε·δ))^c, for an `exponent` c that grows with the components.
+    """log₁₀ of §4.1's bound (κ·p / (ε·δ))^c on the draws that give a mixture away.
 
-    That many draws are enough for one algorithm to learn the mixture to ε with probability
-    1 − δ. The paper reads it as the number needed, but fewer may do. It gives no value for c.
+    That many draws are enough for one algorithm to learn the mixture. The paper reads it as the
+    number needed, but fewer may do.
+
+    Args:
+        condition: κ, from `condition_number`.
+        dim: The dimension p.
+        epsilon: The accuracy to which the mixture is learned.
+        delta: The chance that it is not.
+        exponent: c, which grows with the components. The paper gives no value for it.
+
+    Returns:
+        The logarithm, in the shape of `condition`.
 
     >>> round(float(log10_sample_bound(10, dim=10, epsilon=0.1, delta=0.1, exponent=2)))
     8
@@ -88,6 +104,14 @@ def log2_guessing_odds(splinters: int, decoys: int, bits: int) -> float:
 
     There are 2^(b·d) × C(q, d) guesses, where the paper prints a tower 2^(b^d).
 
+    Args:
+        splinters: The count d of real splinters.
+        decoys: The count q − d of decoys among them.
+        bits: The bits b of each coefficient.
+
+    Returns:
+        The logarithm, which is negative.
+
     >>> log2_guessing_odds(splinters=1, decoys=3, bits=16)
     -18.0
     """
@@ -98,8 +122,12 @@ def log2_guessing_odds(splinters: int, decoys: int, bits: int) -> float:
 def pinsker_bound(kl: ArrayLike) -> Array:
     """§5.2's bound on total variation, min(1, √(KL/2)). The paper prints √(2·KL).
 
-    Pass a true upper bound such as `kl_coupled`, not the estimate `kl_average`. Values that
-    rounding has put just below zero count as zero.
+    Args:
+        kl: A true upper bound on KL, such as `kl_coupled` gives, and not the estimate `kl_average`.
+            A value that rounding has put just below zero counts as zero.
+
+    Returns:
+        The bound, in the shape of `kl`.
 
     >>> float(pinsker_bound(0.5))
     0.5
@@ -116,15 +144,27 @@ def _pinsker_bound(kl: Array) -> tuple[Array, Array]:
 
 
 def mixture_moments(mixture: Mixture) -> tuple[Float[Array, " dim"], Float[Array, "dim dim"]]:
-    """§5.2's mean and covariance of a whole mixture, with the weights that the paper omits."""
+    """§5.2's mean and covariance of a whole mixture, with the weights that the paper omits.
+
+    Args:
+        mixture: The mixture to summarise.
+
+    Returns:
+        The mean of shape (dim,), and the covariance of shape (dim, dim).
+    """
     return require_mixture(mixture, "mixture").mean(), mixture.covariance()
 
 
 class Convexity(NamedTuple):
-    """Where §6.1's condition holds, for each target component a and decoy component b."""
+    """Where §6.1's condition holds, for each target component a and decoy component b.
 
-    determinant: Bool[Array, "a b"]  # √|Σ_a + Σ_b| ≤ ω_b
-    trace: Bool[Array, "a b"]  # tr(Σ_a + Σ_b) ≤ p·ω_b^(2/p), which implies it
+    Attributes:
+        determinant: Whether √det(Σ_a + Σ_b) ≤ ω_b, with shape (a, b).
+        trace: Whether tr(Σ_a + Σ_b) ≤ p·ω_b^(2/p), which implies that.
+    """
+
+    determinant: Bool[Array, "a b"]
+    trace: Bool[Array, "a b"]
 
 
 def convexity_condition(target: Mixture, decoy: Mixture) -> Convexity:
@@ -132,6 +172,13 @@ def convexity_condition(target: Mixture, decoy: Mixture) -> Convexity:
 
     The paper's trace form has ω^(1/p), which drops the square root and so is not sufficient.
     The term is in fact always convex, and enters the objective with a minus sign.
+
+    Args:
+        target: The mixture with components a.
+        decoy: The mixture with components b and weights ω.
+
+    Returns:
+        Both forms of the condition, for each pair of components.
     """
     require_mixture(decoy, "decoy", require_mixture(target, "target").dim)
     return _convexity(target.as_full(), decoy.as_full())

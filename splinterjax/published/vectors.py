@@ -48,7 +48,17 @@ class _Published(abc.ABC):
     def splint(
         self, key: Array, queries: Array, info: DatabaseInfo
     ) -> tuple[VectorSplinters, VectorSecret]:
-        """A fresh set for each query. Without decoys, the one computed from it comes last."""
+        """Draw a fresh set for each query. Users call this through `sj.splint`.
+
+        Args:
+            key: A secret key.
+            queries: Vectors of shape (..., dim).
+            info: The database's public description.
+
+        Returns:
+            The splinters and the secret. Without decoys, the splinter that is computed from the
+            query comes last.
+        """
         splinters, secret, bad = _splint(self, key, queries, info.metric == "l2")
         raise_if(bad[0], "Query {index} holds NaN or infinity.")
         raise_if(bad[1], "The scheme's deviation or mixtures give splinters that are not finite.")
@@ -82,9 +92,13 @@ def _splint(scheme: _Published, key: Array, queries: Array, with_norms: bool) ->
 
 @pytree
 class GaussianSplinters(_Published):
-    """§3.1: `splinters` − 1 Gaussian draws and the query less their sum, each divided by its α.
+    """§3.1: Gaussian draws, and the query less their sum, each divided by a secret coefficient.
 
-    `deviation` broadcasts to (splinters − 1, dim). `decoys` more such draws are shuffled in.
+    Attributes:
+        splinters: How many real splinters each query has, counting the computed one.
+        deviation: That of the draws. It broadcasts to (splinters − 1, dim).
+        decoys: How many more such draws are shuffled in, with coefficients of zero.
+        bits: The precision of the coefficients: 16, 32 or 64.
 
     >>> database = sj.Database.from_records([[1.0, 2.0], [3.0, 4.0]], public=True)
     >>> print(sj.inner_products(sj.secret_key(), [1, 0], database, GaussianSplinters()).round(2))
@@ -136,7 +150,12 @@ def _sample_each(key: Array, mixtures: Mixture, rows: Array, each: int) -> Array
 
 @pytree
 class MixtureSplinters(_Published):
-    """§4: one splinter from each of a batch of `mixtures`, and one computed from the query."""
+    """§4: one splinter from each of a batch of mixtures, and one computed from the query.
+
+    Attributes:
+        mixtures: A batch with one mixture for each random splinter.
+        bits: The precision of the coefficients: 16, 32 or 64.
+    """
 
     mixtures: Mixture
     bits: int = static(default=32)
@@ -149,8 +168,12 @@ class MixtureSplinters(_Published):
 class DecoySplinters(_Published):
     """§5: `MixtureSplinters`, shuffled among decoys whose coefficients are zero.
 
-    Each of the `mixtures` gets `tagged` decoys from its member of the batch `decoys`, such as
-    `jax.vmap(fit_decoy)` trains, and `untagged` decoys drawn from itself.
+    Attributes:
+        mixtures: A batch with one mixture for each random splinter.
+        decoys: A batch with a decoy for each of those, such as `jax.vmap(fit_decoy)` trains.
+        tagged: How many draws of each decoy are shuffled in.
+        untagged: How many further draws of each of `mixtures` are shuffled in.
+        bits: The precision of the coefficients: 16, 32 or 64.
     """
 
     mixtures: Mixture
@@ -163,7 +186,16 @@ class DecoySplinters(_Published):
     def from_run(
         cls, folder: str | os.PathLike, masks: int = 2, **options: int
     ) -> "DecoySplinters":
-        """`masks` copies of a trained folder's target, with its certified decoys in rotation."""
+        """The scheme for a trained folder's target, with its certified decoys in rotation.
+
+        Args:
+            folder: A folder that `train_decoys` has finished.
+            masks: How many random splinters each query has, all drawn from the target.
+            **options: `tagged`, `untagged` and `bits`.
+
+        Returns:
+            The scheme.
+        """
         run = load_run(folder)
         members = np.arange(require_count(masks, "masks")) % len(run.decoys.weights)
         copies = jax.tree.map(lambda leaf: leaf[None].repeat(masks, axis=0), run.target)

@@ -9,6 +9,7 @@ import splinterjax as sj
 from splinterjax.cli.tables import read_table
 from splinterjax.decoys.runs import trained
 from splinterjax.published import DecoySplinters
+from splinterjax.tables import fitting
 from tests.cli.training import command, run_train, two_clusters, write_table
 
 
@@ -69,3 +70,30 @@ def test_one_call_makes_a_scheme_of_the_certified_decoys(folder, tmp_path, key, 
     np.testing.assert_array_equal(decoys.means, sj.load(run / "decoys.safetensors").means[::2])
     scores = sj.inner_products(key, records, sj.Database.from_records(records, public=True), scheme)
     np.testing.assert_allclose(scores, records @ records.T, atol=0.02)
+
+
+def test_a_saved_table_decoy_gives_its_rows(tmp_path, rng, monkeypatch):
+    for steps in ("_EARLY_STEPS", "_FINAL_STEPS"):
+        monkeypatch.setattr(fitting, steps, 2)
+    table = {"kind": rng.choice(["cat", "dog"], 2000), "sex": rng.choice(["f", "m"], 2000)}
+    sj.save(tmp_path / "decoy", decoy := sj.fit_table(sj.secret_key(bytes(32)), table))
+    for count, option in ((decoy.rows, ()), (50, ("-n", 50))):
+        result = command("sample", tmp_path / "decoy", "-o", tmp_path / "rows.csv", *option)
+        drawn = pd.read_csv(tmp_path / "rows.csv")
+        assert (drawn.shape, result.stderr) == ((count, 2), "")
+        assert {"cat", "dog"} <= set(drawn["kind"])
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        ("run", (), "how many rows"),
+        ("run", ("-n", 1, "--whole", "typo"), "no column 'typo'"),
+        ("run/decoys.safetensors", (), "holds a Mixture"),
+        ("run/decoys.safetensors", ("--whole", "a"), "for a folder"),
+    ],
+)
+def test_bad_options_write_nothing(folder, source, options, message):
+    with pytest.raises(ValueError, match=message):
+        command("sample", folder / source, "-o", folder / "f.csv", *options)
+    assert not (folder / "f.csv").exists()

@@ -10,9 +10,7 @@ from sklearn.mixture import GaussianMixture
 
 import splinterjax as sj
 from splinterjax.decoys import guard, targets
-from splinterjax.decoys.runs import train_decoys
 from splinterjax.decoys.schema import LEAST_ROWS, observed_columns
-from splinterjax.decoys.targets import fit_target
 from tests.cli.training import two_clusters
 
 KEY = jax.random.key(0)

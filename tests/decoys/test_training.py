@@ -123,7 +123,9 @@ def test_the_cold_start_knows_only_draws_and_is_certified(target, is_diagonal, t
 def test_a_cold_start_finds_components_of_very_unlike_sizes():
     def target_of(seed):
         weights, means, covariances = moments(np.random.default_rng(seed), 8, 4, spread=3)
-        return sj.Mixture.from_moments(weights, means, np.geomspace(1e-3, 9, 8)[:, None, None] * covariances)
+        return sj.Mixture.from_moments(
+            weights, means, np.geomspace(1e-3, 9, 8)[:, None, None] * covariances
+        )
 
     for seed in range(10):
         assert sj.fit_decoy(jax.random.key(seed), target_of(seed), start="cold").converged
@@ -324,3 +326,17 @@ def test_the_em_loss_rescues_the_surrogate_under_vmap_of_a_closure(target):
 def test_bad_options(target, options, message):
     with pytest.raises(ValueError, match=message):
         sj.fit_decoy(KEY, target, **options)
+
+
+@pytest.mark.parametrize("float_steps", [2, 4, 16])
+def test_a_column_only_a_few_float_steps_wide_is_certified(target, float_steps):
+    scales = np.array([1, 1, 1, 2 * float_steps])  # float32 has steps of 2 near 2·10⁷
+    means = np.column_stack([target.means[:, :3], np.full(3, 20240100)])
+    covariances = np.array(target.covariances)
+    covariances[:, 3], covariances[:, :, 3], covariances[:, 3, 3] = 0, 0, 1
+    narrow = sj.Mixture.from_moments(
+        target.weights, means, covariances * np.outer(scales, scales)[None]
+    )
+    for key in jax.random.split(KEY, 10):
+        run = sj.fit_decoy(key, narrow)
+        assert true_distance(narrow, run.mixture) < run.tv_bound <= 0.05

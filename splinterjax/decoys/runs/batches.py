@@ -219,7 +219,7 @@ def train_decoys(
     >>> run.decoys.means.shape, run.sample(jax.random.key(1), 100).shape
     ((10, 8, 3), (100, 3))
     """
-    require_mixture(target, "target")
+    target = require_mixture(target, "target")
     require_choice(start, "start", STARTS)
     count, seed = require_count(count, "count"), require_count(seed, "seed", 0)
     if seed >= 2**31:

@@ -14,8 +14,7 @@ import numpy as np
 import pytest
 
 import splinterjax as sj
-from splinterjax.decoys.runs import costs, train_decoys
-from splinterjax.decoys.targets import fit_target
+from splinterjax.decoys.runs import costs
 from tests.cli.training import two_clusters
 from tests.mixtures import mixture
 from tests.references import gaussians as reference

@@ -10,7 +10,7 @@ import pytest
 
 import splinterjax as sj
 from splinterjax.core import files
-from splinterjax.decoys.runs import batches, costs, load_run, train_decoys
+from splinterjax.decoys.runs import batches, costs, load_run
 from splinterjax.decoys.runs.folder import RunFolder
 from tests.cli.training import command, run_train, two_clusters, write_table
 
