@@ -50,7 +50,7 @@ _DESCRIPTION = """
         block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
     }}
 """
-_NO_LAUNCH = "after-all bitcast constant get-tuple-element opt-barrier parameter tuple"
+_NO_LAUNCH = "after-all bitcast constant fusion-done get-tuple-element opt-barrier parameter tuple"
 _LINE = re.compile(
     r"%(?P<name>\S+) = (?P<type>\(.*?\)|\S+) (?P<opcode>[\w-]+)\((?P<operands>.*?)\)(?P<rest>.*)"
 )
@@ -104,10 +104,13 @@ class _Program:
 
     def moved(self, line):
         reads = [self.sizes[name] for name in re.findall(_NAME, line["operands"])]
-        written = self.sizes[line["name"]]
-        if "dynamic_update_slice" in line["name"]:  # in place: only the update moves
+        written, name = self.sizes[line["name"]], line["name"]
+        if line["opcode"] == "fusion-start":  # its type repeats its operands
+            written = _size(line["type"].partition("), ")[2].rpartition(", ")[0])
+            name = re.search("calls=" + _NAME, line["rest"])[1]
+        if "dynamic_update_slice" in name:  # in place: only the update moves
             return 2 * sum(size for size in reads if size < written)
-        if "dynamic_slice" in line["name"] or "gather" in line["name"]:
+        if "dynamic_slice" in name or "gather" in name:
             return 2 * written
         return sum(reads) + written
 

@@ -15,7 +15,7 @@ from splinterjax.kernels.crypto import chacha
 from splinterjax.kernels.gaussian import densities, formulas, moments
 from splinterjax.kernels.gaussian.formulas import Whitened
 from splinterjax.kernels.linalg import decompositions, lane_algebra
-from splinterjax.kernels.mosaic import component_kernels
+from splinterjax.kernels.mosaic import component_kernels, pair_tables
 
 
 class Case(NamedTuple):
@@ -97,8 +97,16 @@ def _moments(whiten, mixture, columns, weights):
     squares = formulas.squares(mixture, offsets)
     densities, scales = mixture.mix(squares), jnp.where(mixture.weights > 0, mixture.weights, 1)
     shares = scales[:, None] * jnp.exp(mixture.log_terms(squares) - densities[None]) * weights[None]
-    scatter = formulas.scatter(mixture.whiten(offsets) if whiten else offsets, shares)
+    scatter = formulas.scatter(
+        offsets, shares, whitened=mixture.whiten(offsets) if whiten else None
+    )
     return formulas.Moments(shares.sum(axis=1), scatter, weights @ densities, weights.sum())
+
+
+def _lower_half(function, *arrays):
+    """The whitened moments, without the entries that the gradient does not use."""
+    sums = function(True, *arrays)
+    return sums.totals, jnp.tril(sums.scatter)
 
 
 def _row_cases(rng, dim, rows):
@@ -111,7 +119,7 @@ def _row_cases(rng, dim, rows):
         "log ratios": Case(densities.log_ratios, formulas.log_ratios, (f, g, factors, *draws)),
         "moments": Case(moments.tile_moments, _moments, (g, columns[:1], weights), _first(False)),
         "whitened moments": Case(
-            moments.tile_moments, _moments, (g, columns[:1], weights - 0.3), _first(True)
+            moments.tile_moments, _moments, (g, columns[:1], weights - 0.3), _lower_half
         ),
     }
 
@@ -129,9 +137,12 @@ def _chacha_cases(rng, count):
 
 
 def cases(dim: int, count: int, rows: int) -> dict[str, Case]:
-    """With `count` matrices, mixtures or blocks, and `rows` points for each mixture."""
+    """With `count` matrices, mixtures or blocks, and `rows` points for each mixture.
+
+    The kernels over pairs stop at a lower dimension than the others, and take at most that.
+    """
     rng = np.random.default_rng(dim)
-    found = _matrix_cases(rng, dim, count) | _pair_cases(rng, dim, count)
+    found = _matrix_cases(rng, dim, count) | _pair_cases(rng, min(dim, pair_tables.MAX_DIM), count)
     return found | _row_cases(rng, dim, rows) | _chacha_cases(rng, count)
 
 

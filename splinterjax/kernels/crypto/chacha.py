@@ -18,11 +18,11 @@ from jax import Array, lax
 from jaxtyping import UInt32
 
 from splinterjax.core.integers import ceil_div
+from splinterjax.kernels.linalg.lane_algebra import Lanes
 from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.batching import batch_in_tiles
 from splinterjax.kernels.runtime.devices import Device, device, local_devices, on_cpu, tracing_for
 from splinterjax.kernels.runtime.dispatch import batch_length, kernel
-from splinterjax.kernels.runtime.lanes import Lanes, lanewise
 from splinterjax.kernels.runtime.tiles import in_tiles, tile_length
 
 # From keys (8, n), counters (steps, n) and nonces (steps, 3, n), the last block of each chain, as
@@ -82,6 +82,8 @@ def _by_xla(keys: Array, counters: Array, nonces: Array) -> Array:
 
 
 def _by_mosaic(keys: Array, counters: Array, nonces: Array) -> Array:
+    from splinterjax.kernels.mosaic.launch import lanewise
+
     def two_rounds(_: Array, state: Lanes) -> Lanes:
         state = list(state)
         for a, b, c, d in _QUARTERS:

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from splinterjax.core.arrays import einsum, matmul
 from splinterjax.core.integers import ceil_div, round_up
 from splinterjax.kernels.gaussian.diagonal import mended
-from splinterjax.kernels.linalg.lane_algebra import total
+from splinterjax.kernels.linalg.sums import total
 from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.tiles import map_tiles, materialise
 

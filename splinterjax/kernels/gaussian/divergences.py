@@ -13,8 +13,10 @@ from splinterjax.core.pytrees import merge, pick
 from splinterjax.kernels.gaussian.pairs import Gaussians, MatrixPairs, Tabulate, general_form
 from splinterjax.kernels.mosaic import pair_tables
 from splinterjax.kernels.runtime.batching import Leaves, batch_in_tiles
+from splinterjax.kernels.runtime.devices import has_mosaic
 from splinterjax.kernels.runtime.dispatch import batch_length, each_item, kernel
-from splinterjax.kernels.runtime.lanes import has_mosaic
+from splinterjax.kernels.runtime.loops import vary_together
+from splinterjax.kernels.runtime.references import tuned_form_of
 from splinterjax.kernels.runtime.tiles import SHARED_CACHE
 
 # Fewer mixtures leave most lanes idle. Their pairs go in the lanes instead.
@@ -54,6 +56,7 @@ def _tuned(
     return tuned
 
 
+@tuned_form_of(lambda formula, f, g: formula(general_form(f), f, g))
 def of_pairs(formula: Callable[..., Array], f: Gaussians, g: Gaussians) -> Array:
     """The number `formula(Pairs, f, g)`, with a tuned form in place of `Pairs`.
 
@@ -76,4 +79,4 @@ def of_pairs(formula: Callable[..., Array], f: Gaussians, g: Gaussians) -> Array
 
     evaluate = jax.custom_jvp(lambda leaves: tuned(value, (False, False))(leaves))
     evaluate.defjvp(derivative, symbolic_zeros=True)
-    return evaluate(inputs)
+    return evaluate(vary_together(inputs))

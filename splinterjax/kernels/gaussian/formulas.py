@@ -105,10 +105,13 @@ def responsibilities(mixture: Whitened, rows: Float[Array, "n p"]) -> Float[Arra
 
 
 def scatter(
-    offsets: Float[Array, "k p n"], shares: Float[Array, "k n"], is_diagonal: bool = False
+    offsets: Float[Array, "k p n"],
+    shares: Float[Array, "k n"],
+    is_diagonal: bool = False,
+    whitened: Float[Array, "k p n"] | None = None,
 ) -> Float[Array, "k _ p"]:
-    """The `scatter` of `Moments`."""
-    weighted = shares[:, None] * offsets
+    """The `scatter` of `Moments`. Given the `whitened` offsets z, it is Σ r·z·dᵀ above Σ r·zᵀ."""
+    weighted = shares[:, None] * (offsets if whitened is None else whitened)
     if is_diagonal:
         second = jnp.sum(weighted * offsets, axis=2)[:, None]
     else:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from splinterjax.core.arrays import einsum, matmul
+from splinterjax.core.arrays import einsum
 from splinterjax.kernels.gaussian import banded_products as bands
 from splinterjax.kernels.gaussian import diagonal, formulas
 from splinterjax.kernels.gaussian.formulas import Moments, Whitened
@@ -21,7 +21,6 @@ from splinterjax.kernels.gaussian.row_tiles import (
     suits_lanes,
     suits_products,
 )
-from splinterjax.kernels.linalg.triangles import invert_lower
 from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.batching import batch_in_tiles
 from splinterjax.kernels.runtime.dispatch import batch_length, each_item, kernel, per_device
@@ -79,13 +78,13 @@ def _by_offsets(whiten: bool, mixture: Whitened, columns: Array, weights: Array)
         scatter = partial(formulas.scatter, offsets, is_diagonal=mixture.is_diagonal)
         return _summed(mixture, offset_squares(mixture, offsets, _SPELT_DIM), weights, scatter)
     whitened = mixture.whiten(offsets)
-    scatter = partial(formulas.scatter, whitened)
+    scatter = partial(formulas.scatter, offsets, whitened=whitened)
     return _summed(mixture, jnp.sum(whitened**2, axis=1), weights, scatter)
 
 
 @kernel(_by_offsets)
 def tile_moments(whiten: bool, mixture: Whitened, columns: Array, weights: Array) -> Moments:
-    """One tile's sums. With `whiten`, they are those of z = W·d in the place of d."""
+    """One tile's sums. With `whiten`, `scatter` is the whitened one, on and below its diagonal."""
     args, rows = (mixture, columns, weights), columns.shape[-1]
     if suits_lanes(mixture, rows, batch_length(args)):
         from splinterjax.kernels.mosaic import row_kernels
@@ -155,7 +154,7 @@ def row_moments(mixture: Whitened, rows: Float[Array, "n p"], weights: Array | N
 def density_slopes(mixture: Whitened, rows: Float[Array, "n p"], weights: Array) -> Whitened:
     """The gradient in `mixture` of Σ weights · log density, for weights of either sign.
 
-    Full matrices use the moments of z. In those of d, a thin direction would be rounded away.
+    Full matrices use Σ r·z·dᵀ. In Σ r·d·dᵀ, a thin direction would be rounded away.
     """
     sums = _tuned_sums(not mixture.is_diagonal, mixture, (rows, weights))
     totals, scatter = _of_used(mixture, sums.totals), _of_used(mixture, sums.scatter)
@@ -164,9 +163,8 @@ def density_slopes(mixture: Whitened, rows: Float[Array, "n p"], weights: Array)
         in_means = whiteners * (whiteners * first)
         in_whiteners = totals[:, None] / whiteners - whiteners * scatter[:, 0]
     else:
-        # Σ r·z·dᵀ = (Σ r·z·zᵀ)·Lᵀ, for the factor L = W⁻¹.
-        excess = totals[:, None, None] * jnp.eye(first.shape[1], dtype=first.dtype)[None]
+        diagonals = jax.vmap(jnp.diag)(totals[:, None] / mixture.pivots)
         in_means = einsum("kij,ki->kj", whiteners, first)
-        in_whiteners = jnp.tril(matmul(excess - scatter[:, :-1], invert_lower(whiteners).mT))
+        in_whiteners = diagonals - jnp.tril(scatter[:, :-1])
     in_weights = sums.totals / jnp.where(mixture.weights != 0, mixture.weights, 1)
     return Whitened(in_weights, in_means, in_whiteners, None if mixture.logits is None else totals)

@@ -6,7 +6,7 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.arrays import einsum, matmul
@@ -17,10 +17,10 @@ from splinterjax.kernels.linalg.covariances import (
     product,
     traces,
 )
-from splinterjax.kernels.linalg.decompositions import plain_decompose, plain_gaussian_terms
 from splinterjax.kernels.linalg.elimination import SWEEP_DIM
 from splinterjax.kernels.runtime.devices import on_cpu
 from splinterjax.kernels.runtime.dispatch import per_device
+from splinterjax.kernels.runtime.references import needs_reference
 from splinterjax.kernels.runtime.tiles import LANES, SHARED_CACHE, map_tiles, tile_length
 
 Table = Float[Array, "rows components"]
@@ -59,7 +59,7 @@ class Pairs:
 
     def _crossed(self, rows: int) -> Table:
         """log|Σ_b| + tr(Σ_b⁻¹Σ_a) + dᵀΣ_b⁻¹d for d = μ_a − μ_b."""
-        precisions, logdets = plain_decompose(self.covariances, ("inverse", "logdet"))
+        precisions, logdets = inverse_and_logdet(self.covariances)
         d = self.means[:rows, None] - self.means[None]
         seconds = self.covariances[:rows, None] + d[..., None] * d[..., None, :]
         return logdets[None] + einsum("bij,abij->ab", precisions, seconds)
@@ -67,7 +67,9 @@ class Pairs:
     def _convolved(self, rows: int) -> Table:
         """log|S| + dᵀS⁻¹d for S = Σ_a + Σ_b."""
         sums = self.covariances[:rows, None] + self.covariances[None]
-        return plain_gaussian_terms(sums, self.means[:rows, None] - self.means[None])
+        d = self.means[:rows, None] - self.means[None]
+        flat = logdet_plus_mahalanobis(lax.collapse(sums, 0, 2), lax.collapse(d, 0, 2))
+        return flat.reshape(rows, self.components)
 
 
 Tabulate = Callable[..., Pairs]
@@ -137,7 +139,9 @@ class DiagonalPairs(Pairs):
 
 def general_form(mixture: Gaussians) -> Tabulate:
     """The form of the tables that suits this kind of covariance on any device."""
-    return DiagonalPairs if mixture.covariances.ndim == 2 else MatrixPairs
+    if mixture.covariances.ndim == 2:
+        return DiagonalPairs
+    return Pairs if needs_reference() else MatrixPairs
 
 
 @per_device

@@ -16,7 +16,7 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
 from splinterjax.core.logs import LOG_2PI, log_weighted_sum
-from splinterjax.kernels.linalg.lane_algebra import total
+from splinterjax.kernels.linalg.sums import total
 from splinterjax.kernels.runtime.batching import batch_in_tiles
 from splinterjax.kernels.runtime.dispatch import batch_length, kernel
 from splinterjax.kernels.runtime.tiles import SHARED_CACHE, materialise

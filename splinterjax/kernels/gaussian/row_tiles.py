@@ -1,5 +1,6 @@
 """Setting a tile of rows against all of a mixture's components: in which form, and how many."""
 
+import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
@@ -7,9 +8,9 @@ from splinterjax.core.integers import ceil_div, round_up
 from splinterjax.kernels.gaussian import banded_products, diagonal, formulas
 from splinterjax.kernels.gaussian.formulas import Whitened
 from splinterjax.kernels.linalg.covariances import TINY_DIM
-from splinterjax.kernels.linalg.lane_algebra import total, whitened_square
-from splinterjax.kernels.runtime.devices import on_cpu, on_gpu
-from splinterjax.kernels.runtime.lanes import has_mosaic
+from splinterjax.kernels.linalg.lane_algebra import whitened_square
+from splinterjax.kernels.linalg.sums import total
+from splinterjax.kernels.runtime.devices import has_mosaic, on_cpu, on_gpu
 from splinterjax.kernels.runtime.tiles import materialise, tile_length
 
 LANE_DIM = 20  # a thread's registers hold the moments of one component up to this
@@ -73,9 +74,13 @@ def offset_squares(
     way, unless the offsets are stored anyway and no gradient is taken.
     """
     whiteners, (_, dim, count) = mixture.whiteners, offsets.shape
-    if mixture.is_diagonal and dim <= LANE_DIM:
+    if mixture.is_diagonal and (dim > LANE_DIM or on_gpu()):
+        return formulas.squares(mixture, offsets)
+    if mixture.is_diagonal:
         return materialise(total((whiteners[:, j, None] * offsets[:, j]) ** 2 for j in range(dim)))
-    if dim > (LANE_DIM if on_gpu() else spelt_dim if count >= 256 else TINY_DIM):
+    if on_gpu() and dim <= LANE_DIM:  # where each entry that is sliced out would take a launch
+        return jnp.sum(jnp.sum(whiteners[..., None] * offsets[:, None], axis=2) ** 2, axis=1)
+    if dim > (spelt_dim if count >= 256 else TINY_DIM):
         return formulas.squares(mixture, offsets)
     entries = [whiteners[:, i, j, None] for i in range(dim) for j in range(i + 1)]
     return materialise(whitened_square(entries, list(offsets.swapaxes(0, 1))))

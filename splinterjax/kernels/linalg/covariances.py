@@ -8,7 +8,7 @@ from jaxtyping import Float
 from splinterjax.core.arrays import matmul
 from splinterjax.kernels.linalg.decompositions import decompose, gaussian_terms
 from splinterjax.kernels.linalg.elimination import SWEEP_DIM, Matrices
-from splinterjax.kernels.linalg.lane_algebra import total
+from splinterjax.kernels.linalg.sums import total
 from splinterjax.kernels.runtime.dispatch import either
 from splinterjax.kernels.runtime.shards import on_shards
 

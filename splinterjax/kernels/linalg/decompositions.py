@@ -1,8 +1,13 @@
 """Factors, inverses and log-determinants of many covariances, by the best way on each device.
 
-These give values. `linalg` adds their derivatives.
+These give values. `covariances` adds their derivatives.
 """
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
@@ -10,24 +15,53 @@ from jaxtyping import Float
 from splinterjax.core.arrays import matmul
 from splinterjax.kernels.linalg import lane_algebra
 from splinterjax.kernels.linalg.elimination import Matrices, eliminate, sum_of_logs
-from splinterjax.kernels.linalg.lane_algebra import as_symmetric, lower_entries, sweep, triangle
+from splinterjax.kernels.linalg.lane_algebra import (
+    Lanes,
+    as_symmetric,
+    lower_entries,
+    sweep,
+    triangle,
+)
 from splinterjax.kernels.runtime.batching import batch_in_tiles
-from splinterjax.kernels.runtime.devices import on_gpu
+from splinterjax.kernels.runtime.devices import has_mosaic, on_cpu, on_gpu
 from splinterjax.kernels.runtime.dispatch import batch_length, kernel
-from splinterjax.kernels.runtime.lanes import Lanes, has_mosaic, lanewise
 
-# The most dimensions and the fewest matrices for a lane program. Past 20 dimensions a matrix
-# does not fit a thread's registers, and on fewer matrices cuSOLVER is done before one compiles.
+# The most dimensions and the fewest matrices for our own elimination on a GPU. Past 20 dimensions
+# a matrix does not fit a thread's registers, and on fewer cuSOLVER is done before one compiles.
 _MOSAIC_LIMITS, _XLA_LIMITS = (20, 2**10), (16, 2**14)
+_MAX_LAPACK_COUNT = 32  # on a CPU, for log-determinants
 
 
-def _suits_lanes(matrices: Float[Array, "n p p"]) -> bool:
-    most_dim, least_count = _MOSAIC_LIMITS if has_mosaic(matrices) else _XLA_LIMITS
-    return matrices.shape[-1] <= most_dim and len(matrices) >= least_count
+def _is_within(limits: tuple[int, int], matrices: Float[Array, "n p p"]) -> bool:
+    return matrices.shape[-1] <= limits[0] and len(matrices) >= limits[1]
 
 
-def _solve_lower(factor: Array, sides: Array) -> Array:
-    return lax.linalg.triangular_solve(factor, sides, left_side=True, lower=True)
+def _suits_mosaic(matrices: Float[Array, "n p p"]) -> bool:
+    return has_mosaic(matrices) and _is_within(_MOSAIC_LIMITS, matrices)
+
+
+def _suits_library(matrices: Float[Array, "n p p"]) -> bool:
+    return on_gpu() and not _is_within(_XLA_LIMITS, matrices)
+
+
+def _in_turn(formula: Callable[..., Any], matrices: Matrices, *more: Any) -> Any:
+    """A CPU takes the matrices one by one, since batched LAPACK can deadlock jax 0.10.2."""
+    if not on_cpu():
+        return formula(matrices, *more)
+    each = jax.custom_batching.sequential_vmap(formula)
+    for _ in matrices.shape[:-2]:
+        each = jax.vmap(each)
+    return each(matrices, *more)
+
+
+def _solve_lower(factors: Array, sides: Array) -> Array:
+    return lax.linalg.triangular_solve(factors, sides, left_side=True, lower=True)
+
+
+def inverse_by_library(factors: Matrices) -> Matrices:
+    """The inverses of lower triangular matrices."""
+    identity = jnp.eye(factors.shape[-1], dtype=factors.dtype)
+    return _solve_lower(factors, jnp.broadcast_to(identity, factors.shape))
 
 
 def plain_decompose(matrices: Matrices, wanted: tuple[str, ...]) -> list[Array]:
@@ -35,9 +69,8 @@ def plain_decompose(matrices: Matrices, wanted: tuple[str, ...]) -> list[Array]:
 
     A matrix that is not positive definite gives NaN.
     """
-    factor = lax.linalg.cholesky(matrices, symmetrize_input=False)
-    identity = jnp.eye(matrices.shape[-1], dtype=matrices.dtype)
-    whitener = _solve_lower(factor, jnp.broadcast_to(identity, factor.shape))
+    factor = _in_turn(partial(lax.linalg.cholesky, symmetrize_input=False), matrices)
+    whitener = _in_turn(inverse_by_library, factor)
     parts = {
         "factor": factor,
         "whitener": whitener,
@@ -48,6 +81,8 @@ def plain_decompose(matrices: Matrices, wanted: tuple[str, ...]) -> list[Array]:
 
 
 def _decompose_in_lanes(matrices: Float[Array, "n p p"], wanted: tuple[str, ...]) -> list[Array]:
+    from splinterjax.kernels.mosaic.launch import lanewise
+
     dim = matrices.shape[-1]
 
     def program(matrix: Lanes) -> Lanes:
@@ -70,11 +105,12 @@ def _decompose_in_lanes(matrices: Float[Array, "n p p"], wanted: tuple[str, ...]
 
 @kernel(plain_decompose)
 def decompose(matrices: Array, wanted: tuple[str, ...]) -> list[Array]:
-    """`plain_decompose`, which on a GPU is cuSOLVER and is kept for few or wide matrices."""
+    """`plain_decompose`, which is LAPACK or cuSOLVER and is kept where that is faster."""
     *batch, dim, _ = matrices.shape
     flat = matrices.reshape(-1, dim, dim)
-    if on_gpu():
-        form = _decompose_in_lanes if _suits_lanes(flat) else plain_decompose
+    is_few = on_cpu() and wanted == ("logdet",) and len(flat) <= _MAX_LAPACK_COUNT
+    if _suits_mosaic(flat) or _suits_library(flat) or is_few:
+        form = _decompose_in_lanes if _suits_mosaic(flat) else plain_decompose
         parts = batch_in_tiles(lambda tile: form(tile, wanted), (flat,), dim**2 * flat.itemsize)
     else:
         parts = eliminate(flat, tuple("pivots" if name == "logdet" else name for name in wanted))
@@ -85,7 +121,7 @@ def decompose(matrices: Array, wanted: tuple[str, ...]) -> list[Array]:
 def plain_gaussian_terms(covariances: Matrices, offsets: Float[Array, "*batch p"]) -> Array:
     """log|Σ| + dᵀΣ⁻¹d, the part of a Gaussian's log density that varies."""
     factor, logdet = plain_decompose(covariances, ("factor", "logdet"))
-    return logdet + jnp.sum(_solve_lower(factor, offsets[..., None]) ** 2, axis=(-2, -1))
+    return logdet + jnp.sum(_in_turn(_solve_lower, factor, offsets[..., None]) ** 2, axis=(-2, -1))
 
 
 @kernel(plain_gaussian_terms)
@@ -95,13 +131,15 @@ def gaussian_terms(covariances: Array, offsets: Array) -> Array:
     batch = batch_length(covariances, offsets), *offsets.shape[1:-1]
     covariances = jnp.broadcast_to(covariances, (*batch, dim, dim)).reshape(-1, dim, dim)
     offsets = jnp.broadcast_to(offsets, (*batch, dim)).reshape(-1, dim)
-    if not on_gpu():
+    if _suits_mosaic(covariances):
+        from splinterjax.kernels.mosaic.launch import lanewise
+
+        gaussians = jnp.hstack([lower_entries(covariances), offsets]).T
+        found = lanewise(lambda x: [lane_algebra.logdet_plus_mahalanobis(x)], 1, gaussians)
+    elif _suits_library(covariances):
+        found = plain_gaussian_terms(covariances, offsets)
+    else:
         column, corner = offsets[:, :, None], jnp.zeros_like(offsets[:, :1, None])
         (pivots,) = eliminate(jnp.block([[covariances, column], [column.mT, corner]]), ("pivots",))
-        return (sum_of_logs(pivots[:, :-1]) - pivots[:, -1]).reshape(batch)
-    if not _suits_lanes(covariances):
-        return plain_gaussian_terms(covariances, offsets).reshape(batch)
-    gaussians = jnp.hstack([lower_entries(covariances), offsets]).T
-    return lanewise(lambda x: [lane_algebra.logdet_plus_mahalanobis(x)], 1, gaussians).reshape(
-        batch
-    )
+        found = sum_of_logs(pivots[:, :-1]) - pivots[:, -1]
+    return found.reshape(batch)

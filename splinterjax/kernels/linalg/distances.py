@@ -16,6 +16,7 @@ from splinterjax.core.integers import ceil_div, round_up
 from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.devices import on_cpu
 from splinterjax.kernels.runtime.dispatch import per_device
+from splinterjax.kernels.runtime.references import tuned_form_of
 from splinterjax.kernels.runtime.tiles import LANES, materialise, scan_tiles
 
 _LANDMARKS = 32
@@ -29,7 +30,8 @@ def plain_squared_statistics(x: Float[Array, "n _"], y: Float[Array, "n _"]) -> 
     """The means of A·B, A² and B², for the doubly centred distance matrices of x and y."""
 
     def centred(rows: Array) -> Array:
-        lengths = jnp.linalg.norm(rows[:, None] - rows[None], axis=-1)
+        squares = jnp.sum((rows[:, None] - rows[None]) ** 2, axis=-1)
+        lengths = jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
         return lengths - lengths.mean(0)[None] - lengths.mean(1)[:, None] + lengths.mean()
 
     a, b = centred(x), centred(y)
@@ -159,16 +161,21 @@ def _value_and_gradients(finish: Finish, x: Array, y: Array, wanted: list[int]) 
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def distance_statistic(finish: Finish, x: Array, y: Array) -> Array:
-    """`finish(plain_squared_statistics(x, y))`, in memory that is linear for the gradient too."""
+def _statistic(finish: Finish, x: Array, y: Array) -> Array:
     return _value_and_gradients(finish, x, y, [])[0]
 
 
-@partial(distance_statistic.defjvp, symbolic_zeros=True)
-def _distance_statistic_jvp(finish: Finish, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+@partial(_statistic.defjvp, symbolic_zeros=True)
+def _statistic_jvp(finish: Finish, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     wanted = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
     value, gradients = _value_and_gradients(finish, primals[0], primals[1], wanted)
     changes = (
         jnp.sum(gradient * tangents[i]) for i, gradient in zip(wanted, gradients, strict=True)
     )
     return value, sum(changes, jnp.zeros_like(value))
+
+
+@tuned_form_of(lambda finish, x, y: finish(plain_squared_statistics(x, y)))
+def distance_statistic(finish: Finish, x: Array, y: Array) -> Array:
+    """`finish(plain_squared_statistics(x, y))`, in memory that is linear for the gradient too."""
+    return _statistic(finish, *loops.vary_together((x, y)))

@@ -1,10 +1,11 @@
-"""Gaussian elimination for a CPU or TPU, on many symmetric matrices with the batch in the lanes.
+"""Gaussian elimination by XLA, on many symmetric matrices with the batch in the vector lanes.
 
 It calls no LAPACK, whose threads fight XLA's, and of which two batched calls in one program can
 deadlock jax 0.10.2. A matrix that is not positive definite gives NaN.
 """
 
-from functools import partial
+from collections.abc import Iterable
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from jaxtyping import Float
 from splinterjax.core.arrays import matmul
 from splinterjax.core.integers import ceil_div, round_up
 from splinterjax.kernels.runtime import loops
+from splinterjax.kernels.runtime.devices import on_gpu
 from splinterjax.kernels.runtime.tiles import (
     SHARED_CACHE,
     in_tiles,
@@ -34,6 +36,7 @@ _PANEL_DIM = 8  # where columns are unrolled
 # Unrolled columns compile slowly. They repay it on many matrices of moderate size.
 _MIN_UNROLLED_COUNT = 1000
 _MAX_UNROLLED_DIM = 65
+_GPU_PIVOTS = 5
 
 
 class _Parts(NamedTuple):
@@ -48,27 +51,43 @@ def _transposed(matrices: Array) -> Array:
     return materialise(matrices.mT)
 
 
+def _swept(entries: Array, kept: Array, products: Iterable[tuple[Array, Array]]) -> Array:
+    return reduce(lambda rest, pair: rest - pair[0] * pair[1], products, entries * kept)
+
+
 def _sweep(matrices: Matrices) -> _Parts:
-    """Symmetric Gauss-Jordan elimination, as one small loop."""
+    """Symmetric Gauss-Jordan elimination, as one small loop.
+
+    A GPU waits on its memory, so it takes several pivots in each pass over the matrices.
+    """
     dim = matrices.shape[-1]
-    axis = jnp.arange(dim)
+    axis, width = jnp.arange(dim), ceil_div(dim, ceil_div(dim, _GPU_PIVOTS if on_gpu() else 1))
+    at = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 
-    # Each step picks the next pivot row. In the update's own loop nest, a dynamic index would
+    # Each step picks the next pivot rows. In the update's own loop nest, a dynamic index would
     # stop XLA from vectorising it, which costs a factor of 20.
-    def pick(table: Array, index: Array) -> tuple[Array, Array, Array]:
-        row = lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
-        pivot = lax.dynamic_index_in_dim(row, index, keepdims=False, allow_negative_indices=False)
-        return row, pivot, (axis != index).astype(table.dtype)[:, None]
+    def pick(table: Array, first: Array) -> list[tuple[Array, Array, Array]]:
+        rows = [(at(table, first + i), first + i) for i in range(width)]
+        return [(row, at(row, i), (axis != i).astype(table.dtype)[:, None]) for row, i in rows]
 
-    def step(carry: tuple, index: Array) -> tuple[Any, Any]:
-        table, (row, pivot, others) = carry
-        scaled = (row * others + (others - 1)) * lax.rsqrt(pivot)[None]
-        table = table * (others[:, None] * others[None]) - scaled[:, None] * scaled[None]
-        return (table, pick(table, index + 1)), (scaled, pivot)
+    def step(carry: tuple, first: Array) -> tuple[Any, Any]:
+        table, picked = carry
+        kept, found = jnp.ones((dim, 1), table.dtype), []
+        updates: list[Array] = []
+        for i, (row, pivot, others) in enumerate(picked):
+            if updates:  # this row has not yet met the pass's earlier pivots
+                row = _swept(row, kept, ((x, at(x, first + i)[None]) for x in updates))
+                pivot = at(row, first + i)
+            scaled = (row * others + (others - 1)) * lax.rsqrt(pivot)[None]
+            scaled = jnp.where(first + i < dim, scaled, 0) if dim % width else scaled
+            found.append((scaled, pivot))
+            kept, updates = kept * others, [*(x * others for x in updates), scaled]
+        table = _swept(table, kept[:, None] * kept[None], ((x[:, None], x[None]) for x in updates))
+        return (table, pick(table, first + width)), jax.tree.map(lambda *x: jnp.stack(x), *found)
 
     table = jnp.moveaxis(matrices, 0, -1)
-    (table, _), found = loops.scan(step, (table, pick(table, axis[0])), axis)
-    rows, pivots = found
+    (table, _), found = loops.scan(step, (table, pick(table, axis[0])), axis[::width])
+    rows, pivots = (lax.collapse(part, 0, 2)[:dim] for part in found)
     # Row j holds column j of the factor after the diagonal, and minus the whitener's row up to it.
     rows = jnp.moveaxis(rows, -1, 0)
     factor = jnp.where(jnp.eye(dim, dtype=bool)[None], -1 / rows, jnp.tril(rows.mT))
@@ -173,7 +192,7 @@ def eliminate(matrices: Float[Array, "n p p"], wanted: tuple[str, ...]) -> list[
 
     def of_tile(start: Array, length: int) -> list[Array]:
         tile = matrices if length == count else take_tile(matrices, start, length)
-        if only_pivots:
+        if only_pivots and not on_gpu():
             return [_pivots(tile, unrolled=many)]
         parts = _parts(tile)
         found = [getattr(parts, name) for name in wanted]

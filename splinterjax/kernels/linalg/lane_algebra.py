@@ -1,14 +1,14 @@
 """The arithmetic of small Gaussians as lane programs, written once for XLA and for Mosaic.
 
+A lane program is elementwise arithmetic on lists of equal-shaped arrays, with one item in each
+lane. Mosaic runs it with each item in one thread's registers.
+
 A symmetric or triangular matrix is its lower triangle, row after row. A Gaussian is that triangle
 and then its mean, which is also the matrix bordered by the mean, less the corner. Slopes in a
 symmetric matrix are the triangle of the symmetric gradient.
 """
 
 import math
-import operator
-from collections.abc import Iterable
-from functools import reduce
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,7 +16,9 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from splinterjax.kernels.runtime.lanes import Lanes
+from splinterjax.kernels.linalg.sums import total
+
+Lanes = list[Array]
 
 
 def triangle(dim: int) -> int:
@@ -46,11 +48,6 @@ def as_symmetric(entries: Float[Array, "*batch entries"]) -> Float[Array, "*batc
     dim = side(entries.shape[-1])
     places = np.array([[place(i, j) for j in range(dim)] for i in range(dim)], np.int32)
     return entries.at[..., places].get(mode="promise_in_bounds")
-
-
-def total(terms: Iterable[Array]) -> Array:
-    """`sum`, without its first zero."""
-    return reduce(operator.add, terms)
 
 
 class Swept(NamedTuple):

@@ -1,7 +1,8 @@
 """Sums that read their input once and store nothing but their results."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import reduce
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +12,11 @@ from jaxtyping import Float, UInt32
 _WORD, _ROW, _COLUMN = np.array([0x9E3779B1, 0x85EBCA6A, 0xC2B2AE36], np.uint32)
 # Any float64 norm has squares that are in range as they are, or scaled up or down by this.
 _RESCALE = 2.0**600
+
+
+def total(terms: Iterable[Array]) -> Array:
+    """`sum`, without its first zero."""
+    return reduce(operator.add, terms)
 
 
 def sums(terms: Sequence[Array], axes: tuple[int, ...]) -> Sequence[Array]:

@@ -1,4 +1,4 @@
-"""Operations on many lower triangular factors. They call no LAPACK, and can be differentiated."""
+"""Operations on many lower triangular factors. They can be differentiated."""
 
 import jax
 import jax.numpy as jnp
@@ -6,12 +6,12 @@ from jax import Array
 from jaxtyping import Float
 
 from splinterjax.kernels.linalg.covariances import product
+from splinterjax.kernels.linalg.decompositions import inverse_by_library
 from splinterjax.kernels.runtime import loops
+from splinterjax.kernels.runtime.dispatch import either
 
 
-@jax.custom_jvp
-def invert_lower(factors: Float[Array, "*batch p p"]) -> Float[Array, "*batch p p"]:
-    """Each inverse, by forward substitution. Entries above the diagonal are not read."""
+def _by_substitution(factors: Float[Array, "*batch p p"]) -> Float[Array, "*batch p p"]:
     dim = factors.shape[-1]
     flat = factors.reshape(-1, dim, dim)
     pivots = jnp.diagonal(flat, axis1=1, axis2=2)
@@ -24,6 +24,12 @@ def invert_lower(factors: Float[Array, "*batch p p"]) -> Float[Array, "*batch p 
     identity = jnp.broadcast_to(jnp.eye(dim, dtype=factors.dtype)[:, :, None], columns.shape)
     table, _ = loops.scan(eliminate, identity, (jnp.arange(dim), columns))
     return (jnp.moveaxis(table, 2, 0) / pivots[:, :, None]).reshape(factors.shape)
+
+
+@jax.custom_jvp
+def invert_lower(factors: Float[Array, "*batch p p"]) -> Float[Array, "*batch p p"]:
+    """Each inverse. Entries above the diagonal are not read."""
+    return either(_by_substitution, inverse_by_library, factors)
 
 
 @invert_lower.defjvp

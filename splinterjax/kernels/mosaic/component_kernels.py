@@ -13,8 +13,9 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.integers import ceil_div
+from splinterjax.kernels.linalg.lane_algebra import Lanes
+from splinterjax.kernels.runtime.devices import has_mosaic
 from splinterjax.kernels.runtime.dispatch import batch_length, each_item, kernel
-from splinterjax.kernels.runtime.lanes import Lanes, has_mosaic, pad_lanes
 
 Components = Float[Array, "_ _"]
 
@@ -51,7 +52,7 @@ def _launch(
         body(place[1:], *map(loader, sources), store)
 
     in_lanes = [jnp.moveaxis(x, 0, -1) for x in batch]
-    in_lanes = [x if x.shape[2] == 1 else pad_lanes(x, mosaic.THREADS) for x in in_lanes]
+    in_lanes = [x if x.shape[2] == 1 else mosaic.pad_lanes(x) for x in in_lanes]
     (result,) = mosaic.launch(block, [tiles, *grid], [(*shape, tiles * mosaic.THREADS)], *in_lanes)
     return jnp.moveaxis(result[..., :count], -1, 0)
 

@@ -13,6 +13,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from splinterjax.core.integers import ceil_div
+from splinterjax.kernels.linalg.lane_algebra import Lanes
 from splinterjax.kernels.runtime.loops import vary_together
 
 THREADS = 128  # in a block
@@ -62,3 +64,33 @@ def spread(value: Array | float, width: int = THREADS) -> Array:
     if interpret:
         return lanes
     return plgpu.layout_cast(lanes, plgpu.Layout.WG_STRIDED((width,), vec_size=width // THREADS))
+
+
+def pad_lanes(array: Array, multiple: int = THREADS) -> Array:
+    """`array` with whole tiles along its last axis. The new lanes hold zero."""
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % multiple)])
+
+
+def lanewise(program: Callable[..., Lanes], results: int, *inputs: Array) -> Array:
+    """The rows that `program` makes of each input's rows, which have n columns or a shared one."""
+    count = max(array.shape[1] for array in inputs)
+    tiles = ceil_div(count, THREADS)
+
+    def body(place: list[Array], *references: Any) -> None:
+        *sources, out = references
+        loaded = [
+            [spread(x[j]) for j in range(x.shape[0])]
+            if len(x.shape) == 1
+            else [x[place[0], j, :] for j in range(x.shape[1])]
+            for x in sources
+        ]
+        for row, value in zip(range(results), program(*loaded), strict=True):
+            out[place[0], row, :] = value
+
+    # A block's entries lie together, so that gathering them from matrices stays in the cache.
+    blocked = [
+        x[:, 0] if x.shape[1] == 1 else pad_lanes(x).reshape(-1, tiles, THREADS).swapaxes(0, 1)
+        for x in inputs
+    ]
+    (found,) = launch(body, [tiles], [(tiles, results, THREADS)], *blocked)
+    return found.swapaxes(0, 1).reshape(results, -1)[:, :count]

@@ -13,6 +13,7 @@ from jax import Array, lax
 from splinterjax.core.integers import ceil_div
 from splinterjax.kernels.gaussian.formulas import Moments, Whitened, largest_exponent
 from splinterjax.kernels.linalg.lane_algebra import (
+    Lanes,
     as_symmetric,
     lower_entries,
     lower_times,
@@ -21,7 +22,6 @@ from splinterjax.kernels.linalg.lane_algebra import (
 )
 from splinterjax.kernels.mosaic import launch as mosaic
 from splinterjax.kernels.runtime.dispatch import batch_length
-from splinterjax.kernels.runtime.lanes import Lanes, pad_lanes
 
 # Two rows to a thread share each load of the mixture.
 _WIDTH = 2 * mosaic.THREADS
@@ -103,7 +103,9 @@ def log_densities(whitened: Whitened, columns: Array, keep_terms: bool = False) 
 
     tiles = ceil_div(n, _WIDTH)
     shapes = [(count, rows, tiles * _WIDTH) for rows in (1, mixture.shape[1])][: 1 + keep_terms]
-    results = mosaic.launch(body, [count, tiles], shapes, mixture, pad_lanes(columns, _WIDTH))
+    results = mosaic.launch(
+        body, [count, tiles], shapes, mixture, mosaic.pad_lanes(columns, _WIDTH)
+    )
     return [result[..., :n] for result in results]
 
 
@@ -133,7 +135,7 @@ def log_ratios(f: Whitened, g: Whitened, factors: Array, chosen: Array, normals:
         references[-1][member, mine] = ratios
 
     tiles = ceil_div(n, _WIDTH)
-    noise = (pad_lanes(x, _WIDTH) for x in (chosen[:, None].astype(jnp.int32), normals.mT))
+    noise = (mosaic.pad_lanes(x, _WIDTH) for x in (chosen[:, None].astype(jnp.int32), normals.mT))
     shapes = [(count, tiles * _WIDTH)]
     return mosaic.launch(body, [count, tiles], shapes, *mixtures, *noise)[0][:, :n]
 
@@ -141,7 +143,7 @@ def log_ratios(f: Whitened, g: Whitened, factors: Array, chosen: Array, normals:
 def _weighted_sums(
     whiten: bool, gaussians: Array, columns: Array, terms: Array, scales: Array
 ) -> tuple[Array, Array]:
-    """Each component's Σr and Σr·[d, 1]·dᵀ, where `scales` holds s and w of r = w·exp(term − s).
+    """`totals` and `scatter`, where `scales` holds s and w of each share w·exp(term − s).
 
     A block owns one component and a run of tiles, and each thread sums its rows in registers.
     """
@@ -162,15 +164,14 @@ def _weighted_sums(
             # These are loaded again each time, since registers are scarcer than cache.
             own = gaussians.scalars(component)
             offset = _less(points.lanes(mine), own[-dim:])
-            offset = lower_times(own[:-dim], offset) if whiten else offset
-            weighted = [share * x for x in offset]
+            weighted = [share * x for x in (lower_times(own[:-dim], offset) if whiten else offset)]
             new = [weighted[i] * offset[j] for i in range(dim) for j in range(i + 1)]
             return [a + b for a, b in zip(totals, [*new, *weighted, share], strict=True)]
 
         for entry, total in enumerate(lax.fori_loop(0, run, add, [mosaic.spread(0.0)] * entries)):
             references[-1][member, component, entry, mosaic.tile(number)] = total
 
-    padded = (pad_lanes(x, mosaic.THREADS) for x in (columns, terms, scales))
+    padded = (mosaic.pad_lanes(x) for x in (columns, terms, scales))
     shapes = [(count, k, entries, runs * mosaic.THREADS)]
     sums = mosaic.launch(body, [count, runs, k], shapes, gaussians, *padded)[0].sum(axis=3)
     scatter = as_symmetric(sums[..., : -dim - 1]), sums[:, :, None, -dim - 1 : -1]

@@ -70,6 +70,11 @@ def on_cpu() -> bool:
     return device() is Device.CPU
 
 
+def has_mosaic(array: jax.Array) -> bool:
+    """Whether the tuned form that is being traced may give `array` to a Mosaic kernel."""
+    return device() is Device.MOSAIC and array.dtype.itemsize == 4
+
+
 def on_gpu() -> bool:
     """Whether `device()` is a GPU, with Mosaic or without."""
     return device() in (Device.GPU, Device.MOSAIC)

@@ -9,11 +9,12 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu
 
 from benchmarks.gpu.kernels import assert_close, cases
+from splinterjax.kernels.crypto import chacha
 from splinterjax.kernels.gaussian import row_tiles
 from splinterjax.kernels.gaussian.pairs import MatrixPairs, Pairs
 from splinterjax.kernels.linalg import decompositions
+from splinterjax.kernels.mosaic import component_kernels, row_kernels
 from splinterjax.kernels.mosaic import launch as mosaic
-from splinterjax.kernels.mosaic import row_kernels
 from splinterjax.kernels.mosaic.pair_tables import LanePairs
 from splinterjax.kernels.runtime.devices import Device, tracing_for
 from splinterjax.kernels.runtime.dispatch import each_item
@@ -24,8 +25,9 @@ if jax.__version_info__ < (0, 11):  # which has the interpreter, and does not ex
 else:
     InterpretGPUParams = mosaic_gpu.InterpretGPUParams
 
-# The counts leave a last tile that is nearly empty.
-CASES = cases(dim=3, count=130, rows=258)
+# The counts leave a last block that is nearly empty. ChaCha20 has no dimension.
+CASES = {dim: cases(dim, count=130, rows=258) for dim in (1, row_tiles.LANE_DIM)}
+KERNELS = [(name, dim) for dim in CASES for name in CASES[dim] if dim == 1 or "key" not in name]
 
 
 @pytest.fixture(autouse=True)
@@ -33,8 +35,8 @@ def _lanes_at_any_size(monkeypatch):
     monkeypatch.setattr(mosaic, "interpret", InterpretGPUParams())
     monkeypatch.setattr(row_kernels, "_MIN_SUMMED_TILES", 2)
     monkeypatch.setattr(row_tiles, "_MIN_LANE_WORK", 0)
-    monkeypatch.setattr(decompositions, "_MOSAIC_LIMITS", (20, 0))
-    monkeypatch.setattr(decompositions, "_XLA_LIMITS", (20, 0))
+    for name in ("_MOSAIC_LIMITS", "_XLA_LIMITS"):
+        monkeypatch.setattr(decompositions, name, (getattr(decompositions, name)[0], 0))
     with jax.default_device(jax.devices("cpu")[0]):
         yield
 
@@ -42,22 +44,31 @@ def _lanes_at_any_size(monkeypatch):
 def check(case, kind):
     with tracing_for(kind):
         tuned = jax.jit(partial(case.call, inspect.unwrap(case.kernel))).trace(*case.arrays)
-    reference = jax.jit(partial(each_item, partial(case.call, case.reference)))
-    assert_close(tuned.lower().compile()(*case.arrays), reference(*case.arrays))
+    reference = partial(each_item, partial(case.call, case.reference))
+    # A long lane program runs operation by operation in less time than it takes to compile.
+    is_long = case.kernel.__module__ == component_kernels.__name__
+    expected = (reference if is_long else jax.jit(reference))(*case.arrays)
+    assert_close(tuned.lower().compile()(*case.arrays), expected)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_mosaic_kernel_agrees_with_its_reference(name, monkeypatch):
+@pytest.mark.parametrize(("name", "dim"), KERNELS)
+def test_a_mosaic_kernel_agrees_with_its_reference(name, dim, monkeypatch):
     launches, launch = [], mosaic.launch
     monkeypatch.setattr(mosaic, "launch", lambda *given: launches.append(1) or launch(*given))
-    check(CASES[name], Device.MOSAIC)
+    check(CASES[dim][name], Device.MOSAIC)
     assert launches
 
 
-@pytest.mark.parametrize("name", ["factor, whitener and inverse", "gaussian terms"])
-def test_xla_runs_the_same_lane_programs(name, monkeypatch):
+def test_the_mosaic_kernel_for_chacha_passes_its_own_check():
+    assert chacha._gives_test_block(chacha._by_mosaic, Device.MOSAIC, jax.devices("cpu")[0])
+
+
+@pytest.mark.parametrize(
+    "name", ["factor, whitener and inverse", "gaussian terms", "log ratios", "moments"]
+)
+def test_xlas_forms_for_a_gpu_agree_with_their_references(name, monkeypatch):
     monkeypatch.delattr(mosaic, "launch")
-    check(CASES[name], Device.GPU)
+    check(cases(dim=7, count=130, rows=258)[name], Device.GPU)
 
 
 @pytest.mark.parametrize(
