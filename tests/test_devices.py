@@ -74,6 +74,19 @@ def check_em(place, rows):
     np.testing.assert_allclose(sharded.mixture.covariances, alone.mixture.covariances, atol=1e-4)
 
 
+def check_late_sharding(sharding, target, rows):
+    """Only `in_shardings` names the mesh here, so tracing does not see it."""
+
+    def both(rows):
+        slopes = jax.grad(lambda mixture: mixture.log_prob(rows).mean())(target)
+        return slopes.means, jax.vmap(sj.logdet)(1 + rows[:, :1, None] ** 2)
+
+    compiled = jax.jit(both, in_shardings=sharding).lower(rows).compile()
+    assert not any(str(len(rows)) in moved for moved in collectives(compiled))
+    for found, expected in zip(compiled(rows), both(rows), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
 def main(port, processes, rank):
     if processes > 1:
         address = f"127.0.0.1:{port}"
@@ -88,7 +101,10 @@ def main(port, processes, rank):
     rng = np.random.default_rng(0)
     target = mixture(rng, 2, 3, spread=3)
     check_decoys(place, target)
-    check_em(place, np.float32(reference.sample(reference.to_numpy(target), rng, 10**6)))
+    rows = np.float32(reference.sample(reference.to_numpy(target), rng, 10**6))
+    check_em(place, rows)
+    if processes == 1:
+        check_late_sharding(sharding, target, rows)
 
 
 if __name__ == "__main__":

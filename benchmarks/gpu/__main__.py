@@ -16,14 +16,18 @@ import gmmx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.linalg import solve_triangular
 
 import splinterjax as sj
 from benchmarks.gpu import kernels
+from benchmarks.gpu.tables import table_problem
 from benchmarks.harness import HEADER, Row, cells, environment, print_cells, race, timed
 from benchmarks.speed import divergences, inverse, lattice
+from splinterjax.kernels.gaussian.row_tiles import LANE_DIM
 from splinterjax.kernels.mosaic import component_kernels
 from splinterjax.kernels.runtime.devices import Device, device
 from splinterjax.kernels.runtime.dispatch import each_item
+from splinterjax.tables import training
 
 SIDE_BY_SIDE = 4  # more would not fit a small card's memory
 # References, and with --small the peers too, call LAPACK on the CPU from several threads.
@@ -71,6 +75,46 @@ def em(rows, dim, components=8, covariance="full"):
         {"gmmx": lambda: fitter.fit(data, model).log_likelihood},
         partial(np.testing.assert_allclose, rtol=0.01),
     )
+
+
+def density_gradient(rows, dim, components=16):
+    def by_textbook(logits, means, factors, x):
+        def of_component(mean, factor):
+            whitened = solve_triangular(factor, (x - mean).T, lower=True)
+            return -jnp.sum(whitened**2, axis=0) / 2 - divergences.half_logdet(factor)
+
+        terms = jax.vmap(of_component)(means, factors) + jax.nn.log_softmax(logits)[:, None]
+        return jax.nn.logsumexp(terms, axis=0).mean() - dim * np.log(2 * np.pi) / 2
+
+    def by_ours(logits, means, factors, x):
+        return sj.Mixture.from_factors(logits, means, factors).log_prob(x).mean()
+
+    f, x = sj.random_mixture(KEY, dim, components), jax.random.normal(KEY, (rows, dim))
+    given = jnp.log(f.weights), f.means, f.factorise()[0], x
+    ours, peer = (
+        partial(jax.jit(jax.value_and_grad(form, (0, 1, 2))), *given)
+        for form in (by_ours, by_textbook)
+    )
+    work = f"`log_prob` and gradient, {rows:,} rows, {components} components, p = {dim}"
+    return work, ours, {"textbook JAX": peer}, divergences.agree
+
+
+def private_fit(rows, dim, components=8):
+    data = sj.random_mixture(KEY, dim, components).sample(KEY, rows)
+
+    def fit():
+        return sj.fit_private_mixture(sj.secret_key(), data, components, bounds=(-9, 9))
+
+    assert np.isfinite(fit().log_prob(data[:99])).all()
+    return f"The private fit, {rows:,} rows, {components} components, p = {dim}", fit, {}, None
+
+
+def table_decoy(components, columns, bins=192, steps=100):
+    problem = table_problem(columns, bins, components)
+    fit = partial(training.train, problem.start, problem, steps)
+    assert training.loss(fit().logits, problem) < training.loss(problem.start, problem)
+    work = f"A table decoy, {steps} steps, {columns} columns, {components:,} components"
+    return work, fit, {}, None
 
 
 def decoys(count, dim):
@@ -126,6 +170,9 @@ JOBS = [
     *((logdet, count, dim) for count, dim in [(2**21, 4), (2**18, 14), (2**16, 32), (2**14, 64)]),
     *((em, rows, dim) for rows, dim in [(2**21, 14), (2**18, 64), (2**15, 384)]),
     (em, 2**15, 384, 64, "diag"),
+    (density_gradient, 2**21, 14),
+    (private_fit, 2**20, 14),
+    (table_decoy, 8192, 14),
     (decoys, 2**15, 10),
     (decoys, 1, 384),
     (one_query, 8192, 384),
@@ -150,23 +197,32 @@ def first_calls():
     yield Row("First call of nearest, 9,000 × 384", timed(search)[1])
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--small", action="store_true", help="tiny sizes, on any device")
-    is_small = parser.parse_args().small
-    if jax.default_backend() != "gpu" and not is_small:
-        parser.error("JAX sees no GPU. `python -m benchmarks.gpu.counts` needs none.")
-    print(json.dumps(environment()), end="\n\n")
-    rows = list(first_calls())
-    sizes = [(3, 5, 9)] if is_small else [(3, 20_003, 70_001), (14, 2003, 70_001)]
+def check_kernels(is_small):
+    """At their least and greatest dimensions. Returns how many there were."""
+    sizes = [(3, 5, 9)] if is_small else [(1, 20_003, 70_001), (LANE_DIM, 2003, 70_001)]
     cases = [case for size in sizes for case in kernels.cases(*size).values()]
     if device() is not Device.MOSAIC:  # which alone uses the kernels over pairs
         cases = [case for case in cases if case.kernel.__module__ != component_kernels.__name__]
     with ThreadPoolExecutor(os.cpu_count()) as threads:
-        print(f"{len(list(threads.map(check, cases)))} kernels agree with their references.\n")
+        return len(list(threads.map(check, cases)))
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("--small", action="store_true", help="tiny sizes, on any device")
+    names = sorted({job[0].__name__ for job in JOBS})
+    parser.add_argument("--only", nargs="+", choices=names, help="these timings, and no checks")
+    options = parser.parse_args()
+    is_small = options.small
+    if jax.default_backend() != "gpu" and not is_small:
+        parser.error("JAX sees no GPU. `python -m benchmarks.gpu.counts` needs none.")
+    print(json.dumps(environment()), end="\n\n")
+    rows = [] if options.only else list(first_calls())
+    if not options.only:
+        print(f"{check_kernels(is_small)} kernels agree with their references.\n")
     for line in (HEADER, ["---"] * len(HEADER), *map(cells, rows)):
         print_cells(line)
-    jobs, failures = iter(JOBS), []
+    jobs, failures = (job for job in JOBS if job[0].__name__ in (options.only or names)), []
     while group := list(itertools.islice(jobs, SIDE_BY_SIDE)):
         with ThreadPoolExecutor(SIDE_BY_SIDE) as threads:
             ready = list(threads.map(partial(warmed, shrink=64 if is_small else 1), group))

@@ -6,13 +6,16 @@ import time
 from functools import partial
 
 os.environ.update(JAX_PLATFORMS="cpu", JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1")
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # it would hide the time, and stale names
 
 import jax
 
 import splinterjax as sj
 from benchmarks.gpu import cards
+from benchmarks.gpu.tables import table_problem
 from benchmarks.harness import print_cells
 from benchmarks.speed.lattice import three_steps
+from splinterjax.tables.training import train
 
 floats = partial(jax.ShapeDtypeStruct, dtype="float32")
 
@@ -90,6 +93,12 @@ def private_fit(rows, dim, components):
     return work, function, sj.secret_key(), floats((rows, dim))
 
 
+def table_decoy(columns, bins, components):
+    problem = jax.eval_shape(partial(table_problem, columns, bins, components))
+    work = f"A table decoy, 100 steps, {columns} columns, {bins} bins, {components:,} components"
+    return work, partial(train, steps=100), problem.start, problem
+
+
 def logdet(count, dim):
     return f"`logdet`, {count:,} matrices, p = {dim}", sj.logdet, floats((count, dim, dim))
 
@@ -115,6 +124,7 @@ SIZES = {
     log_prob: [(2**21, 14, 16), (200_000_000, 14, 16)],
     gradient: [(2**21, 14, 16)],
     private_fit: [(2**20, 14, 8)],
+    table_decoy: [(14, 192, 8192)],
     words: [(2**26,)],
     query: [(8192, 384)],
     training: [(16_384, 10, 8), (200_003, 14, 8)],

@@ -117,7 +117,7 @@ def tiled_under_vmap(
     return call
 
 
-def bounded_under_vmap(function: Callable[..., Any], _: int = 0) -> Callable[..., Any]:
+def bounded_under_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
     """`tiled_under_vmap` in tiles as long as memory allows, for work that is tiled again inside."""
     return tiled_under_vmap(function, fit=MEMORY)
 
@@ -125,8 +125,6 @@ def bounded_under_vmap(function: Callable[..., Any], _: int = 0) -> Callable[...
 @per_device
 def map_items(function: Callable[..., Any], items: Any, *shared: Any) -> Any:
     """`jax.vmap` of `function(item, *shared)` over `items`, in bounded memory."""
-    if isinstance(items, int):
-        items, shared = shared[0], shared[1:]
     one = jax.jit(lambda item: function(item, *shared))
     item_bytes = flattened(one, jax.tree.map(lambda leaf: leaf[0], items)).item_bytes
     return map_tiles(jax.vmap(one), items, tile_length(batch_size(items), item_bytes, multiple=1))

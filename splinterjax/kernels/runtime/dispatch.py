@@ -132,22 +132,29 @@ def _result_types(*types: Any, forms: _Forms) -> tuple[Any, Any]:
     return traced.out_avals, traced.effects
 
 
+def _meshes(context: Any) -> list[Any]:
+    return [jax.sharding.get_abstract_mesh(), *(t.sharding.mesh for t in context.avals_in)]
+
+
+def _device_count(context: Any) -> int:
+    """How many devices the compiler splits this part of the program among."""
+    return getattr(context.module_context.axis_context, "num_devices", 1)
+
+
 def _lowered_for(platform: str, context: Any) -> Device:
-    module = context.module_context
-    meshes = [jax.sharding.get_abstract_mesh(), *(t.sharding.mesh for t in context.avals_in)]
+    backend = context.module_context.backend
     # XLA cannot split a Mosaic kernel among devices, so only `shard_map` may hold one on a mesh.
-    is_split = any(mesh.auto_axes or mesh.explicit_axes for mesh in meshes)
-    is_split |= getattr(module.axis_context, "num_devices", 1) > 1
-    return kind_of(platform, [] if module.backend is None or is_split else module.backend.devices())
+    is_split = any(mesh.auto_axes or mesh.explicit_axes for mesh in _meshes(context))
+    is_known = backend is not None and not is_split and _device_count(context) == 1
+    return kind_of(platform, backend.devices() if is_known else [])
 
 
 def _late_mesh(context: Any) -> Any:
-    """The mesh that only `jit`'s `in_shardings` name, and which tracing therefore did not see."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(t.sharding.mesh for t in context.avals_in)]
-    mesh = getattr(context.module_context.axis_context, "abstract_mesh", None)
-    if mesh is None or mesh.size < 2 or not all(each.empty for each in meshes):
+    """A mesh for devices that only `jit`'s `in_shardings` name, which tracing does not see."""
+    if _device_count(context) == 1 or not all(mesh.empty for mesh in _meshes(context)):
         return None
-    return mesh.update_axis_types(dict.fromkeys(mesh.axis_names, jax.sharding.AxisType.Auto))
+    automatic = (jax.sharding.AxisType.Auto,)
+    return jax.sharding.AbstractMesh((_device_count(context),), ("devices",), automatic)
 
 
 def _lower(platform: str, context: Any, *values: Any, forms: _Forms) -> Any:

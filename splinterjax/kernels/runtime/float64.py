@@ -154,6 +154,3 @@ def read_float64(bits: Any) -> Any:
     if bits is None or is_concrete(bits):
         return None if bits is None else from_bits(np.asarray(bits))
     return _narrowed(bits, dtype=jax.dtypes.canonicalize_dtype(np.float64))
-
-
-wide, wide_program, wide_steps = in_float64, float64_program, float64_steps

@@ -64,7 +64,7 @@ def _take_turns(turn: Turn, item_bytes: int, fixed: Leaves, state: Leaves) -> Le
 
 
 def pooled_loop(
-    turn: Callable[[Any, State], tuple[State, Array]], inputs: Any, state: State, _: int = 0
+    turn: Callable[[Any, State], tuple[State, Array]], inputs: Any, state: State
 ) -> State:
     """Repeat `state, again = turn(inputs, state)` until `again` is false.
 

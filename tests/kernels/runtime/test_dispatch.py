@@ -8,6 +8,7 @@ import pytest
 from splinterjax.kernels.runtime import dispatch
 from splinterjax.kernels.runtime.devices import Device, device
 from splinterjax.kernels.runtime.dispatch import batch_length, kernel, per_device
+from splinterjax.kernels.runtime.references import references_only
 
 
 @pytest.mark.parametrize(("platform", "kind"), [("cpu", "CPU"), ("cuda", "GPU"), ("tpu", "TPU")])
@@ -58,6 +59,21 @@ def test_a_shared_argument_is_not_repeated_and_a_batch_may_be_empty(scaled):
 def test_derivatives_of_any_order_come_from_the_reference(scaled):
     slope = jax.grad(lambda y: scaled(jnp.float32(2), y, 3))
     assert (slope(5.0), jax.jacfwd(slope)(5.0), jax.grad(slope)(5.0)) == (150, 60, 60)
+
+
+def test_references_only_and_a_symbolic_batch_run_no_tuned_form():
+    doubled = jax.jit(jax.vmap(kernel(lambda x: 2 * x)(lambda x: 3 * x)))
+    assert doubled(jnp.ones(2)).tolist() == [3, 3]
+    with references_only():
+        assert doubled(jnp.ones(2)).tolist() == [2, 2]
+        assert "splinterjax_tuned" not in str(jax.make_jaxpr(doubled)(jnp.ones(2)))
+    any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), jnp.float32)
+    assert jax.export.export(doubled)(any_batch).call(jnp.ones(3)).tolist() == [2, 2, 2]
+
+
+def test_debug_nans_reports_a_kernels_nan_without_recursing():
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        jax.jit(per_device(jnp.log))(-jnp.ones(3))
 
 
 def test_a_float64_scope_reaches_batching_and_lowering(scaled):

@@ -13,7 +13,7 @@ def test_a_slow_member_costs_only_a_narrow_tile(item_bytes, width):
     def count_to(goal):
         def turn(goal, count):
             jax.debug.callback(lambda _: lanes.append(1), count)
-            return count + jnp.ones(item_bytes // 4, jnp.int32)[0], count + 1 < goal
+            return count + jnp.arange(item_bytes // 4)[0] + 1, count + 1 < goal
 
         return pooled_loop(turn, goal, jnp.int32(0))
 
