@@ -59,7 +59,7 @@ def _best_reading(texts: pa.Array, counts: np.ndarray, kind: str | None) -> tupl
 
 
 def _are_levels(texts: pa.Array, reading: Reading) -> bool:
-    """Whether these are a few categories, such as 1, 2 and "3 or more", and not numbers with gaps."""
+    """Whether these are a few categories, such as 1, 2 and 3+, and not numbers with gaps."""
     if len(texts) > _MOST_LEVELS:
         return False
     unread = texts.filter(np.isnan(read(texts, reading))).to_pylist()

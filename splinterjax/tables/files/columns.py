@@ -215,7 +215,9 @@ def read_columns(
         for name in [name for name, column in columns.items() if is_text(column)]:
             text = pc.utf8_trim_whitespace(columns[name])
             present = pc.if_else(pc.is_in(text, pa.array(MISSING)), None, text)
-            if pc.all(pc.match_substring_regex(present, f"^({NUMBER.pattern})$")).as_py():
+            is_number = pc.match_substring_regex(present, f"^({NUMBER.pattern})$")
+            is_code = pc.match_substring_regex(present, r"^0\d+$")  # a number would lose its zeros
+            if pc.all(pc.and_not(is_number, is_code)).as_py():
                 numeric.append(name)
             elif present.null_count == len(present) or is_text(present := _typed(present)):
                 present = pc.if_else(pc.equal(text, ""), None, text)  # NA may be a category

@@ -80,6 +80,8 @@ def _read_header(
     number, line = next(filled, (0, ""))
     if not number:
         raise ValueError("it has no header.")
+    if "\ufffd" in line or "\0" in line:
+        raise TableError(f"line {number} holds bytes that are not text.", "encoding")
     if re.fullmatch(r"sep=.\s*", line):  # Excel's way to state the separator
         return _read_header(text, number, is_sure, allows_spaces)
     if not text.is_sheet:

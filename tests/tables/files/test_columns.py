@@ -7,8 +7,8 @@ from splinterjax.tables.files import read_columns
 
 def test_each_column_gets_its_type(tmp_path):
     (tmp_path / "t.csv").write_text(
-        "Sales in May\n\nprice;flag;day;at;land;none\n"
-        "1.234,5;TRUE;2020-01-02;2020-01-02 03:04;NA;\nNA;false;;2020-01-03;DE;\n"
+        "Sales in May\n\nprice;flag;day;at;land;zip;none\n"
+        "1.234,5;TRUE;2020-01-02;2020-01-02 03:04;NA;01234;\nNA;false;;2020-01-03;DE;98101;\n"
     )
     assert read_columns(tmp_path / "t.csv").to_pydict() == {
         "price": [1234.5, None],
@@ -16,6 +16,7 @@ def test_each_column_gets_its_type(tmp_path):
         "day": [datetime.date(2020, 1, 2), None],
         "at": [datetime.datetime(2020, 1, 2, 3, 4), datetime.datetime(2020, 1, 3)],
         "land": ["NA", "DE"],
+        "zip": ["01234", "98101"],
         "none": [None, None],
     }
 

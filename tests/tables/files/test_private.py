@@ -105,6 +105,12 @@ def test_a_first_line_that_may_not_be_the_header_is_refused(read, line, message)
         assert "header" in caught.value.options
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+def test_a_header_in_another_encoding_is_refused_before_any_privacy_is_spent(read, encoding):
+    with pytest.raises(TableError, match="line 1 holds bytes that are not text"):
+        read("Größe,b\n".encode(encoding))
+
+
 def test_names_are_unique_and_no_column_is_dropped(read):
     cells = read(",x,x,x.1,2020\n0,,,,\n", header=True).cells
     assert cells.column_names == ["column_0", "x", "x.2", "x.1", "2020"]
