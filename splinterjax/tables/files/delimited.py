@@ -27,7 +27,9 @@ ONE_COLUMN = "\x1f"  # a separator that ordinary text never holds
 _BLOCK_BYTES = 2**30  # Arrow refuses a record that is longer than a block
 _LEAST_PIECE_BYTES = 2**20
 _RUNS = b"  ", b" \n", b" \r", b"\n ", b"\r "  # spaces that part no cells
-_MEMORY_PER_BYTE = 5  # the text, its parsed form, its cells and their numbers
+_LARGE_BYTES = 2**25
+_MEMORY_PER_BYTE = 4  # the text, as bytes and decoded, and its cells
+_MEMORY_PER_CELL = 24  # its place in Arrow, and its number in a column and in a matrix
 _BYTE_ORDER_MARKS = {
     **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
@@ -151,8 +153,8 @@ class Delimited:
                 f"line {start} opens a quote that does not end with its cell."
             ) from None
 
-    def _pieces(self, skip: int) -> list[memoryview]:
-        """Whole records after `skip` lines, in a piece for each core, and without padding."""
+    def _pieces(self, skip: int, size: int) -> list[memoryview]:
+        """Whole records after `skip` lines, without padding, in pieces of about `size` bytes."""
         data = self.data
         start = sum(len(line.encode()) for line in itertools.islice(self.lines(), skip))
         if self.separator == " ":
@@ -166,8 +168,7 @@ class Delimited:
             data, start = re.sub(padding.encode(), rb"\1", b"\n%b\n" % data[start:]), 0
         cuts = [start]
         if not self.has_quotes:
-            step = max(_LEAST_PIECE_BYTES, len(data) // pa.cpu_count())
-            while cut := data.find(b"\n", cuts[-1] + step) + 1:
+            while cut := data.find(b"\n", cuts[-1] + size) + 1:
                 cuts.append(cut)
         return [memoryview(data)[a:b] for a, b in itertools.pairwise([*cuts, len(data)])]
 
@@ -176,6 +177,9 @@ class Delimited:
 
         Blank rows, and those of another width, are left out.
         """
+        if len(self.data) > _LARGE_BYTES:  # short cells take far more room than their text
+            size = len(self.data) + _MEMORY_PER_CELL * self.data.count(self.separator.encode())
+            require_memory(size, "parting it into cells", "Save it as .npy or Parquet.")
         names, ragged = [str(place) for place in range(width)], []
 
         def count(row: pyarrow.csv.InvalidRow) -> str:
@@ -198,12 +202,13 @@ class Delimited:
 
         def read(piece: memoryview) -> pa.Table:
             # Arrow's own threads need small blocks, and then one long row would be an error.
-            size = min(len(piece) + 1, _BLOCK_BYTES)
-            whole = pyarrow.csv.ReadOptions(column_names=names, block_size=size, use_threads=False)
+            block = min(len(piece) + 1, _BLOCK_BYTES)
+            whole = pyarrow.csv.ReadOptions(column_names=names, block_size=block, use_threads=False)
             return pyarrow.csv.read_csv(pa.BufferReader(piece or b"\n"), whole, dialect, as_text)
 
+        size = max(_LEAST_PIECE_BYTES, 8192 * width)  # each piece has a cost for each column
         with ThreadPoolExecutor(pa.cpu_count()) as pool:
-            table = pa.concat_tables(pool.map(read, self._pieces(skip)))
+            table = pa.concat_tables(pool.map(read, self._pieces(skip, size)))
         return _without_blank_rows(table).columns, sum(ragged)
 
 

@@ -81,4 +81,6 @@ def parse_numbers(
     else:
         return np.full(len(column), np.nan)
     values = numbers.to_numpy(zero_copy_only=False)
-    return np.where(np.isfinite(values), values, np.nan)
+    values = np.require(values, requirements="W")
+    values[np.isinf(values)] = np.nan
+    return values

@@ -173,6 +173,13 @@ def test_a_table_too_large_for_memory_is_refused(tmp_path, monkeypatch, name):
         read_numbers(tmp_path / name)
 
 
+def test_short_cells_count_towards_memory(read, monkeypatch):
+    monkeypatch.setattr("splinterjax.tables.files.delimited._LARGE_BYTES", 0)
+    monkeypatch.setattr("splinterjax.core.limits.memory_left", lambda: (8000, "a limit"))
+    with pytest.raises(ValueError, match="parting it into cells needs"):
+        read("7,7,7,7,7\n" * 100)
+
+
 def test_every_mix_of_forms_comes_back_whole_or_is_refused(read, rng):
     def pick(*options):
         return options[rng.integers(len(options))]
