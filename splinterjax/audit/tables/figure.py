@@ -49,7 +49,7 @@ class _Axis(NamedTuple):
             span = self.high - self.low
             is_time = self.scale.kind == "time" or span < 2 * _DAY
             part = slice(11, 16) if is_time else slice(7 if span > 200 * _DAY else 10)
-            ticks.set_ticks(self.low + span * np.array([0.15, 0.5, 0.85]))
+            ticks.set_ticks(self.low + span * np.array([0.2, 0.8]))
             ticks.set_major_formatter(
                 FuncFormatter(lambda t, _: str(np.datetime64(int(t), "s"))[part])
             )
@@ -125,7 +125,7 @@ def _draw_column(panel: Any, sides: list[np.ndarray], axis: _Axis) -> None:
         axis.mark(panel.xaxis)
     panel.spines["bottom" if axis.scale.kind == "category" else "left"].set_visible(False)
     missing = [np.isnan(side).mean() for side in sides]
-    note = "\nmissing: {:.0%} real, {:.0%} synthetic".format(*missing) if max(missing) >= 0.02 else ""
+    note = "\nmissing {:.0%} → {:.0%}".format(*missing) if max(missing) >= 0.02 else ""
     panel.set_title(axis.title + note, fontsize=8.5, parse_math=False)
 
 
