@@ -67,11 +67,12 @@ def _read_rows(layout: Layout) -> tuple[dict[str, Column], list[str]]:
     long_rows = []
     if ragged_rows or (text.has_quotes and any(breaks)):
         for line, cells in text.records(skip, strict=True):
-            if len(cells) != width:
+            if len(cells) < width or any(map(str.strip, cells[width:])):
                 raise ValueError(f"line {line} has {counted(len(cells), 'cell')}, not {width}.")
             long_rows += [line] if re.search("[\r\n]", "".join(cells)) else []
-    if ragged_rows:
-        raise ValueError(f"it has {counted(ragged_rows, 'row')} of another width than {width}.")
+    if ragged_rows:  # they only end in spare separators, which Arrow cannot pass over
+        rows = [cells for _, cells in text.records(skip)]
+        columns = [pa.array([row[c] or None for row in rows], pa.string()) for c in range(width)]
     pairs = zip(layout.names, columns, strict=True)
     kept = [(name, column) for name, column in pairs if name or column.null_count < len(column)]
     names = unique_names(name for name, _ in kept)

@@ -41,6 +41,7 @@ def assert_clean(table):
         CLEAN.replace(",", ", ").replace("u\n", '"u"\n'),
         CLEAN.replace("\n", ",\n"),
         CLEAN.replace("-", "\u2212"),
+        CLEAN.replace("6,v", "6,v,,"),
         CLEAN.upper(),
         "\ufeff" + CLEAN,
         ("Größe\n\n" + CLEAN).encode("cp1252"),
