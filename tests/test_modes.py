@@ -19,6 +19,7 @@ import pytest
 from jax.experimental import checkify
 
 import splinterjax as sj
+from splinterjax import published
 from tests.mixtures import mixture
 
 ROWS, DIM, DEVICES = 48, 2, 2
@@ -84,6 +85,35 @@ def fit_private_classes(a):
     return sj.fit_private_classes(a.secret, a.rows, labels, 2, 1, **BOUNDS).mixtures
 
 
+def batch_of_mixtures(a):
+    """One diagonal mixture for each row, as a network's head gives."""
+    means = jnp.stack([a.rows, -a.rows], axis=1)
+    mixtures = sj.Mixture.from_factors(a.rows, means, jnp.exp(means / 9))
+    return mixtures.log_prob(a.rows), mixtures.sample(a.key)
+
+
+def merit(a):
+    kappa, bound = (
+        published.condition_number(a.key, a.f, draws=64),
+        published.pinsker_bound(a.f.weights),
+    )
+    return kappa, bound, published.convexity_condition(a.f, a.g), published.mixture_moments(a.f)
+
+
+def step_modified_em(a):
+    state = published.init_modified_em(a.key, a.f, a.rows)
+    return published.step_modified_em(state, a.f, a.rows)[1]
+
+
+def as_printed(a):
+    scores = sj.inner_products(
+        a.secret, a.rows[0], database(public=True), published.GaussianSplinters()
+    )
+    return scores, three_steps(
+        a.secret, sj.Inverter(), *published.splint_matrix(a.secret, a.matrices[0])
+    )
+
+
 def gradient(function, name):
     def loss(value, a):
         return function(a._replace(**{name: value})).sum()
@@ -128,6 +158,8 @@ CASES = {
     "sample": ("key", lambda a: a.f.sample(a.key, 4)),
     "expectation": ("f", lambda a: a.f.expectation(a.key, jnp.square, 4)),
     "marginal-condition": ("f", lambda a: (a.f.marginal(0), a.f.condition(0, 0.5))),
+    "unconstrained": ("f", lambda a: a.f.unconstrained().log_prob(a.rows)),
+    "batch_of_mixtures": ("rows", batch_of_mixtures),
     "logdet": ("f", lambda a: sj.logdet(a.f.covariances)),
     **{name: ("f", divergence(name)) for name in DIVERGENCES},
     "kl_average-gradient": ("g", gradient(divergence("kl_average"), "g")),
@@ -161,9 +193,16 @@ CASES = {
         lambda a: three_steps(a.secret, sj.Inverter(), *sj.splint_matrix(a.secret, a.matrices[0])),
     ),
 }
+PUBLISHED = {
+    "condition_number-convexity_condition-mixture_moments-pinsker_bound": ("f", merit),
+    "init_modified_em-step_modified_em": ("key", step_modified_em),
+    "modified_em": ("key", lambda a: published.modified_em(a.key, a.f, a.rows, max_steps=1).steps),
+    "published-splinters": ("secret", as_printed),
+}
+CASES |= PUBLISHED
 # What takes or gives files, bytes, tables or another library's objects.
 NOT_OF_ARRAYS = {"connect", "serve", "save", "load", "load_run", "train_decoys", "secret_key"}
-NOT_OF_ARRAYS |= {"references_only"}
+NOT_OF_ARRAYS |= {"references_only", "run_job", "log10_sample_bound", "log2_guessing_odds"}
 NOT_OF_ARRAYS |= {"retrieve", "contains", "fit_table", "fit_target"}
 NOT_OF_ARRAYS |= {"from_sklearn", "to_sklearn", "to_numpyro"}
 
@@ -271,12 +310,8 @@ REFUSED = {
     for name in [*FITS, *QUERIES, *MATRICES, "distance_covariance", "distance_correlation"]
 }
 KNOWN_FAILURES = {
-    "symbolic_batch": [*FITS, *QUERIES, "distance_covariance", "distance_correlation", "bic"],
-    "explicit_sharding": ["from_factors", "total_variation", "splint_matrix"],
-    "strict_promotion": [*FITS, *QUERIES, "init_decoy-step_decoy", "fit_decoy"],
-    "shard_map": [*FITS, "fit_decoy"],
-    "checkify": FITS[1:],
-    "debug_nans": ["fit_decoy"],
+    "explicit_sharding": ["fit_decoy-objective", "splint_matrix", "batch_of_mixtures", *PUBLISHED],
+    "strict_promotion": ["fit_mixture"],
 }
 
 
@@ -305,6 +340,7 @@ def test_the_cells_that_need_several_devices(mode):
 
 
 def test_no_public_function_is_left_out():
-    named = [(name, getattr(sj, name)) for name in sj.__all__] + inspect.getmembers(sj.Mixture)
+    named = [(name, getattr(home, name)) for home in (sj, published) for name in home.__all__]
+    named += inspect.getmembers(sj.Mixture)
     public = {name for name, value in named if inspect.isroutine(value) and name[0] != "_"}
     assert public - NOT_OF_ARRAYS <= {part for name in CASES for part in name.split("-")}

@@ -1,5 +1,0 @@
-"""`retrieve` has moved to `lookup`."""
-
-from splinterjax.tasks.lookup import retrieve
-
-__all__ = ["retrieve"]
