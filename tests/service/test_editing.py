@@ -123,6 +123,15 @@ def test_a_built_table_is_exported_with_its_indices(tmp_path):
         assert exported(running, tmp_path).shape == (0, 3)
 
 
+def test_a_built_table_keeps_float32_as_it_was_and_the_digits_of_float64(tmp_path):
+    narrow, wide = np.float32([[0.1, 0.2, 0.3]]), np.array([[0.1, 0.2, 0.3]])
+    database = sj.Database.from_records(np.r_[narrow, wide])
+    with sj.serve(database, tmp_path / "state", budget=9) as running:
+        first, second = exported(running, tmp_path)["vector"]
+    np.testing.assert_array_equal(first, narrow[0])
+    np.testing.assert_allclose(second, wide[0], rtol=0, atol=2e-9)
+
+
 def test_a_change_during_a_build_is_refused_and_not_lost(tmp_path, monkeypatch):
     sj.serve(sj.Records(items=["old"]), tmp_path, budget=9).stop()
     table, building, may_finish = sj.StoredTable(tmp_path), threading.Event(), threading.Event()

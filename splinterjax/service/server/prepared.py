@@ -16,6 +16,9 @@ from splinterjax.service.wire import encode
 _KINDS: dict[str, Any] = {"database": Database, "items": ItemTable}
 # A prepared value is an int32, and a float64 of its spectrum.
 _BYTES_FOR_A_VALUE = 12
+# As a share of a record's norm.
+_DECODING_ERROR = 2.0**-28
+_VALUES_AT_ONCE = 2**20
 
 
 def prepare_database(vectors: np.ndarray, options: Options, bias: Any = None) -> Database:
@@ -32,6 +35,16 @@ def spread_items(rows: Rows, first: int, count: int) -> list[bytes | None]:
     """The items from index `first` up to `count`, with None for those that `rows` lack."""
     held = dict(zip(rows.indices.tolist(), rows.items or (), strict=True))
     return list(map(held.get, range(first, count)))
+
+
+def _round_to_float32(vectors: np.ndarray, centre: np.ndarray | None) -> None:
+    """Round the decoded records that float32 holds as well, which halves their size on the disk."""
+    for part in np.array_split(vectors, vectors.size // _VALUES_AT_ONCE + 1):
+        with np.errstate(over="ignore"):
+            narrow = part.astype(np.float32)
+        norms = np.linalg.norm(part if centre is None else part - centre[None], axis=1)
+        fits = np.abs(narrow - part).max(axis=1) <= _DECODING_ERROR * norms
+        part[fits] = narrow[fits]
 
 
 class Prepared(NamedTuple):
@@ -97,11 +110,12 @@ class Prepared(NamedTuple):
         return self.items and self.items.read(np.arange(self.count))
 
     def live_rows(self, items: list[bytes | None] | None) -> Rows:
-        """Its records with their `items`. Values are decoded to about 2⁻³⁰ of their norm."""
+        """Its records, decoded, with their `items`."""
         if self.database is None:
             indices, vectors = np.flatnonzero([item is not None for item in items or ()]), None
         else:
             indices, vectors, _ = self.database.live_records()
+            _round_to_float32(vectors, self.database.info.centre)
         return Rows(indices, vectors, items and [items[index] for index in indices.tolist()])
 
     def after(self, batch: Batch, added: Rows) -> "Prepared":

@@ -12,7 +12,7 @@ from splinterjax.service.server import journal
 from splinterjax.service.server.blocks import Rows, joined
 from splinterjax.service.server.journal import TableRow
 from splinterjax.service.server.prepared import Prepared
-from splinterjax.service.server.records import as_id
+from splinterjax.service.server.records import as_id, log
 from splinterjax.service.server.sources import Contents
 from splinterjax.service.server.state import State
 
@@ -39,6 +39,7 @@ def upgraded(state: State, table: TableRow) -> TableRow:
     """The table in today's format. The caller holds the lock on the tables."""
     if table.form.options is not None:
         return table
+    log.info("Upgrading %s, which takes about as long as building it did.", table.path(state))
     try:
         prepared, form = Prepared.load(table.path(state)), table.form
     except (ValueError, FileNotFoundError) as error:
