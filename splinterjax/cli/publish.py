@@ -92,6 +92,8 @@ def publish(
             progress=progress,
         )
     print(decoy)
+    if not any(column.value_bins for column in decoy.columns):
+        raise ValueError("Nothing was written, since every column came out empty.")
     if save:
         save_decoy(save, decoy)
     count = decoy.rows if rows is None else rows

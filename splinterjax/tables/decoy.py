@@ -55,7 +55,8 @@ class TableDecoy:
     def __str__(self) -> str:
         guarantee = f"epsilon = {self.epsilon:g} and delta = {self.delta:g}"
         heading = f"A decoy of about {self.rows:,} rows, with {guarantee}."
-        return "\n".join([heading, *summarise(self.columns), *self.warnings])
+        ending = "A value that few rows hold may be left out. Declared categories are found best."
+        return "\n".join([heading, *summarise(self.columns), ending, *self.warnings])
 
     def _draw(self, generator: np.random.Generator, rows: int) -> np.ndarray:
         """Values of shape (columns, rows), in which each component has its exact share."""

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from jax import Array
 
 from splinterjax.core.checks import require_choice
-from splinterjax.decoys.runs.progress import Report
+from splinterjax.decoys.runs.progress import Progress, Report
 from splinterjax.keys import require_secret_key
 from splinterjax.stats.private.mechanism import signal_for
 from splinterjax.tables.decoy import TableDecoy
@@ -70,7 +70,7 @@ def fit_table(
     # These load Arrow, which programs that fit no table need not wait for.
     from splinterjax.tables.columns.declared import declarations
     from splinterjax.tables.files import read_private
-    from splinterjax.tables.fitting import fit_cells
+    from splinterjax.tables.fitting import fit_surveyed, survey_cells
 
     key = require_secret_key(key)
     signal_for(epsilon, delta)
@@ -90,7 +90,9 @@ def fit_table(
         )
     declared = declarations(columns, cells.column_names)
     report = progress or (lambda *_: None)
-    decoy = fit_cells(key, cells, float(epsilon), float(delta), declared, decimal, report)
+    report(Progress("Finding the columns", 0, len(declared)))
+    found = survey_cells(key, cells, float(epsilon), float(delta), declared, decimal)
+    decoy = fit_surveyed(found, report)
     for warning in decoy.warnings:
         warnings.warn(warning, TableWarning, stacklevel=2)
     return decoy

@@ -1,8 +1,8 @@
 """The steps of a table's private fit. They see only the curator's noisy answers."""
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,11 +14,12 @@ from splinterjax.decoys.runs.progress import Progress, Report
 from splinterjax.tables.columns.column import Column
 from splinterjax.tables.columns.declared import Declared
 from splinterjax.tables.columns.kinds import find_kinds
+from splinterjax.tables.columns.spread import Count, pooled
 from splinterjax.tables.columns.survey import Survey, Surveyed, searches
 from splinterjax.tables.decoy import TableDecoy
 from splinterjax.tables.files.numbers import Decimal
 from splinterjax.tables.measurements import Measurements
-from splinterjax.tables.plan import COUNT_SHARE, Plan
+from splinterjax.tables.plan import COUNT_SHARES, Plan
 from splinterjax.tables.privacy.curator import Curator
 from splinterjax.tables.start import starting_logits
 from splinterjax.tables.target import GaussianTarget, continuous_places, scale_of, scores
@@ -26,6 +27,17 @@ from splinterjax.tables.training import Problem, train
 
 # The early rounds only choose tables, for which a small mixture will do.
 _EARLY_COMPONENTS, _EARLY_STEPS, _FINAL_STEPS = 1024, 60, 100
+
+
+def _count_rows(curator: Curator) -> float:
+    """The noisy count of rows. A small table is counted again, with less noise."""
+    counts = []
+    for share in COUNT_SHARES:
+        deviation = (share * curator.accountant.total) ** -0.5
+        counts.append(Count(curator.count_rows(deviation), deviation))
+        if counts[0].count > 30 * deviation:
+            break
+    return max(pooled(counts).count, 1)
 
 
 def _fit_target(curator: Curator, columns: Sequence[Column], plan: Plan) -> GaussianTarget | None:
@@ -45,7 +57,7 @@ def _train(
     surveyed: Sequence[Surveyed],
     target: GaussianTarget | None,
     plan: Plan,
-    begin: Callable[[str], None],
+    progress: Report,
 ) -> np.ndarray:
     """The probabilities of the final mixture, after rounds of measuring tables and training."""
     columns = [each.column for each in surveyed]
@@ -56,7 +68,7 @@ def _train(
     probabilities = np.exp(start)
     tables = probabilities @ probabilities.T / _EARLY_COMPONENTS
     for rounds_left in range(plan.rounds, 0, -1):
-        begin("Training on noisy tables")
+        progress(Progress("Training on noisy tables", plan.rounds - rounds_left, plan.rounds))
         is_last = rounds_left == 1
         signal = curator.accountant.left * (1 - 1e-9) / rounds_left
         has_triples = is_last and plan.most_triples > 0
@@ -81,39 +93,43 @@ def _too_few_rows(plan: Plan) -> list[str]:
     ]
 
 
-def fit_cells(
+class Found(NamedTuple):
+    """What the survey of the columns leaves for the rest of the fit."""
+
+    curator: Curator
+    plan: Plan
+    surveyed: list[Surveyed]
+    warnings: tuple[str, ...]
+
+
+def survey_cells(
     key: Array,
     cells: pa.Table,
     epsilon: float,
     delta: float,
     declarations: list[Declared],
     decimal: Decimal | None,
-    progress: Report,
-) -> TableDecoy:
-    """`fit_table`, for a table that has been read and options that have been checked."""
-    options = repr((declarations, decimal))
-    curator = Curator(
-        key, cells, decimal or "point", epsilon, delta, searches(declarations), options
-    )
-    signal = curator.accountant.total
-    rows = max(curator.count_rows((COUNT_SHARE * signal) ** -0.5), 1)
-    plan = Plan(rows, len(declarations), signal)
-    done = itertools.count()
-
-    def begin(stage: str) -> None:
-        progress(Progress(stage, next(done), 2 + plan.rounds))
-
-    begin("Finding the columns")
+) -> Found:
+    """Hand the cells to a curator, and find the columns."""
+    options, mark = repr((declarations, decimal)), decimal or "point"
+    curator = Curator(key, cells, mark, epsilon, delta, searches(declarations), options)
+    plan = Plan(_count_rows(curator), len(declarations), curator.accountant.total)
     verdicts = find_kinds(curator, declarations, decimal, plan.vote_deviation)
     surveyed = Survey(curator, plan, verdicts, declarations).columns()
-    columns = tuple(each.column for each in surveyed)
-    begin("Fitting the Gaussian target")
-    target = _fit_target(curator, columns, plan)
-    probabilities = _train(curator, surveyed, target, plan, begin)
     doubts = [
         f"In {listed([column.name])}, {verdict.doubt}, since no cell tells."
-        for column, verdict in zip(columns, verdicts, strict=True)
+        for (column, _), verdict in zip(surveyed, verdicts, strict=True)
         if verdict.doubt and column.is_ordered
     ]
-    warnings = (*doubts, *_too_few_rows(plan))
-    return TableDecoy(columns, probabilities, target, int(rows), epsilon, delta, warnings)
+    return Found(curator, plan, surveyed, (*doubts, *_too_few_rows(plan)))
+
+
+def fit_surveyed(found: Found, progress: Report) -> TableDecoy:
+    """Spend the rest of the budget on how the columns go together."""
+    curator, plan, surveyed, warnings = found
+    columns, accountant = tuple(each.column for each in surveyed), curator.accountant
+    progress(Progress("Fitting the Gaussian target", 0, 1))
+    target = _fit_target(curator, columns, plan)
+    probabilities = _train(curator, surveyed, target, plan, progress)
+    guarantee = accountant.epsilon, accountant.delta
+    return TableDecoy(columns, probabilities, target, int(plan.rows), *guarantee, warnings)

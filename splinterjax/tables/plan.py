@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-COUNT_SHARE = 0.004
-_TARGET_SHARE = 0.3
+COUNT_SHARES = 0.004, 0.04
+_TARGET_SHARE = 0.25
 _SURVEY = 1.0
 _BINS = 1.0
 _TABLES = 2.1
@@ -17,7 +17,7 @@ _PULL = 0.6
 _COMPONENTS = 8.0
 _ROUNDS = 4
 _ROOM = 1.0
-_WORK = 3.2e8
+_WORK = 5.5e8
 _MOST_BINS = 1536
 # Below this strength, noise hides most of how the columns go together.
 _ENOUGH = 150

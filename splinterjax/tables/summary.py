@@ -31,36 +31,42 @@ def _kind(column: Column) -> str:
     return "whole numbers" if step else "numbers"
 
 
-def _describe(column: Column) -> str:
+def _numbers(column: Column) -> str:
     lower, upper, counts = column.pieces
-    if not len(counts):
-        return "left empty, since no value is common enough to show (as with names and IDs)"
-    if column.is_ordered:
-        first, last = np.searchsorted(counts.cumsum(), np.array([0.01, 0.99]) * counts.sum())
-        ends = (_shown(column, (lower[end] + upper[end]) / 2) for end in (first, last))
-        parts = [f"{_kind(column)}, mostly from {' to '.join(ends)}"]
-        commonest = np.where(lower == upper, counts, 0).argmax()
-        if lower[commonest] == upper[commonest] and counts[commonest] > counts.sum() / 10:
-            parts.append(
-                f"{_share(counts[commonest], column)} are {_shown(column, lower[commonest])}"
-            )
-    else:
-        named = [str(each) for each in column.categories if each != OTHER]
-        shown = (
-            listed(named) if len(named) <= 4 else f"{listed(named[:3])} and {len(named) - 3} more"
-        )
-        parts = [f"categories: {shown}" if column.kind == "category" else "booleans"]
-        if OTHER in column.categories:
-            rare = _share(counts[column.categories.index(OTHER)], column)
-            parts.append(f"{rare} are too rare to name, and become {OTHER}")
-    if column.missing:
-        parts.append(f"{_share(column.missing, column)} missing")
-    return "; ".join(parts)
+    if (lower == upper).all() and len(counts) <= 4:
+        return f"{_kind(column)}: {', '.join(_shown(column, value) for value in lower)}"
+    ends = np.searchsorted(counts.cumsum(), np.array([0.005, 0.995]) * counts.sum())
+    least, most = (_shown(column, (lower[end] + upper[end]) / 2) for end in ends)
+    text = f"{_kind(column)}, mostly " + (least if least == most else f"from {least} to {most}")
+    exact = np.where(lower == upper, counts, 0)
+    if exact.max() > counts.sum() / 10 and least != most:
+        text += f"; {_share(exact.max(), column)} are {_shown(column, lower[exact.argmax()])}"
+    return text
+
+
+def _categories(column: Column) -> str:
+    named = [repr(each) for each in column.categories if each != OTHER]
+    text = f"categories: {', '.join(named[:3])}" if column.kind == "category" else "booleans"
+    if len(named) > 3:
+        text += f" and {len(named) - 3} more"
+    if OTHER in column.categories:
+        rare = column.pieces.counts[column.categories.index(OTHER)]
+        text += f"; {_share(rare, column)} are too rare to name, and become {OTHER}"
+    return text
+
+
+def _describe(column: Column) -> str:
+    if not column.value_bins and column.is_ordered:
+        return "left empty: it has too few values to show through the noise"
+    if not column.value_bins:
+        return "left empty: no value is common enough to show, as in a column of names or IDs"
+    text = _numbers(column) if column.is_ordered else _categories(column)
+    return f"{text}; {_share(column.missing, column)} missing" if column.missing else text
 
 
 def summarise(columns: Sequence[Column]) -> list[str]:
     """A line for each column."""
     names = [listed([column.name]) for column in columns]
-    width = min(max(map(len, names)), 24)
+    width = min(max(map(len, names)), 32)
     pairs = zip(names, columns, strict=True)
     return [f"  {name:{width}}  {_describe(column)}" for name, column in pairs]

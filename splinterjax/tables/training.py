@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 
 from splinterjax.core.arrays import einsum, matmul
 
-_RATE = 0.3
+_RATE = 0.5
 _B1, _B2 = 0.7, 0.9
 _LARGEST_LOGIT = 30.0  # so that no exponential overflows
 

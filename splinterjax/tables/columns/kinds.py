@@ -40,7 +40,11 @@ def _verdict(tally: np.ndarray, declared: Declared, decimal: str | None, mark: s
     day_first = declared.day_first
     if day_first is None:
         day_first = bool(tally[Vote.DAY_FIRST_DATE] >= tally[Vote.MONTH_FIRST_DATE])
-        if tally[Vote.DOUBTFUL_DATE] and not tally[Vote.DAY_FIRST_DATE : Vote.DOUBTFUL_DATE].any():
+        if (
+            kind == "date"
+            and tally[Vote.DOUBTFUL_DATE]
+            and not tally[Vote.DAY_FIRST_DATE : Vote.DOUBTFUL_DATE].any()
+        ):
             doubt = "a date such as 01/02/2024 was read with the day first"
     return Verdict(Reading(kind, decimal or mark, day_first), bool(may_be_text), doubt)  # type: ignore[arg-type]
 

@@ -14,11 +14,11 @@ from splinterjax.tables.columns import rounding
 from splinterjax.tables.columns.column import DAY, Column, Kind, Pieces
 from splinterjax.tables.columns.declared import Declared
 from splinterjax.tables.columns.spread import (
+    CERTAIN,
     Count,
     Spread,
     between_steps,
     cut_pieces,
-    likeliest_run,
     occupied,
     pooled,
     with_tails,
@@ -27,8 +27,9 @@ from splinterjax.tables.privacy.curator import Curator, Judge
 
 _MOST_EXACT = 256
 _MOST_INTERVALS = 64
-_MOST_ZOOMS = 6
-_INTERVAL = 6.0  # the deviations of noise that an interval should hold
+_MOST_ZOOMS = 14
+_CLEAR_PARTS = 8  # a zoom is always worth it if it can tell so many parts apart
+_INTERVAL = 8.0  # the deviations of noise that an interval should hold
 _POWERS = 2.0 ** np.arange(-100, 101)
 _DECADES = np.arange(-37, 34) * 10.0  # from 1600 to 2300
 _FIRST_EDGES = {
@@ -43,7 +44,7 @@ class Weights(NamedTuple):
     """The signal of each look at a column. One that must zoom again takes more."""
 
     common: float = 1.0
-    range: float = 0.6
+    range: float = 0.9
     steps: float = 0.3
     zoom: float = 0.3
     spread: float = 1.2
@@ -59,7 +60,11 @@ def _round_numbers(kind: Kind, declared: Declared) -> list[np.ndarray]:
         return [np.array(bounds)]
     leads = np.array([[float(f"{lead}e{e}") for e in range(-3, 7)] for lead in range(10, 100)])
     nines = 10.0 ** np.arange(1, 8) - 1  # as in 999 for "or more", and −99 for "unknown"
-    lists = [np.r_[0, 1, bounds, nines, -nines], np.r_[-1:101, leads[::10].ravel()], leads.ravel()]
+    lists = [
+        np.r_[0, 1, bounds, nines, -nines],
+        np.r_[-1:101, 1950:2051, leads[::10].ravel()],
+        leads.ravel(),
+    ]
     allowed = (rounding.rounded(each, declared.step or 0).clip(*declared.bounds) for each in lists)
     return [each[each == near] for each, near in zip(lists, allowed, strict=True)]
 
@@ -116,12 +121,22 @@ class Looks:
         edges = np.append(_FIRST_EDGES[self._kind].clip(*ends), ends[np.isfinite(ends)])
         edges = between_steps(edges, step)
         counts, deviation = self._between(edges, WEIGHTS.range)
-        if (found := occupied(counts[1:-1], deviation)).any():
-            return Spread(edges, found)
+        found = occupied(counts[1:-1], deviation)
         unexplained = rows - pooled(self._exact_counts).count.sum() - pooled(self.missing).count
-        if unexplained > 3 * deviation * math.sqrt(len(self._exact) + 2):
-            return Spread(edges, likeliest_run(counts[1:-1]))
-        return None
+        if not found.any() and unexplained > deviation:
+            found = self._thinly_spread(edges)
+        return Spread(edges, found).trimmed() if found.any() else None
+
+    def _thinly_spread(self, edges: np.ndarray) -> np.ndarray:
+        """Counts for the intervals, from a look at a few at a time where values are usual."""
+        sizes = abs(edges[1:] + edges[:-1]) / 2
+        is_usual = (sizes > 2**-8) & (sizes < 2**32) & ((edges[1:] > 0) | (sizes < 2**8))
+        groups = np.where(is_usual, is_usual.cumsum() // 3, -1)
+        padded = np.pad(groups, 1, constant_values=-1)
+        counts, deviation = self._count_rest(
+            lambda x: padded[np.searchsorted(edges, x, "right")], groups.max() + 1, WEIGHTS.spread
+        )
+        return np.append(counts * (counts > 2.3 * deviation), 0)[groups] / 3
 
     def _steps(self, rough: Spread | None) -> dict[float, float]:
         """The share of the rest that is rounded to each step. The first step divides all values."""
@@ -134,7 +149,8 @@ class Looks:
             seen = self._count_rest(
                 lambda x: rounding.rungs(x, self._kind).clip(max=last), last + 1, WEIGHTS.steps
             )
-            shares = rounding.likely_steps(steps[: last + 1], *seen, self._finest)
+            least = self._finest or rounding.finest_step(steps[: last + 1], *seen, size)
+            shares = rounding.likely_steps(steps[: last + 1], *seen, least)
         counts, deviation = pooled(self._exact_counts[1:])
         exact = steps[rounding.rungs(self._exact[counts > 3 * deviation], self._kind)]
         finest = self._finest or min([*shares, *exact, DAY if self._kind == "date" else 1.0])
@@ -144,14 +160,17 @@ class Looks:
             step: share for step, share in shares.items() if step >= finest
         }
 
-    def _zoomed(self, spread: Spread, step: float) -> Spread:
-        """Look closer for as long as one interval holds much of the rest."""
+    def _zoomed(self, spread: Spread, step: float, reserve: float) -> Spread:
+        """Look closer once, and again for as long as one interval holds much of the rest."""
         deviation = self._unit / math.sqrt(WEIGHTS.zoom)
-        for _ in range(_MOST_ZOOMS):
+        for zooms in range(_MOST_ZOOMS):
             total, largest = spread.counts.sum(), spread.counts.argmax()
             parts = int(np.clip(total / (3 * deviation), 4, 32))
             is_wide = np.diff(spread.edges)[largest] > 4 * step
-            if not is_wide or spread.counts[largest] < max(0.4, 3 / parts) * total:
+            is_heavy = spread.counts[largest] > max(0.3, 2.5 / parts) * total
+            if not (is_wide and is_heavy) and (zooms or parts < _CLEAR_PARTS):
+                break
+            if self._curator.accountant.left < reserve:
                 break
             edges = spread.finer_edges(np.arange(1, parts) / parts, step)
             counts = occupied(self._between(edges, WEIGHTS.zoom).count[1:-1], deviation)
@@ -160,13 +179,22 @@ class Looks:
             spread = Spread(edges, counts)
         return spread
 
-    def _spread(self, rough: Spread, step: float) -> Spread | None:
+    def _spread(self, rough: Spread, close: Spread, step: float) -> Spread | None:
         """Count intervals that stand clear of the noise, with narrower ones in the tails."""
-        strength = rough.counts.sum() / self._unit * math.sqrt(WEIGHTS.spread)
+        strength = close.counts.sum() / self._unit * math.sqrt(WEIGHTS.spread)
+        if strength < _INTERVAL:
+            edges, shape = close.heaviest_run()
+            (_, count, _), deviation = self._between(edges[[0, -1]], WEIGHTS.spread)
+            return (
+                Spread(edges, shape * count / shape.sum()) if count > CERTAIN * deviation else None
+            )
         parts = int(np.clip(strength / _INTERVAL, 2, _MOST_INTERVALS))
         tails = 1 / parts / 2.5 ** np.arange(1, 6)
         tails = tails[tails * strength > 2]
-        edges = rough.finer_edges(np.r_[np.arange(1, parts) / parts, tails, 1 - tails], step)
+        edges = close.finer_edges(np.r_[np.arange(1, parts) / parts, tails, 1 - tails], step)
+        # The first look had less noise than a zoom, and may have seen further into a tail.
+        is_near = abs(rough.borders - rough.borders.clip(edges[0], edges[-1])) < 2 * np.ptp(edges)
+        edges = np.union1d(edges, between_steps(rough.borders[is_near], step))
         return with_tails(edges, *self._between(edges, WEIGHTS.spread))
 
     def _confirmed(self, spread: Spread | None, step: float) -> Pieces:
@@ -174,7 +202,7 @@ class Looks:
         values, (counts, deviation) = self._exact, pooled(self._exact_counts)
         sure = np.append(values[counts > 5 * deviation], spread.edges if spread else [])
         is_near = abs(values - values.clip(sure.min(), sure.max())) <= step if len(sure) else False
-        is_kept = counts > np.where(is_near, 2.5, 4.5) * deviation
+        is_kept = counts > np.where(is_near, 2.5, 5) * deviation
         is_kept &= rounding.rounded(values, step) == values
         return Pieces(values[is_kept], values[is_kept], counts[is_kept])
 
@@ -189,13 +217,15 @@ class Looks:
             upper = min(upper, 0)
         return rounding.inner_bounds(lower, upper, step)
 
-    def column(self, rows: float) -> Column:
-        """The column, all in one bin. `rows` is the noisy count of rows."""
+    def column(self, rows: float, reserve: float) -> Column:
+        """The column, all in one bin.
+
+        `rows` is the noisy count of rows, and `reserve` the signal that zooming must leave.
+        """
         rough = self._range(rows)
         shares = self._steps(rough)
         step = min(shares)
-        rough = rough and self._zoomed(rough, step)
-        spread = rough and self._spread(rough, step)
+        spread = rough and self._spread(rough, self._zoomed(rough, step, reserve), step)
         pieces = self._confirmed(spread, step)
         if rough and spread:
             rest = cut_pieces(spread, pieces.lower, step, self._limits(rough, step))

@@ -18,6 +18,7 @@ _CLOCK = (
 )
 _DATE = r"(?P<date>\w{1,9}(?:[ ,./-]{1,2}\w{1,9}?){1,2}?)"
 _YEARS = {"%Y": r"\d{4}", "%y": r"\d\d"}
+_SIGNS = r"^(-?)\p{Sc}\pZ?|\pZ?[\p{Sc}%]$"
 _LARGEST = 1e60
 
 
@@ -92,6 +93,14 @@ def _times(texts: pa.Array) -> np.ndarray:
     return _clock_seconds(pc.extract_regex(pc.utf8_lower(texts), f"^{_CLOCK}$")) % DAY
 
 
+def _numbers(texts: pa.Array, decimal: Decimal) -> np.ndarray:
+    """A currency's sign or a percent sign is dropped."""
+    values = parse_numbers(texts, decimal)
+    bare = pc.replace_substring_regex(texts.filter(np.isnan(values)), _SIGNS, r"\1")
+    values[np.isnan(values)] = parse_numbers(bare, decimal)
+    return values
+
+
 def _booleans(texts: pa.Array) -> np.ndarray:
     places = pc.index_in(pc.utf8_lower(texts), pa.array(["false", "true"]))
     return places.to_numpy(zero_copy_only=False).astype(float)
@@ -106,7 +115,7 @@ def _months(seconds: np.ndarray) -> np.ndarray:
 def read(texts: pa.Array, reading: Reading) -> np.ndarray:
     """Each cell's number, or NaN. Dates and times are in seconds, and months are counted."""
     if reading.kind == "number":
-        return parse_numbers(texts, reading.decimal).clip(-_LARGEST, _LARGEST)
+        return _numbers(texts, reading.decimal).clip(-_LARGEST, _LARGEST)
     if reading.kind == "boolean":
         return _booleans(texts)
     if reading.kind == "time":
@@ -134,7 +143,7 @@ def _other_votes(texts: pa.Array) -> np.ndarray:
 
 def votes(texts: pa.Array) -> np.ndarray:
     """Each cell's `Vote`."""
-    point, comma = parse_numbers(texts, "point"), parse_numbers(texts, "comma")
+    point, comma = _numbers(texts, "point"), _numbers(texts, "comma")
     cases = {
         Vote.TEXT: _matches(texts, r"^0\d+$"),  # a code, whose zeros a number would lose
         Vote.POINT_NUMBER: np.isnan(comma),

@@ -32,17 +32,27 @@ def rungs(values: np.ndarray, kind: Kind) -> np.ndarray:
     return np.where(is_whole | (zeros > 0), places, 0)
 
 
+def finest_step(steps: np.ndarray, counts: np.ndarray, deviation: float, size: float) -> float:
+    """The finest step that noisy counts of the rungs show, for values of about this size."""
+    is_sure = counts > 5 * deviation
+    if not is_sure.any():
+        # Few tables keep more than six digits, unless they keep them all.
+        is_usual = (steps > 1e-6 * size) | (steps == 1)
+        favoured = counts + 2 * deviation * (steps == 1) - deviation * (steps == 0)
+        return float(steps[np.where(is_usual | (steps == 0), favoured, -np.inf).argmax()])
+    # A weaker count is believed only just below a sure one.
+    near = max(is_sure.argmax() - 4, 0)
+    return float(steps[near + (counts[near:] > 3.5 * deviation).argmax()])
+
+
 def likely_steps(
-    steps: np.ndarray, counts: np.ndarray, deviation: float, finest: float | None
+    steps: np.ndarray, counts: np.ndarray, deviation: float, finest: float
 ) -> dict[float, float]:
-    """The share of values that were rounded to each step, from noisy counts of their rungs.
+    """The share of values that were rounded to each step from `finest` up.
 
     A value that was rounded to 1 is a multiple of 5 by chance one time in five, so those are
-    taken off. `finest` is the least step, if that is known.
+    taken off the noisy counts of the rungs.
     """
-    if finest is None:
-        found = np.flatnonzero(counts > 3.5 * deviation)
-        finest = steps[found[0] if len(found) else counts.argmax()]
     if finest == 0:
         return {0.0: 1.0}
     steps, counts = steps[steps >= finest * 0.999], counts[steps >= finest * 0.999]

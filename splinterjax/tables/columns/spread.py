@@ -8,7 +8,9 @@ from scipy.special import expit, logit, ndtri
 
 from splinterjax.tables.columns.column import Pieces
 
+CERTAIN = 4.0  # the deviations that a count needs where a false one would do much harm
 _PIECES = 256
+_REACH = 10  # how far an uncertain interval may lie, in widths of all the certain ones
 _SHOWS = 2.0  # the deviations by which a count in a tail must stand out
 _HEAVINESS = 0.2  # the shape of a tail's Pareto distribution
 _TAIL_KNOTS = np.arange(9) / 2  # how far a tail goes on, in its own scale
@@ -39,6 +41,17 @@ class Spread(NamedTuple):
         """The edges at which rows begin or end."""
         return self.edges[np.diff(self.counts > 0, prepend=False, append=False)]
 
+    def trimmed(self) -> "Spread":
+        """The same, without the empty intervals at either end."""
+        first, last = np.flatnonzero(self.counts)[[0, -1]]
+        return Spread(self.edges[first : last + 2], self.counts[first : last + 1])
+
+    def heaviest_run(self) -> "Spread":
+        """Only the run of occupied intervals that holds most rows."""
+        runs = np.cumsum(self.counts == 0)
+        is_heaviest = runs == np.bincount(runs, self.counts).argmax()
+        return Spread(self.edges, self.counts * is_heaviest).trimmed()
+
     def quantiles(self, shares: np.ndarray) -> np.ndarray:
         """The values below which these shares of the rows lie."""
         return np.interp(shares * self.counts.sum(), np.append(0, self.counts.cumsum()), self.edges)
@@ -65,23 +78,14 @@ def occupied(counts: np.ndarray, deviation: float) -> np.ndarray:
     return np.where(is_sure, counts, 0)
 
 
-def likeliest_run(counts: np.ndarray) -> np.ndarray:
-    """Even counts on the few neighbouring intervals that stand out most, and zero elsewhere."""
-    sizes = [size for size in (1, 2, 4, 6) if size <= len(counts)]
-    sums = {size: np.convolve(counts, np.ones(size), "valid") for size in sizes}
-    size = max(sizes, key=lambda size: sums[size].max() / size**0.5)
-    found = np.zeros(len(counts))
-    found[sums[size].argmax() :][:size] = max(sums[size].max(), 1) / size
-    return found
-
-
 def _tail(edges: np.ndarray, counts: np.ndarray, last: int, deviation: float) -> Spread:
     """What lies above the edge at `last`. Each count is of the rows just above one edge."""
     kept_edges, kept = list(edges[: last + 1]), list(counts[:last])
     # Thin intervals may show together what none shows alone.
     end = last + 1
     while end < min(len(edges), last + 5):
-        if (total := counts[last:end].sum()) > _SHOWS * deviation * np.sqrt(end - last):
+        total = counts[last:end].sum()
+        if counts[end - 1] > 0 and total > _SHOWS * deviation * np.sqrt(end - last):
             kept_edges, kept, last = [*kept_edges, edges[end]], [*kept, total], end
         end += 1
     found = Spread(np.array(kept_edges), np.array(kept))
@@ -108,9 +112,16 @@ def _tail(edges: np.ndarray, counts: np.ndarray, last: int, deviation: float) ->
 
 def with_tails(edges: np.ndarray, counts: np.ndarray, deviation: float) -> Spread | None:
     """The spread that noisy counts show. `counts` has one more at each end, beyond the edges."""
-    sure = np.flatnonzero(counts[1:-1] > 2.5 * deviation)
-    if not len(sure):
+    inner, widths = counts[1:-1], np.diff(edges)
+    if not len(inner) or max(inner.max(), inner.sum() / np.sqrt(len(inner))) < CERTAIN * deviation:
         return None
+    # A few false rows far from the others would spoil the column's mean.
+    is_certain = inner >= min(CERTAIN * deviation, inner.max())
+    low, high = edges[:-1][is_certain][0], edges[1:][is_certain][-1]
+    reach = _REACH * widths[is_certain].sum()
+    is_far = (edges[1:] > high + reach) | (edges[:-1] < low - reach) | (widths > reach)
+    counts = np.where(np.pad(is_far & ~is_certain, 1), 0, counts)
+    sure = np.flatnonzero(is_certain | (counts[1:-1] > 2.5 * deviation))
     first, last = int(sure[0]), int(sure[-1]) + 1
     core = last - first
     upper = _tail(edges[first:], counts[first + 1 :], core, deviation)

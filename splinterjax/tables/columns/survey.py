@@ -29,6 +29,7 @@ from splinterjax.tables.privacy.curator import Common, Curator
 _SEARCH, _CATEGORIES, _RECOUNT, _BINS = 3.0, 1.5, 0.75, 1.0
 _SMALLEST_BINS = 8.0  # two bins together hold this many deviations of noise
 _TAIL = 0.3
+_KEPT = 0.2  # the share of the budget that columns far from zero must leave for training
 
 
 class Surveyed(NamedTuple):
@@ -73,9 +74,9 @@ class Survey:
     ) -> None:
         self._curator, self._plan = curator, plan
         self._verdicts, self._declarations = verdicts, declarations
-        weights = sum(map(_weight, verdicts, declarations))
+        self._weights = list(map(_weight, verdicts, declarations))
         # This is the deviation of a look whose weight is 1.
-        self._unit = math.sqrt(weights / (plan.survey_share * curator.accountant.left))
+        self._unit = math.sqrt(sum(self._weights) / (plan.survey_share * curator.accountant.left))
 
     def columns(self) -> list[Surveyed]:
         """Survey them all, in order."""
@@ -153,7 +154,9 @@ class Survey:
         listed = [*texts[kept], OTHER]
         again, missing_again = self._count(place, listed, len(kept), _RECOUNT)
         named = pooled([Count(counts[kept], deviation), again._replace(count=again.count[:-1])])
-        others = again.count[-1] if len(kept) and again.count[-1] > 2.5 * again.deviation else 0
+        # Few columns hold just one value, so a second needs less proof.
+        least = again.deviation * (2.5 if len(kept) > 1 else 1)
+        others = again.count[-1] if len(kept) and again.count[-1] > least else 0
         seen = named._replace(count=np.append(named.count, others))
         absent = pooled([Count(missing, deviation), missing_again])
         return self._categories(place, listed, seen, absent, is_open=True)
@@ -162,7 +165,8 @@ class Survey:
         """A column of numbers, dates or times."""
         self._curator.read(place, lambda texts: read(texts, reading).clip(*declared.bounds))
         looks = numbers.Looks(self._curator, place, reading.kind, declared, self._unit)
-        column = looks.column(self._plan.rows)
+        reserve = sum(self._weights[place:]) / self._unit**2 + _KEPT * self._plan.signal
+        column = looks.column(self._plan.rows, reserve)
         lower, upper, counts = column.pieces
         if not len(counts):
             return self._finished(column, np.zeros(0), pooled(looks.missing))

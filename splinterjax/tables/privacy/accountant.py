@@ -28,6 +28,7 @@ class Accountant:
     """
 
     def __init__(self, seed: bytes, epsilon: float, delta: float, searches: int) -> None:
+        self.epsilon, self.delta = epsilon, delta
         self.ledger: list[Release] = []
         self.total = signal_for(epsilon, delta / 2 if searches else delta)
         self._searches_left = searches
