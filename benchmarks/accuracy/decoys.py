@@ -24,9 +24,9 @@ def most_overdrawn(f, g, rng, draws):
     return np.max(drawn / f.weights)
 
 
-def report_decoys(name, target, seeds):
+def report_decoys(name, target, seeds, start):
     f, rng = reference.to_numpy(target), np.random.default_rng(0)
-    runs = (sj.fit_decoy(jax.random.key(1000 + seed), target) for seed in range(seeds))
+    runs = (sj.fit_decoy(jax.random.key(1000 + seed), target, start=start) for seed in range(seeds))
     certified, most_steps, bound, worst = 0, 0, -1, None
     for run in runs:
         certified, most_steps = certified + int(run.converged), max(most_steps, int(run.steps))
@@ -67,6 +67,7 @@ def main():
     parser.add_argument("subjects", nargs="*", help=f"any of {', '.join(subjects)}; default all")
     parser.add_argument("--data", type=Path, help="a folder with the real data sets")
     parser.add_argument("--covariance", choices=["full", "diag"], default="full")
+    parser.add_argument("--start", choices=["warm", "cold"], default="warm")
     parser.add_argument("--seeds", type=int, default=20)
     options, key = parser.parse_args(), jax.random.key(0)
     tables = TABLES if options.data else BUNDLED
@@ -80,9 +81,11 @@ def main():
     for name in chosen:
         if name in tables:
             target = target_of(tables[name](options.data), covariance=options.covariance)
-            report_decoys(name, target, options.seeds)
+            report_decoys(name, target, options.seeds, options.start)
         elif name in RANDOM:
-            report_decoys(name, sj.random_mixture(key, RANDOM[name], 8), options.seeds)
+            report_decoys(
+                name, sj.random_mixture(key, RANDOM[name], 8), options.seeds, options.start
+            )
 
     if "smaller" in chosen:
         report_smaller("random_3", sj.random_mixture(key, 3, 64), 24, options.seeds)

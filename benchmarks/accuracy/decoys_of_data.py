@@ -6,11 +6,11 @@ from sklearn import datasets
 from sklearn.feature_extraction.image import extract_patches_2d
 
 import splinterjax as sj
-from splinterjax.cli.tables import read_table
+from splinterjax.tables.files import read_numbers
 
 
 def _uci(file):
-    return lambda folder: read_table(folder / file, "-1").values
+    return lambda folder: read_numbers(folder / file, label="-1").values
 
 
 def _eeg_windows(folder):

@@ -1,6 +1,7 @@
 """Certified decoys, alone, in a batch and at the width of embeddings."""
 
 import dataclasses
+import tempfile
 from functools import partial
 
 import jax
@@ -14,6 +15,11 @@ def certified(train, *inputs):
     assert train(*inputs).converged.all()
 
 
+def into_a_new_folder(target, count):
+    with tempfile.TemporaryDirectory() as folder:
+        assert len(sj.train_decoys(folder, target, count).decoys.weights) == count
+
+
 def rows(options):
     dim = 3 if options.quick else 10
     key, target = jax.random.key(0), sj.random_mixture(jax.random.key(1), dim, 8)
@@ -25,6 +31,9 @@ def rows(options):
     count = 1000 if jax.default_backend() == "cpu" else 2**16
     many = jax.jit(jax.vmap(partial(sj.fit_decoy, target=target)))
     yield race(f"{count:,} of those", partial(certified, many, jax.random.split(key, count)))
+    yield race(
+        "The same by `train_decoys`, with checkpoints", partial(into_a_new_folder, target, count)
+    )
     for covariance in ("full", "diag") if options.data else ():
         wide = target_of(TABLES["Banking77"](options.data), covariance=covariance)
         work = f"One certified decoy for Banking77, p = 384, {covariance}"

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax
 import numpy as np
@@ -97,7 +97,7 @@ def sample(
     ] = None,
 ) -> None:
     """Write synthetic rows, drawn from trained decoys, under the table's column names."""
-    words = np.random.SeedSequence(seed).generate_state(2)
+    words: Any = np.random.SeedSequence(seed).generate_state(2)
     key = jax.random.wrap_key_data(words, impl="threefry2x32")
     if decoy.is_dir():
         count, width = _from_folder(decoy, key, rows, output, whole or [])

@@ -103,7 +103,7 @@ def _read_privately(file: Path, reading: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"Cannot read {file}: {error}") from None
     if not (names := [name for name in names if name not in aside]):
         raise ValueError(f"Cannot read {file}: it has no columns left.")
-    decimal = reading["decimal"] or "point"
+    decimal: Any = reading["decimal"] or "point"
     rows = np.column_stack([parse_numbers(cells[x], decimal, booleans=True) for x in names])
     if (is_bad := np.isnan(rows)).any():
         print(
@@ -123,8 +123,9 @@ def _fit(table: dict[str, Any], privacy: dict[str, Any], seed: int, **options: A
     if privacy["epsilon"] is not None:
         if any(len(end) not in (1, dim) for end in privacy["bounds"] or ()):
             raise ValueError(f"--bounds must give one number or {dim} for each end.")
-        bounds = privacy["bounds"] and [np.resize(end, dim) for end in privacy["bounds"]]
-        target = fit_target(secret_key(), **table, **privacy | {"bounds": bounds}, **options)
+        options |= privacy
+        options["bounds"] = privacy["bounds"] and [np.resize(end, dim) for end in privacy["bounds"]]
+        target = fit_target(secret_key(), **table, **options)
         print(f"Fitted privately, with ε = {privacy['epsilon']:g} and δ = {privacy['delta']:g}")
         return target
     key, held = jax.random.split(jax.random.key(seed))[0], rows_to_hold_out(count, seed)
@@ -223,7 +224,12 @@ def train(
     if classes and label is None:
         raise ValueError("--classes lists the labels in a column. Name that column with --label.")
     class_names = classes and [line.strip() for line in read_lines(classes) if line.strip()]
-    reading = {"label": label, "ignore": ignore or None, "header": header, "decimal": decimal}
+    reading: dict[str, Any] = {
+        "label": label,
+        "ignore": ignore or None,
+        "header": header,
+        "decimal": decimal,
+    }
     reading |= {"skip": skip, "encoding": encoding}
     fitting = {"components": count, "classes": class_names, "covariance": covariance}
     is_private, table = epsilon is not None, None

@@ -113,7 +113,9 @@ def _take_steps(task: _Task, start: Any, end: Array) -> tuple[Any, Array]:
         return state, jnp.where(is_now, objective.astype(dtype), objectives)
 
     empty = jnp.full(CHECK_EVERY, unmeasured(dtype))
-    return loops.while_loop(lambda carry: carry[0].steps < end, step, (start, empty))
+    return loops.while_loop(
+        lambda carry: carry[0].steps < end, step, (start, empty), expected=CHECK_EVERY
+    )
 
 
 def _recorded(history: History, start: Array, end: Array, objectives: Array, tv: Array) -> History:

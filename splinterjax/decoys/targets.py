@@ -65,17 +65,18 @@ def _identity(label: object) -> float | str:
 def _numbered(
     labels: Any, classes: Sequence[Any] | None, rows: int
 ) -> tuple[np.ndarray, list[str]]:
-    texts = as_host_array(labels, "labels").astype(str)
-    if texts.shape != (rows,):
-        raise ValueError(f"`labels` must have shape ({rows},), one a row, not {texts.shape}.")
-    distinct, places = np.unique(texts, return_inverse=True)
+    given = as_host_array(labels, "labels")
+    if given.shape != (rows,):
+        raise ValueError(f"`labels` must have shape ({rows},), one a row, not {given.shape}.")
+    texts = list(map(str, given))
+    identities = {text: _identity(text) for text in sorted(set(texts))}
     if classes is None:
-        classes = list({_identity(label): label for label in distinct.tolist()}.values())
+        classes = list({identity: text for text, identity in identities.items()}.values())
     positions = {_identity(name): position for position, name in enumerate(classes)}
     if not positions or len(positions) < len(classes):
         raise ValueError("The classes must each be listed once, in any letter case.")
-    numbers = np.array([positions.get(_identity(label), -1) for label in distinct], int)
-    return numbers[places], list(map(str, classes))
+    numbers = np.array([positions.get(identities[text], -1) for text in texts], int)
+    return numbers, list(map(str, classes))
 
 
 def _as_table(rows: Any, names: Any, labels: Any, classes: Any, label_name: str) -> _Table:
@@ -246,7 +247,7 @@ def fit_target(
     def stored_or_fitted(opened: RunFolder | None) -> dict[str, Any]:
         if opened and opened is not folder:  # whoever passes an open folder has claimed it
             opened.claim_for_target(options())
-        if (target := opened and opened.target()) is None:
+        if (target := opened.target() if opened else None) is None:
             target = fit(opened)
             if opened:
                 opened.save_target(target)

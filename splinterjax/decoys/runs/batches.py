@@ -60,7 +60,7 @@ def _keys(seed: Array, numbers: Array) -> Array:
 
 @jax.jit(static_argnames=("components", "optimizer", "start"))
 def _start_batch(numbers: Array, target: Mixture, seed: Array, **options: Any) -> DecoyState:
-    return jax.vmap(partial(init_decoy, target=target, **options))(_keys(seed, numbers))
+    return jax.vmap(lambda key: init_decoy(key, target, **options))(_keys(seed, numbers))
 
 
 @jax.jit(static_argnames=("components", "optimizer", "start", "objective", "max_steps"))
@@ -148,7 +148,8 @@ def fill_folder(
 
     def keep(first: int, results: Tensors) -> None:
         folder.keep("decoys", first, {name: x[: count - first] for name, x in results.items()})
-        folder.discard("state")
+        if not size.batch():
+            folder.discard("state")
 
     devices = _devices(count, is_large=not size.batch())
     sharding = jax.NamedSharding(jax.sharding.Mesh(devices, ("decoys",)), jax.P("decoys"))

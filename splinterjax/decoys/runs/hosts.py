@@ -9,6 +9,7 @@ import numpy as np
 import safetensors.numpy
 from jax.experimental import multihost_utils
 
+from splinterjax.core.integers import round_up
 from splinterjax.decoys.storage import Tensors
 
 _SHARED_ERRORS = OSError, ValueError, TypeError, Exception
@@ -16,11 +17,14 @@ _SHARED_ERRORS = OSError, ValueError, TypeError, Exception
 
 def _broadcast(payload: bytes) -> bytes:
     """The first process's bytes."""
-    size = np.frombuffer(len(payload).to_bytes(8), np.uint8)
-    length = int.from_bytes(np.uint8(multihost_utils.broadcast_one_to_all(size)).tobytes())
-    # Payloads of about one size then share a compiled program.
-    padded = np.frombuffer(payload.ljust(-(-length // 4096) * 4096), np.uint8)
-    return np.uint8(multihost_utils.broadcast_one_to_all(padded))[:length].tobytes()
+
+    def sent(own: bytes) -> bytes:
+        shared = multihost_utils.broadcast_one_to_all(np.frombuffer(own, np.uint8))
+        return np.asarray(shared, np.uint8).tobytes()
+
+    length = int.from_bytes(sent(len(payload).to_bytes(8)))
+    # With padding, payloads of about one size share a compiled program.
+    return sent(payload.ljust(round_up(length, 4096)))[:length]
 
 
 def on_first_host(function: Callable[[], dict[str, Any] | None]) -> Tensors:

@@ -107,7 +107,8 @@ def kl_symmetric(target: Moments) -> WithGradient:
             _overlap_in_second(f, g, overlap_fg + overlap_gf.T),
             _overlap_in_second(g, g, overlap_gg + overlap_gg.T),
         )
-        return value / 2, Moments(in_weights / 2, *(sum(x) / 2 for x in zip(*parts, strict=True)))
+        means, covariances = (np.sum(each, axis=0) for each in zip(*parts, strict=True))
+        return value / 2, Moments(in_weights / 2, means / 2, covariances / 2)
 
     return objective
 

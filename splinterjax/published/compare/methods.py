@@ -100,6 +100,7 @@ def run_baseline(
 ) -> _Outcome:
     """Check every decoy off the clock, and charge only for the one certificate that holds."""
     draws, seconds, last, certified = BATCH_DRAWS * int(batches_for(tau)), 0.0, start, 0
+    began = time.perf_counter()
 
     def visit(decoy: Moments) -> None:
         nonlocal began, seconds, last, certified
@@ -110,7 +111,6 @@ def run_baseline(
             raise _Finished
         began = time.perf_counter()
 
-    began = time.perf_counter()
     with contextlib.suppress(_Finished, np.linalg.LinAlgError), np.errstate(all="ignore"):
         train(start, visit)
         seconds += time.perf_counter() - began

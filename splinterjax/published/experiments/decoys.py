@@ -37,8 +37,8 @@ class Case:
 
     def modified_em(self, **options: Any) -> DecoyRun:
         """The paper's trainer on this data set."""
-        options = {"labels": self.labels, "em_data": self.draws, "max_steps": 100} | options
-        return modified_em(self.key, self.target, self.rows, **options)
+        usual: dict[str, Any] = {"labels": self.labels, "em_data": self.draws, "max_steps": 100}
+        return modified_em(self.key, self.target, self.rows, **usual | options)
 
 
 def accuracy(cases: list[Case]) -> Findings:

@@ -88,7 +88,8 @@ def _digit_rows(key: Array, rng: np.random.Generator) -> Iterator[tuple]:
 
     def share_right(scheme: Any) -> float:
         sent = [splint(jax.random.fold_in(key, i), digits[i], info, scheme)[0] for i in picks]
-        return np.mean([leaks.record_in_span(leaks.seen_vectors(s), digits) for s in sent] == picks)
+        found = [leaks.record_in_span(leaks.seen_vectors(each), digits) for each in sent]
+        return float(np.mean(found == picks))
 
     paper = share_right(GaussianSplinters(63))
     default = max(share_right(Lattice()), share_right(Statistical()))
@@ -108,7 +109,7 @@ def _matrix_rows(key: Array, rng: np.random.Generator) -> Iterator[tuple]:
 
     def share_read(large: np.ndarray) -> float:
         ratios = leaks.read_entries(large, 16) / matrix
-        return np.mean(np.isclose(ratios, np.median(ratios[ratios != 0]), rtol=1e-4, atol=0))
+        return float(np.isclose(ratios, np.median(ratios[ratios != 0]), rtol=1e-4, atol=0).mean())
 
     def without_top(large: np.ndarray) -> float:
         return _cosine(leaks.drop_top_singular_values(large, 16), matrix)

@@ -71,7 +71,7 @@ def reproduce(
     """
     for part in parts:
         require_choice(part, "parts", PARTS)
-    for name in sets or [None]:
+    for name in sets or [""]:
         require_choice(name, "sets", SOURCES)
     key = secret_key(np.random.default_rng(require_count(seed, "seed", 0)).bytes(32))
     needed = sets if _ON_DATA.keys() & parts else ()
