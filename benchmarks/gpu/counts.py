@@ -71,11 +71,10 @@ def log_prob(rows, dim, components):
     return work, sj.Mixture.log_prob, mixture(components, dim), floats((rows, dim))
 
 
-def gradient(rows, dim, components):
-    def function(mixture, rows):
-        return jax.value_and_grad(lambda each: each.log_prob(rows).mean())(mixture)
-
-    work = f"`log_prob` and gradient, {rows:,} rows of {dim}, {components} components"
+def gradient(rows, dim, components, in_rows=False):
+    function = jax.value_and_grad(lambda f, x: f.log_prob(x).mean(), (0, 1) if in_rows else 0)
+    what = "both gradients" if in_rows else "gradient"
+    work = f"`log_prob` and {what}, {rows:,} rows of {dim}, {components} components"
     return work, function, mixture(components, dim), floats((rows, dim))
 
 
@@ -122,7 +121,7 @@ SIZES = {
     em: [(2**21, 14, 8), (1_000_003, 5, 40), (200_000_000, 14, 8)],
     many_fits: [(20_000, 256, 20)],
     log_prob: [(2**21, 14, 16), (200_000_000, 14, 16)],
-    gradient: [(2**21, 14, 16)],
+    gradient: [(2**21, 14, 16), (2**21, 14, 16, True)],
     private_fit: [(2**20, 14, 8)],
     table_decoy: [(14, 192, 8192)],
     words: [(2**26,)],

@@ -91,6 +91,10 @@ def _log_density(mixture, columns):
     return formulas.log_density(mixture, columns.T)
 
 
+def _scores(mixture, columns):
+    return jax.grad(lambda columns: _log_density(mixture, columns).sum())(columns)
+
+
 def _moments(whiten, mixture, columns, weights):
     """A component of weight zero has the shares of a unit of weight."""
     offsets = mixture.offsets(columns)
@@ -116,6 +120,7 @@ def _row_cases(rng, dim, rows):
     weights = rng.random((1, rows), np.float32)
     return {
         "log density": Case(densities.tile_log_density, _log_density, (f, columns)),
+        "scores": Case(densities.tile_scores, _scores, (f, columns)),
         "log ratios": Case(densities.log_ratios, formulas.log_ratios, (f, g, factors, *draws)),
         "moments": Case(moments.tile_moments, _moments, (g, columns[:1], weights), _first(False)),
         "whitened moments": Case(

@@ -30,6 +30,7 @@ from splinterjax.kernels.runtime.tiles import (
     map_tiles,
     materialise,
     take_rows_tile,
+    take_tile,
     tile_length,
 )
 
@@ -80,6 +81,43 @@ def _differentiable(function: Callable[..., Array], mixture: Whitened, rows: Arr
     return on_shards(local, rows, mixture)
 
 
+def _plain_scores(mixture: Whitened, columns: Float[Array, "p n"]) -> Float[Array, "p n"]:
+    return jax.grad(lambda columns: _mixed(mixture, columns).sum())(columns)
+
+
+@kernel(_plain_scores)
+def tile_scores(mixture: Whitened, columns: Array) -> Array:
+    """The gradient of the log density at each column of one tile."""
+    if suits_lanes(mixture, columns.shape[-1], batch_length(mixture, columns)):
+        from splinterjax.kernels.mosaic import row_kernels
+
+        return row_kernels.scores(mixture, columns)
+    return each_item(_plain_scores, mixture, columns)
+
+
+@per_device
+def _slopes(
+    wanted: tuple[bool, bool], mixture: Whitened, rows: Array, weights: Array
+) -> tuple[Whitened, Array]:
+    """The gradient of Σ weights · log density, in the mixture and in the rows."""
+    in_mixture, in_rows = wanted
+    if in_rows and not suits_lanes(mixture, len(rows)):  # one pass of autodiff finds both
+
+        def density(own: Whitened, rows: Array) -> Array:
+            return _differentiable(_mixed, own if in_mixture else mixture, rows)
+
+        return jax.vjp(density, mixture, rows)[1](weights)
+
+    def tile(start: Array, length: int) -> Array:
+        scores = tile_scores(mixture, take_rows_tile(rows, start, length).T)
+        return scores.T * take_tile(weights, start, length)[:, None]
+
+    return (
+        density_slopes(mixture, rows, weights) if in_mixture else mixture,
+        in_tiles(tile, len(rows), row_tile_length(mixture, len(rows))) if in_rows else rows,
+    )
+
+
 def _of_one_type(mixture: Whitened, rows: Array) -> tuple[Whitened, Array]:
     dtype = max(mixture.means.dtype, rows.dtype, key=lambda each: each.itemsize)
     return jax.tree.map(lambda x: x.astype(dtype), (mixture, rows))
@@ -90,7 +128,7 @@ def log_density(mixture: Whitened, rows: Float[Array, "n p"]) -> Float[Array, " 
     """`formulas.log_density`, in bounded memory. Sharded rows stay on their devices."""
     if not len(rows):
         return formulas.log_density(mixture, rows)
-    forms = _tuned_log_density, density_slopes, partial(_differentiable, _mixed)
+    forms = _tuned_log_density, _slopes, partial(_differentiable, _mixed)
     return with_pullback(*forms, *_of_one_type(mixture, rows))
 
 

@@ -150,7 +150,6 @@ def row_moments(mixture: Whitened, rows: Float[Array, "n p"], weights: Array | N
     return _row_moments(*loops.vary_together(((rows, weights), mixture)))
 
 
-@jax.jit
 def density_slopes(mixture: Whitened, rows: Float[Array, "n p"], weights: Array) -> Whitened:
     """The gradient in `mixture` of Σ weights · log density, for weights of either sign.
 

@@ -175,6 +175,12 @@ def lower_times(matrix: Lanes, vector: Lanes) -> Lanes:
     return [total(matrix[place(i, j)] * vector[j] for j in range(i + 1)) for i in rows]
 
 
+def transposed_times(matrix: Lanes, vector: Lanes) -> Lanes:
+    """The transpose of a lower triangular matrix times a vector."""
+    rows = range(len(vector))
+    return [total(matrix[place(i, j)] * vector[i] for i in rows[j:]) for j in rows]
+
+
 def whitened_square(whitener: Lanes, offset: Lanes) -> Array:
     """‖W·d‖², for a lower triangular W."""
     return total(entry * entry for entry in lower_times(whitener, offset))

@@ -17,6 +17,7 @@ from splinterjax.kernels.linalg.lane_algebra import (
     as_symmetric,
     lower_entries,
     lower_times,
+    transposed_times,
     triangle,
     whitened_square,
 )
@@ -107,6 +108,32 @@ def log_densities(whitened: Whitened, columns: Array, keep_terms: bool = False) 
         body, [count, tiles], shapes, mixture, mosaic.pad_lanes(columns, _WIDTH)
     )
     return [result[..., :n] for result in results]
+
+
+def scores(whitened: Whitened, columns: Array) -> Array:
+    """The log density's gradient at each point, −Σ r·Wᵀ·W·d, as (batch, p, n)."""
+    densities, terms = log_densities(whitened, columns, keep_terms=True)
+    mixture, count, (_, dim, n) = _pack_mixture(whitened), len(terms), columns.shape
+
+    def body(place: list[Array], *references: Any) -> None:
+        member, mine = place[0], mosaic.tile(place[1])
+        own, points, terms, densities = (_Member(each, member) for each in references[:-1])
+        point, density = points.lanes(mine), densities[0, mine]
+
+        def add(component: Array, totals: Lanes) -> Lanes:
+            *entries, _, absence = own.scalars(component)
+            share = jnp.exp(terms[component, mine] + absence - density)
+            whitener, offset = entries[:-dim], _less(point, entries[-dim:])
+            weighted = [share * z for z in lower_times(whitener, offset)]
+            return _less(totals, transposed_times(whitener, weighted))
+
+        zeros = [mosaic.spread(0.0)] * dim
+        for j, total in enumerate(lax.fori_loop(0, mixture.shape[1], add, zeros)):
+            references[-1][member, j, mine] = total
+
+    tiles, padded = ceil_div(n, mosaic.THREADS), map(mosaic.pad_lanes, (columns, terms, densities))
+    shapes = [(count, dim, tiles * mosaic.THREADS)]
+    return mosaic.launch(body, [count, tiles], shapes, mixture, *padded)[0][..., :n]
 
 
 def log_ratios(f: Whitened, g: Whitened, factors: Array, chosen: Array, normals: Array) -> Array:

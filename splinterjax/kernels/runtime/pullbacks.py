@@ -63,7 +63,7 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], linear: _Linea
 
 def jvp_of_moving(function: Callable[..., Any], inputs: Sequence[Array], changes: Any) -> Any:
     """`jax.jvp(function, inputs, changes)`, which does no work for a symbolic zero."""
-    moving = [not isinstance(change, ad.Zero | SymbolicZero) for change in changes]
+    moving = [not isinstance(change, ad.Zero) for change in changes]
     fixed = pick(moving, inputs, False)
     free = pick(moving, inputs), pick(moving, changes)
     return jax.jvp(lambda *free: function(*merge(moving, free, fixed)), *free)
@@ -78,41 +78,42 @@ mlir.register_lowering(_linear_p, mlir.lower_fun(_apply, multiple_results=False)
 
 
 def with_pullback(
-    tuned: Callable[[Any, Array], Array],
-    pullback: Callable[[Any, Array, Array], Any],
-    plain: Callable[[Any, Array], Array],
-    parameters: Any,
-    rows: Array,
+    tuned: Callable[..., Array],
+    pullback: Callable[..., Any],
+    plain: Callable[..., Array],
+    *args: Any,
 ) -> Array:
-    """`tuned(parameters, rows)`, with `pullback(parameters, rows, weights)` as its gradient.
+    """`tuned(*args)`, whose gradient comes from `pullback` and other derivatives from `plain`.
 
-    That is the gradient in the parameters of the weighted sum of the results. Any other derivative
-    comes from `plain`, and so does this one when the rows are differentiated too.
+    `pullback(wanted, *args, weights)` gives the gradient of the weighted sum of the results, for
+    each argument. `wanted` has a flag for each, and any value will do where that is false.
     """
-    leaves, structure = jax.tree.flatten(parameters)
+    leaves, structure = jax.tree.flatten(args)
 
     def flat(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda inputs, *rest: function(structure.unflatten(inputs[:-1]), inputs[-1], *rest)
-
-    def plain_slopes(inputs: tuple[Array, ...], weights: Array) -> list[Array]:
-        return list(jax.vjp(flat(plain), inputs)[1](weights)[0][:-1])
-
-    slopes = jax.custom_jvp(lambda *given: jax.tree.leaves(flat(pullback)(*given)))
-    slopes.defjvp(partial(jax.jvp, plain_slopes))
+        return lambda inputs, *rest: function(*structure.unflatten(inputs), *rest)
 
     def derivative(inputs: tuple[Array, ...], changes: tuple[Any, ...]) -> tuple[Array, Array]:
-        if not isinstance(changes[-1], SymbolicZero):
-            return jvp_of_moving(lambda *inputs: flat(plain)(inputs), inputs, changes)
-        moving = [not isinstance(change, SymbolicZero) for change in changes[:-1]]
+        moving = [not isinstance(change, SymbolicZero) for change in changes]
+        wanted = tuple(any(jax.tree.leaves(flags)) for flags in structure.unflatten(moving))
 
-        def forward(inputs: tuple[Array, ...], own: tuple[Array, ...]) -> Array:
-            every = merge([*moving, False], own, pick([*moving, False], changes, False))
-            return jvp_of_moving(lambda *inputs: flat(plain)(inputs), inputs, every)[1]
+        def of_moving(inputs: Sequence[Array]) -> Callable[[list[Array]], Array]:
+            return lambda free: flat(plain)(merge(moving, free, pick(moving, inputs, False)))
 
-        linear = _Linear(len(inputs), flat(tuned), forward, lambda *x: pick(moving, slopes(*x)))
-        change = _linear_p.bind(*inputs, *pick(moving, changes[:-1]), linear=linear)
-        return evaluate(*inputs), change
+        def forward(inputs: Sequence[Array], own: Sequence[Array]) -> Array:
+            return jax.jvp(of_moving(inputs), [pick(moving, inputs)], [list(own)])[1]
+
+        def plain_backward(inputs: Sequence[Array], weights: Array) -> list[Array]:
+            return jax.vjp(of_moving(inputs), pick(moving, inputs))[1](weights)[0]
+
+        @jax.custom_jvp
+        def backward(inputs: Sequence[Array], weights: Array) -> list[Array]:
+            return pick(moving, jax.tree.leaves(flat(partial(pullback, wanted))(inputs, weights)))
+
+        backward.defjvp(partial(jax.jvp, plain_backward))
+        linear = _Linear(len(inputs), flat(tuned), forward, backward)
+        return evaluate(*inputs), _linear_p.bind(*inputs, *pick(moving, changes), linear=linear)
 
     evaluate = jax.custom_jvp(lambda *inputs: flat(tuned)(inputs))
     evaluate.defjvp(derivative, symbolic_zeros=True)
-    return evaluate(*vary_together([*leaves, rows]))
+    return evaluate(*vary_together(leaves))

@@ -69,6 +69,7 @@ def in_a_loop(function):
 
 TRANSFORMS = {
     "rows too": lambda f: jax.grad(f, (0, 1)),
+    "rows alone": lambda f: jax.grad(f, 1),
     "forward": jax.jacfwd,
     "forward over reverse": jax.hessian,
     "reverse over reverse": lambda f: jax.jacrev(jax.grad(f), (0, 1, 2)),

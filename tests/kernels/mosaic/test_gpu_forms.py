@@ -10,12 +10,13 @@ from jax.experimental.pallas import mosaic_gpu
 
 from benchmarks.gpu.kernels import assert_close, cases
 from splinterjax.kernels.crypto import chacha
-from splinterjax.kernels.gaussian import row_tiles
+from splinterjax.kernels.gaussian import densities, formulas, row_tiles
 from splinterjax.kernels.gaussian.pairs import MatrixPairs, Pairs
 from splinterjax.kernels.linalg import decompositions
 from splinterjax.kernels.mosaic import component_kernels, row_kernels
 from splinterjax.kernels.mosaic import launch as mosaic
 from splinterjax.kernels.mosaic.pair_tables import LanePairs
+from splinterjax.kernels.runtime import dispatch
 from splinterjax.kernels.runtime.devices import Device, tracing_for
 from splinterjax.kernels.runtime.dispatch import each_item
 from tests.mixtures import mixture
@@ -57,6 +58,21 @@ def test_a_mosaic_kernel_agrees_with_its_reference(name, dim, monkeypatch):
     monkeypatch.setattr(mosaic, "launch", lambda *given: launches.append(1) or launch(*given))
     check(CASES[dim][name], Device.MOSAIC)
     assert launches
+
+
+def test_the_kernels_make_up_the_log_densitys_whole_gradient(monkeypatch):
+    def directly(plain, tuned, joins, given):
+        """The interpreter's callbacks cannot pass through the primitive."""
+        args = jax.tree.map(lambda x: x if isinstance(x, bool) else x[None], given[0])
+        return jax.tree.map(lambda x: x[0], tuned(*args))
+
+    mixture, columns = jax.tree.map(lambda x: x[0], cases(2, 1, 258)["log density"].arrays)
+    given, weights = (mixture, columns.T), jnp.sin(columns[0])
+    slopes, in_rows = jax.vjp(formulas.log_density, *given)[1](weights)
+    monkeypatch.setattr(dispatch, "_dispatch", directly)
+    with tracing_for(Device.MOSAIC):
+        found = jax.jit(partial(densities._slopes, (True, True)))(*given, weights)
+    assert_close(found, (slopes._replace(whiteners=jnp.tril(slopes.whiteners)), in_rows))
 
 
 def test_the_mosaic_kernel_for_chacha_passes_its_own_check():
