@@ -4,6 +4,7 @@ The rows are dealt into short runs, each of one group and with a mask. A tile is
 runs, so neither a compiled shape nor a cache of programs shows how long a table is.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from splinterjax.core.integers import ceil_div, round_up
 from splinterjax.core.pytrees import batch_size
@@ -106,21 +107,23 @@ def _tile_sums(function: RunSums, parameters: Any, tile: Tile) -> Any:
 
 
 @jax.jit(static_argnums=0)
-def _add_tile(function: RunSums, parameters: Any, sums: Any, tile: Tile) -> Any:
-    return jax.tree.map(lambda a, b: carried(a + b), sums, _tile_sums(function, parameters, tile))
+def _add_tile(function: RunSums, parameters: Any, sums: Array, tile: Tile) -> Array:
+    """The sums lie side by side in one array, so that one operation carries all their digits."""
+    parts = jax.tree.leaves(_tile_sums(function, parameters, tile))
+    return carried(sums + jnp.hstack([part.reshape(len(part), -1) for part in parts]))
 
 
-def _zeros(function: RunSums, parameters: Any, tile: Tile) -> Any:
-    shapes = _tile_sums.eval_shape(function, parameters, tile)
-    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+@jax.jit(static_argnums=1)
+def _parted(sums: Array, shapes: tuple[tuple[int, ...], ...]) -> list[Array]:
+    parts = lax.split(sums, [math.prod(shape[1:]) for shape in shapes], axis=1)
+    return list(map(jnp.reshape, parts, shapes))
 
 
-def _local_sums(function: RunSums, tiles: Tile, parameters: Any) -> Any:
-    zeros = _zeros(function, parameters, jax.tree.map(lambda leaf: leaf[0], tiles))
-    sums, _ = loops.scan(
-        lambda x, tile: (_add_tile(function, parameters, x, tile), ()), zeros, tiles
-    )
-    return jax.tree.map(lambda leaf: leaf[None], sums)
+def _local_sums(function: RunSums, zeros: np.ndarray, tiles: Tile, parameters: Any) -> Array:
+    def add(sums: Any, tile: Tile) -> tuple[Array, None]:
+        return _add_tile(function, parameters, sums, tile), None
+
+    return loops.scan(add, jnp.asarray(zeros), tiles)[0][None]
 
 
 def group_sums(function: RunSums, parameters: Any, tiles: list[Tile] | Tile) -> Any:
@@ -128,10 +131,14 @@ def group_sums(function: RunSums, parameters: Any, tiles: list[Tile] | Tile) -> 
 
     The groups lie along the axis after the digits. `function` is compiled once for equal ones.
     """
-    if isinstance(tiles, Tile):
-        parts = on_shards(partial(_local_sums, function), tiles, parameters)
-        return jax.tree.map(lambda leaf: carried(leaf.sum(axis=0, dtype=jnp.int32)), parts)
-    sums = _zeros(function, parameters, tiles[0])
-    for tile in tiles:
-        sums = _add_tile(function, parameters, sums, tile)
-    return sums
+    is_stack = isinstance(tiles, Tile)
+    like = Tile(*(np.zeros((1, *x.shape[2:]), x.dtype) for x in tiles)) if is_stack else tiles[0]
+    leaves, structure = jax.tree.flatten(_tile_sums.eval_shape(function, parameters, like))
+    sums: Any = np.zeros((len(leaves[0]), sum(x.size // len(x) for x in leaves)), np.int32)
+    if is_stack:
+        parts = on_shards(partial(_local_sums, function, sums), tiles, parameters)
+        sums = carried(parts.sum(axis=0, dtype=jnp.int32))
+    else:
+        for tile in tiles:
+            sums = _add_tile(function, parameters, sums, tile)
+    return jax.tree.unflatten(structure, _parted(sums, tuple(leaf.shape for leaf in leaves)))

@@ -18,6 +18,8 @@ from splinterjax.kernels.runtime.shards import replicated
 
 COLUMN_ROWS = 2**10
 LEAST_DEVIATION = 4  # in units of a mean's rounding error
+CONSTANT_DEVIATION = 16  # in the same units; a narrower target is too fine for a decoy to match
+_GAP_FLOOR = 1e-3  # the least deviation, in gaps between a column's values
 _QUANTILES = 16
 
 
@@ -33,10 +35,10 @@ class ColumnError(ValueError):
 
 
 class Columns(NamedTuple):
-    """Each column's resolution and quantiles, after its `offsets` were taken out."""
+    """Each column's least deviation and quantiles, after its `offsets` were taken out."""
 
     offsets: Float[Array, " dim"]
-    gaps: Float[Array, " dim"]
+    floors: Float[Array, " dim"]
     quantiles: Float[Array, "dim quantiles"]
 
 
@@ -81,16 +83,17 @@ def sample_rows(count: int, weights: Array | None, size: int) -> tuple[Array | n
 def describe(rows: Array, weights: Array, offsets: Array) -> Columns:
     """The columns of the rows that have positive weight.
 
-    A gap is the median step between distinct values. A constant column takes the step between
-    floats of its size, and a column of zeros the least gap of those that vary.
+    A floor is a share of the median gap between distinct values. A constant column's is a few
+    steps between floats of its size, and a column of zeros takes the least of those that vary.
     """
     ordered = sort_rows(jnp.where(weights[None] > 0, rows.T, jnp.inf))
     gaps = positive_median(jnp.diff(ordered, prepend=ordered[:, :1]))
-    rounding = jnp.finfo(gaps.dtype).eps * jnp.abs(ordered[:, 0] + offsets)
-    for_zeros = jnp.where(jnp.isfinite(gaps.min()), gaps.min(), 1)
-    gaps = jnp.where(jnp.isfinite(gaps), gaps, jnp.where(rounding > 0, rounding, for_zeros))
+    constant = CONSTANT_DEVIATION * jnp.finfo(gaps.dtype).eps * jnp.abs(ordered[:, 0] + offsets)
+    for_zeros = _GAP_FLOOR * jnp.where(jnp.isfinite(gaps.min()), gaps.min(), 1)
+    constant = jnp.where(constant > 0, constant, for_zeros)
+    floors = jnp.where(jnp.isfinite(gaps), _GAP_FLOOR * gaps, constant)
     places = jnp.arange(_QUANTILES + 1) * (jnp.sum(weights > 0) - 1) // _QUANTILES
-    return Columns(offsets, gaps, ordered[:, places])
+    return Columns(offsets, floors, ordered[:, places])
 
 
 def without_units(rows: Float[Array, "n dim"], columns: Columns) -> Float[Array, "n dim"]:

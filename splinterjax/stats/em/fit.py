@@ -95,7 +95,7 @@ def _start(table: _Table, columns: Columns, options: _Options, attempt: Any) -> 
     is_diagonal = covariance in DIAGONAL_TYPES
     spreads = variances(init.covariances) if is_diagonal else init.as_full().covariances
     start = Mixture(init.weights, init.means - columns.offsets[None], spreads)
-    return jax.tree.map(lambda leaf: leaf.astype(columns.gaps.dtype), start)
+    return jax.tree.map(lambda leaf: leaf.astype(columns.floors.dtype), start)
 
 
 def _iterate(table: _Table, columns: Columns, options: _Options, attempt: Any) -> _Progress:
@@ -109,7 +109,7 @@ def _iterate(table: _Table, columns: Columns, options: _Options, attempt: Any) -
     def go_on(state: _Progress) -> Array:
         return (state.steps < options.max_steps) & (state.change >= options.tol)
 
-    never = jnp.array(jnp.inf, columns.gaps.dtype)
+    never = jnp.array(jnp.inf, columns.floors.dtype)
     start = _start(table, columns, options, attempt)
     return table.loop(go_on, step, _Progress(start, -never, never, jnp.array(0, jnp.int32)))
 
@@ -127,7 +127,7 @@ def _best_run(table: _Table, options: _Options) -> tuple[_Progress, Columns]:
         return number + 1, *select((score > best[0]) | jnp.isnan(best[0]), (score, run), best)
 
     # A placeholder of the right shapes, so that the run is compiled once.
-    k, dim, nan = options.components, len(columns.gaps), jnp.array(jnp.nan, columns.gaps.dtype)
+    k, dim, nan = options.components, len(columns.floors), jnp.array(jnp.nan, columns.floors.dtype)
     shapes = (k,), (k, dim), (k, dim) if options.covariance in DIAGONAL_TYPES else (k, dim, dim)
     blank = _Progress(Mixture(*(jnp.full(s, nan) for s in shapes)), nan, nan, jnp.int32(0))
     last = table.loop(lambda state: state[0] < options.restarts, attempt, (0, nan, blank))
@@ -225,7 +225,7 @@ def fit_mixture(
         covariance: "full", "diag", "tied" (one matrix for all components) or "spherical".
         restarts: The number of runs from k-means, of which the likeliest is kept.
         shrinkage: The share, from 0 to 1, by which each covariance matrix moves towards its
-            diagonal. By default it is ¾·(1 − rows/(2·dim)) for a component with fewer than 2·dim
+            diagonal. By default it is ¾·(1 − rows/(3·dim)) for a component with fewer than 3·dim
             rows, and 0 for any other.
 
     Returns:

@@ -5,27 +5,66 @@ If θ = F(θ, x), then (I − ∂F/∂θ)·dθ = ∂F/∂x·dx. Solving that nee
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
-from jax.scipy.sparse.linalg import gmres
 
+from splinterjax.core.arrays import matmul
+from splinterjax.kernels.runtime import loops
 from splinterjax.stats.covariances import times, transformed
 from splinterjax.stats.em.columns import Columns
 from splinterjax.stats.em.moments import Shrinkage, maximise, moments
 from splinterjax.stats.mixture import Mixture
 
-_KRYLOV_VECTORS, _MAX_RESTARTS = 30, 10
+_KEPT_DIRECTIONS, _MAX_STEPS = 30, 300
 
 
-def _gmres(linear: Callable[[Array], Array], side: Array) -> Array:
+class _Search(NamedTuple):
+    """A solution so far. The `images` of the latest `directions` are orthonormal."""
+
+    solution: Array
+    residual: Array
+    directions: Array
+    images: Array
+    steps: Array
+
+
+def _least_residual(linear: Callable[[Array], Array], side: Array) -> Array:
+    """Solve `linear(x) = side` by generalised conjugate residuals.
+
+    It takes the steps of GMRES, whose version in JAX does not run under `shard_map`.
+    """
     size = jnp.abs(side).max()
     side, tol = side / jnp.where(size > 0, size, 1), jnp.finfo(side.dtype).eps ** 0.6
-    limits: dict[str, Any] = {"tol": tol, "restart": _KRYLOV_VECTORS, "maxiter": _MAX_RESTARTS}
-    return size * gmres(linear, side, solve_method="incremental", **limits)[0]
+
+    def step(now: _Search) -> _Search:
+        direction, image = now.residual, linear(now.residual)
+        for _ in range(2):  # one pass leaves rounding errors behind
+            overlaps = matmul(now.images, image)
+            direction -= matmul(overlaps, now.directions)
+            image -= matmul(overlaps, now.images)
+        square = matmul(image, image)
+        scale = jnp.where(square > 0, lax.rsqrt(square), 0)
+        direction, image, slot = scale * direction, scale * image, now.steps % _KEPT_DIRECTIONS
+        length = matmul(image, now.residual)
+        return _Search(
+            now.solution + length * direction,
+            now.residual - length * image,
+            now.directions.at[slot].set(direction),
+            now.images.at[slot].set(image),
+            now.steps + 1,
+        )
+
+    def go_on(now: _Search) -> Array:
+        is_far = jnp.linalg.norm(now.residual) > tol * jnp.linalg.norm(side)
+        return is_far & (now.steps < _MAX_STEPS)
+
+    blank = jnp.zeros((_KEPT_DIRECTIONS, len(side)), side.dtype)
+    start = _Search(jnp.zeros_like(side), side, blank, blank, jnp.int32(0))
+    return size * loops.while_loop(go_on, step, start).solution
 
 
 def _scaled(change: Mixture, weights: Array, factors: Array) -> Mixture:
@@ -59,7 +98,7 @@ def _solved(
         scaled = _scaled(step, is_used / jnp.where(fit.weights > 0, fit.weights, 1), whiteners)
         return ravel_pytree(scaled)[0] - change
 
-    solve = partial(lax.custom_linear_solve, solve=_gmres, transpose_solve=_gmres)
+    solve = partial(lax.custom_linear_solve, solve=_least_residual, transpose_solve=_least_residual)
     return moved(lax.custom_root(residual, zeros, lambda _, root: root, solve))
 
 

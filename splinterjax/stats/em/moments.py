@@ -23,8 +23,8 @@ from splinterjax.stats.covariances import (
 from splinterjax.stats.em.columns import LEAST_DEVIATION, Columns
 from splinterjax.stats.mixture import Mixture, valid_weights, whitened
 
-_GAP_FLOOR = 1e-3  # the least deviation, in gaps between a column's values
 _MOST_SHRINKAGE = 0.75
+_AMPLE_ROWS = 3  # for each column; a component that has so many is not shrunk
 
 
 class Shrinkage(NamedTuple):
@@ -34,10 +34,10 @@ class Shrinkage(NamedTuple):
     rows: Array | float
 
     def shares(self, weights: Float[Array, " k"], dim: int) -> Float[Array, " k"]:
-        """For components that have these `weights`. One with twice `dim` rows is left alone."""
+        """For components that have these `weights`."""
         if self.share is not None:
             return jnp.full_like(weights, self.share)
-        return _MOST_SHRINKAGE * jax.nn.relu(1 - weights * self.rows / (2 * dim))
+        return _MOST_SHRINKAGE * jax.nn.relu(1 - weights * self.rows / (_AMPLE_ROWS * dim))
 
 
 def effective_rows(count: int, weights: Array | None) -> Array | float:
@@ -68,12 +68,12 @@ def _floors(spreads: Array, weights: Array, means: Array, steps: Array, columns:
     """What to add to the variances `spreads`. Every term follows its column's units."""
     eps, dim = jnp.finfo(means.dtype).eps, means.shape[1]
     rounding = eps * jnp.abs(means + columns.offsets[None])
-    # The gaps come from a sample, which can miss a rare value. The whole column has the last word.
-    between = (means - matmul(weights, means)[None]) ** 2
-    overall = matmul(weights, spreads + between) / 100
-    of_gaps = (_GAP_FLOOR * columns.gaps) ** 2
-    of_gaps = jnp.where((overall > eps**2 * of_gaps) & (overall < of_gaps), overall, of_gaps)
-    least = jnp.maximum(of_gaps[None], (LEAST_DEVIATION * rounding) ** 2)
+    finest = (LEAST_DEVIATION * rounding) ** 2
+    # The columns' floors come from a sample, which can miss a rare value. No floor may exceed a
+    # tenth of the deviation of the whole column, if that varies at all.
+    overall = matmul(weights, spreads + (means - matmul(weights, means)[None]) ** 2)
+    most = jnp.where(overall > matmul(weights, finest), overall / 100, jnp.inf)
+    least = jnp.maximum(jnp.minimum(columns.floors**2, most)[None], finest)
     # These cover the rounding of the matrix, of the mean and of its step, and no more.
     margin = max(128, 2 * dim) * eps * jnp.abs(spreads) + rounding**2 + 16 * dim * eps * steps**2
     return jnp.maximum(least - spreads, 0) + margin

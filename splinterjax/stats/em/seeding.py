@@ -46,7 +46,7 @@ def _kmeans(spots: Array, points: Float[Array, "n dim"], weights: Array) -> Floa
         return after[best], candidates[best]
 
     def lloyd(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
-        shares = is_least(distances(carry[0])) * weights[None]
+        shares = jnp.where(is_least(distances(carry[0])), weights[None], 0)
         return (_means(shares, points, carry[0]), shares), None
 
     _, centres = loops.scan(add_centre, jnp.full_like(weights, jnp.inf), spots)

@@ -17,6 +17,7 @@ from splinterjax.core.arrays import matmul
 from splinterjax.kernels.linalg.dense import eigh
 from splinterjax.kernels.linalg.exact_sums import exact_gram, exact_sum
 from splinterjax.stats.covariances import as_matrices, outer, variances
+from splinterjax.stats.em.columns import CONSTANT_DEVIATION
 from splinterjax.stats.mixture import Mixture
 from splinterjax.stats.private.region import Region
 
@@ -111,15 +112,19 @@ class RowSums:
         if self.covariance == "spherical":
             squares = squares.sum(axis=1, keepdims=True)
         if frame.whiteners.ndim == 2:
+            counts, first = exact_sum(shares), exact_sum(shares[:, None] * clipped)
             second = exact_sum(shares[:, None] * squares)
         else:
-            second = exact_gram(jnp.sqrt(shares)[:, None] * clipped)
+            # With a 1 after each offset, one product gives all three sums.
+            extended = jnp.pad(clipped, [(0, 0), (0, 1), (0, 0)], constant_values=1)
+            gram = exact_gram(jnp.sqrt(shares)[:, None] * extended)
+            counts, first, second = gram[..., -1, -1], gram[..., -1, :-1], gram[..., :-1, :-1]
         if self.covariance == "tied":
             second = second.sum(axis=1, keepdims=True, dtype=second.dtype)
         # A row counts in full once it lies half as far again as the ellipsoid reaches.
         beyond = jnp.where(counted, shares * (2 * lengths - 2).clip(0, 1), 0)
         overflow = exact_sum(jnp.sum(beyond[:, None] * squares, axis=0))
-        return Sums(exact_sum(shares), exact_sum(shares[:, None] * clipped), second, overflow)
+        return Sums(counts, first, second, overflow)
 
 
 def denoised_counts(counts: Float[Array, " classes"], deviation: Array) -> Float[Array, " classes"]:
@@ -205,7 +210,7 @@ def updated(
     )
     least = (margin * variances(deviations)).clip(eps, 0.5)
     least = jnp.where(is_finding & overflows(sums, noise)[None], 1, least)
-    resolution = (4 * eps * means) ** 2 + _LEAST_DEVIATION**2
+    resolution = (CONSTANT_DEVIATION * eps * means) ** 2 + _LEAST_DEVIATION**2
     if like.ndim == 2:
         changes = second - stepped - 1
         ratios = 1 + _gains(changes, deviations, entries) * changes

@@ -187,12 +187,12 @@ def test_fewer_rows_than_dimensions(rng):
 
 @pytest.mark.parametrize(
     ("shrinkage", "used", "share"),
-    [(None, 20, 0.75 * 3 / 4), (None, 80, 0), (0, 20, 0), (0.3, 80, 0.3), (1, 80, 1)],
+    [(None, 20, 0.75 * 5 / 6), (None, 120, 0), (0, 20, 0), (0.3, 120, 0.3), (1, 120, 1)],
 )
 def test_a_covariance_shrinks_by_its_support_or_as_asked(rng, shrinkage, used, share):
     rows, weights = (
-        rng.standard_normal((80, 40)) + rng.standard_normal((80, 1)),
-        np.arange(80) < used,
+        rng.standard_normal((120, 40)) + rng.standard_normal((120, 1)),
+        np.arange(120) < used,
     )
     plain = np.cov(rows[:used].T, bias=True)
     found = sj.fit_mixture(KEY, rows, 1, 7.0 * weights, shrinkage=shrinkage).mixture.covariances[0]
@@ -210,12 +210,18 @@ def test_components_with_fewer_rows_than_columns_give_new_rows_a_usable_density(
             sj.fit_mixture(KEY, seen, 2, shrinkage=bad)
 
 
-@pytest.mark.parametrize(("usual", "rare"), [(94110, 94107), (94110, 94110), (0, 1e-3)])
+@pytest.mark.parametrize(("usual", "rare"), [(94110, 94100), (94110, 94110), (0, 1e-3)])
 def test_a_column_that_is_all_but_constant_is_no_wider_than_it_is(rng, usual, rare):
     rows = np.column_stack([1e5 * rng.standard_normal((4000, 2)), np.full(4000, usual)])
     rows[[1, 3], 2] = rare  # which the sample of the columns misses
     deviation = np.sqrt(sj.fit_mixture(KEY, rows, 2).mixture.covariance()[2, 2])
-    assert deviation < max(1.3 * rows[:, 2].std(), 6e-7 * usual)
+    assert deviation < max(1.3 * rows[:, 2].std(), 2e-6 * usual)
+
+
+def test_a_constant_column_is_wide_enough_for_a_decoy(rng):
+    rows = np.column_stack([two_clusters(rng)[:, 0], np.full(1000, 94110)])
+    target = sj.fit_mixture(KEY, rows, 2).mixture
+    assert all(sj.fit_decoy(key, target).converged for key in jax.random.split(KEY, 8))
 
 
 def test_a_constant_column_does_not_widen_a_spherical_fit(rng):

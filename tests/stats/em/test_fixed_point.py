@@ -47,10 +47,13 @@ def test_a_mean_s_gradient_beside_a_component_without_rows(rng):
 
 def test_second_derivatives_match_differences_of_the_gradient(rng, x64):
     rows = rng.standard_normal((200, 2)) + np.tile([[0, 0], [4, 1]], (100, 1))
+    init = sj.Mixture.from_moments([1, 1], [[0, 0], [4, 1]], [np.eye(2)] * 2)
 
     def summary(bends):
         bent = rows + bends[None] * rows**2
-        return sj.fit_mixture(KEY, bent, 2, max_steps=300, tol=0).mixture.log_prob(jnp.ones(2))
+        return sj.fit_mixture(KEY, bent, 2, init=init, max_steps=300, tol=0).mixture.log_prob(
+            np.ones(2)
+        )
 
     bends, slopes = np.array([0.02, -0.03]), jax.jit(jax.grad(summary))
     expected = [(slopes(bends + h) - slopes(bends - h)) / 2e-5 for h in 1e-5 * np.eye(2)]
