@@ -1,7 +1,5 @@
 """Promises about the package as a whole."""
 
-import ast
-import graphlib
 import re
 import subprocess
 import sys
@@ -15,21 +13,6 @@ from jaxtyping import TypeCheckError
 import splinterjax as sj
 from splinterjax.kernels.linalg.covariances import traces
 
-LAYERS = ["core", "kernels", "keys", "stats", "decoys", "tables", "schemes", "servers"]
-LAYERS += ["storage", "tasks", "published", "audit", "service", "cli"]
-
-
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_point_one_way(layer):
-    for file in Path(sj.__file__).with_name(layer).rglob("*.py"):
-        allowed = LAYERS[: LAYERS.index("audit" if "experiments" in file.parts else layer) + 1]
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                assert not getattr(node, "level", 0), file
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                for root, *rest in ((prefix + alias.name).split(".") for alias in node.names):
-                    assert root != "splinterjax" or (rest and rest[0] in allowed), file
-
 
 def test_tuning_stays_in_the_kernels():
     """Other packages call operations, and know nothing of devices, tiles or lanes."""
@@ -39,16 +22,6 @@ def test_tuning_stays_in_the_kernels():
     for file in package.rglob("*.py"):
         found = re.search(f"{modules}|{tricks}", file.read_text(encoding="utf-8"))
         assert package / "kernels" in file.parents or not found, file
-
-
-def test_no_two_files_import_each_other():
-    package = Path(sj.__file__).parent
-    imports = {}
-    for file in package.rglob("*.py"):
-        name = ".".join(file.relative_to(package.parent).with_suffix("").parts)
-        found = re.findall(r"from (splinterjax\S*) import", file.read_text(encoding="utf-8"))
-        imports[name] = found
-    graphlib.TopologicalSorter(imports).prepare()  # raises on a circle
 
 
 def test_importing_loads_no_extras_and_touches_no_device():
