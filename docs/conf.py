@@ -1,10 +1,25 @@
 """Sphinx's settings for the site that `make docs` builds."""
 
 project = html_title = "splinterjax"
-extensions = ["myst_parser", "sphinx.ext.autodoc"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme = "furo"
 html_show_copyright = False
 myst_heading_anchors = 3
 default_role = "code"
-autodoc_typehints = "none"
+add_module_names = False
+autodoc_default_options = {"members": True}
 autodoc_member_order = "bysource"
+autodoc_preserve_defaults = True
+autodoc_typehints = "none"
+napoleon_custom_sections = [("Attributes", "params_style")]
+napoleon_numpy_docstring = False
+toc_object_entries_show_parents = "hide"
+
+
+def _skip_fields(app, what, name, member, skip, options):
+    """A class's docstring describes its fields, so a named tuple's own entries say nothing."""
+    return True if (member.__doc__ or "").startswith("Alias for field number") else None
+
+
+def setup(app):
+    app.connect("autodoc-skip-member", _skip_fields)

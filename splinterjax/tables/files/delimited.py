@@ -97,6 +97,9 @@ def read_lines(path: str | os.PathLike, encoding: str | None = None) -> list[str
     Args:
         path: The file, which may be packed as .gz.
         encoding: That of text with no byte-order mark. The default is UTF-8, or else Windows-1252.
+
+    Returns:
+        The lines, in order.
     """
     with naming(path):
         text = read_utf8(Path(path), encoding)[0].decode()

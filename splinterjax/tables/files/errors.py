@@ -8,8 +8,10 @@ from collections.abc import Iterator
 class TableError(ValueError):
     """A table that cannot be read as it was asked for.
 
-    Attributes:
-        options: The reader's keyword arguments that could settle the matter, such as "header".
+    Args:
+        message: What is wrong, and where.
+        *options: The reader's keyword arguments that could settle the matter, such as "header".
+            They are kept as `error.options`.
     """
 
     def __init__(self, message: str, *options: str) -> None:

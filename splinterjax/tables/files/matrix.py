@@ -224,6 +224,9 @@ def read_numbers(
         skip: How many lines to pass over. Titles that are plainly so are passed over anyway.
         encoding: That of text with no byte-order mark. The default is UTF-8, or else Windows-1252.
 
+    Returns:
+        The numbers as a matrix, with the columns' names and those that were set aside.
+
     Raises:
         TableError: If the file is damaged, can be read in two ways, or holds anything else where a
             number belongs. It names the line.

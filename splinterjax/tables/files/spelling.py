@@ -51,6 +51,9 @@ def as_text(column: Column, decimal: Decimal = "point") -> pa.Array:
         column: A column of `read_private`'s cells, or some of its values.
         decimal: The mark that was given to `read_private`.
 
+    Returns:
+        An Arrow array of strings, with null for each missing cell.
+
     >>> as_text(pa.array([1.5, 40.0, float("nan")]), "comma").to_pylist()
     ['1,5', '40', None]
     """
