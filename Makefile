@@ -1,9 +1,11 @@
 PYTHON ?= python3
 CUDA ?= cuda
 VENV ?= .venv
+# More arguments for pip, such as a version of jax.
+PIP_ARGS ?=
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs bench gpu
+.PHONY: demo test test-optimised lint docs bench gpu
 
 demo: $(VENV)/.has-core
 	$(BIN)/splinterjax demo
@@ -11,6 +13,10 @@ demo: $(VENV)/.has-core
 # Two workers share the cores, so BLAS must not spin on both.
 test: $(VENV)/.has-test
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+
+# With no flags of ours, XLA compiles as it does for users.
+test-optimised:
+	XLA_FLAGS= $(MAKE) test ARGS="-m optimised $(ARGS)"
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -33,5 +39,5 @@ $(BIN)/python:
 
 # One stamp per extra; "core" is the package alone.
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".$(if $(filter core,$*),,[$*])"
+	$(BIN)/python -m pip install -q -e ".$(if $(filter core,$*),,[$*])" $(PIP_ARGS)
 	touch $@

@@ -1,6 +1,8 @@
 """Settings shared by the tests and the docstring examples."""
 
 import os
+import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +25,18 @@ tests.shapes.check_on_import(
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark the tests of the kernels, of the keys and of each claim on the privacy page."""
+    root = Path(__file__).parent
+    folders = {root / "tests/kernels", root / "tests/keys"}
+    claims = set(re.findall(r"`(test_\w+)`", (root / "docs/privacy.md").read_text("utf-8")))
+    for item in items:
+        is_of_privacy = item.name.partition("[")[0] in claims or item.path.stem == "test_privacy"
+        if is_of_privacy or folders.intersection(item.path.parents):
+            item.add_marker("optimised")
 
 
 @pytest.fixture(autouse=True)

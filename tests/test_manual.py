@@ -17,7 +17,14 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def _example(script):
+    needs_a_model = "huggingface_hub" in script.read_text(encoding="utf-8")
+    return pytest.param(
+        script, id=script.stem, marks=pytest.mark.downloads if needs_a_model else ()
+    )
+
+
+@pytest.mark.parametrize("script", [_example(path) for path in sorted(ROOT.glob("examples/*.py"))])
 def test_an_example_passes_its_own_checks(script, monkeypatch):
     assert "assert" in script.read_text(encoding="utf-8")
     monkeypatch.setattr(sys, "argv", [str(script), *SMALLER.get(script.stem, [])])
@@ -30,7 +37,7 @@ def run_blocks(page):
         exec(compile(block, page.name, "exec"), names)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.relative_to(ROOT).as_posix())
 def test_a_page_runs_and_its_links_lead_somewhere(page):
     run_blocks(page)
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)[^)]*\)", page.read_text(encoding="utf-8"))
