@@ -17,6 +17,7 @@ import safetensors.numpy
 
 from splinterjax.schemes.messages import Message
 
+# State folders keep each table's `Encoding` as a message, so a new version must migrate those.
 VERSION = 3
 MEDIA_TYPE = "application/octet-stream"
 # The most that a body holds beside its arrays.

@@ -1,4 +1,4 @@
-"""A state folder that release 0.3.0 wrote.
+"""Stored state folders, and above all the one of format 2 that release 0.3.0 wrote.
 
 Its unnamed table was served from notes.csv with "l2". Then "far" was added and "down" removed, and
 those were saved. The changes that wait replace "007", add "7.0" beside "7", and remove "west".
@@ -88,3 +88,14 @@ def test_it_is_changed_and_exported_with_no_server(folder):
     assert rows["id"].tolist() == ["up", "far", "007"]
     np.testing.assert_allclose(rows[["x", "y", "z"]], VECTORS[1:4], atol=1e-7)
     assert b"a second seven" not in (folder / "state.sqlite").read_bytes()
+
+
+def test_a_folder_of_format_3_is_changed_and_resumed(tmp_path, key):
+    """It was copied while served: the unit vectors "e", "n" and "u", with two changes waiting."""
+    folder = shutil.copytree(Path(__file__).with_name("format_3"), tmp_path / "state")
+    assert sj.StoredTable(folder).add([[2, 0, 0]], ["far east"], ids=["f"]) == range(4, 5)
+    with sj.serve(None, folder, resume=True, budget=9) as running:
+        server = sj.connect(running.url, token=running.state.create_token("ada"))
+        scores = sj.inner_products(key, QUERY, server)
+        np.testing.assert_allclose(scores, [-np.inf, -11, -np.inf, -21, -14], atol=1e-3)
+        assert sj.retrieve(key, [2, 3], server) == [None, b'{"id":"u","text":"down"}']
