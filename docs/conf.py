@@ -1,5 +1,7 @@
 """Sphinx's settings for the site that `make docs` builds."""
 
+import re
+
 project = html_title = "splinterjax"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme = "furo"
@@ -21,5 +23,12 @@ def _skip_fields(app, what, name, member, skip, options):
     return True if (member.__doc__ or "").startswith("Alias for field number") else None
 
 
+def _keep_stars(app, what, name, member, options, lines):
+    """The star of a shape such as (*batch, dim) starts no emphasis. Code is left as it is."""
+    star = r"(`[^`]*`|^ *(?:>>>|\.\.\.) .*)|\(\*"
+    lines[:] = [re.sub(star, lambda found: found[1] or r"(\*", line) for line in lines]
+
+
 def setup(app):
+    app.connect("autodoc-process-docstring", _keep_stars)
     app.connect("autodoc-skip-member", _skip_fields)
