@@ -5,10 +5,11 @@ import re
 project = html_title = "splinterjax"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme = "furo"
+html_static_path = ["static"]
+html_css_files = ["site.css"]
 html_show_copyright = False
 myst_heading_anchors = 3
 default_role = "code"
-add_module_names = False
 autodoc_default_options = {"members": True}
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
@@ -25,8 +26,8 @@ def _skip_fields(app, what, name, member, skip, options):
 
 def _keep_stars(app, what, name, member, options, lines):
     """The star of a shape such as (*batch, dim) starts no emphasis. Code is left as it is."""
-    star = r"(`[^`]*`|^ *(?:>>>|\.\.\.) .*)|\(\*"
-    lines[:] = [re.sub(star, lambda found: found[1] or r"(\*", line) for line in lines]
+    star = r"(`[^`]*`|^ *(?:>>>|\.\.\.) .*)|(?<=[( ])\*(?=\w+[,)])"
+    lines[:] = [re.sub(star, lambda found: found[1] or r"\*", line) for line in lines]
 
 
 def setup(app):
