@@ -148,6 +148,13 @@ def load_run(folder: str | os.PathLike) -> TrainedDecoys:
 
     Raises:
         ValueError: If the run is unfinished or damaged, or no decoy in it is certified.
+
+    >>> import tempfile
+    >>> target = sj.random_mixture(jax.random.key(0), dim=3, components=4)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = sj.train_decoys(folder, target, 10)
+    ...     sj.load_run(folder).decoys[0].components
+    8
     """
     run = RunFolder(folder)
     files = run.manifest_file, run.decoys_file, run.certificates_file
