@@ -21,10 +21,8 @@ _TRIPLE_SIDE = 6
 # Tables are compared at these sizes, and then measured in more detail where they are worse.
 _COMPARED_CELLS = {2: 64, 3: 125}
 _FEWEST_CELLS = {2: 9, 3: 27}
-_PENALTY = 0.5
-_DETAIL = 1.0
-_CONTRAST = True
-_SHORTLIST = 4
+_PENALTY = 0.5  # the deviations of misfit that each cell of a table must make up for
+_SHORTLIST = 4  # triples that are compared, for each that may be measured
 
 
 class Measurements:
@@ -132,7 +130,7 @@ class Measurements:
         axes = tuple(sorted(axes, key=lambda axis: -axis[1][-1]))
         # The sum of two groups is known from the column's own table. Measuring just their
         # difference halves its variance.
-        is_split = axes[1][1][-1] == 1 and _CONTRAST
+        is_split = axes[1][1][-1] == 1
         count = self._curator.count_contrast if is_split else self._curator.count_table
         return self._enter_pair(axes, count(axes, deviation), deviation)
 
@@ -165,7 +163,7 @@ class Measurements:
         deviation = math.sqrt(len(chosen) / signal)
         for each in chosen:
             places = candidates[each]
-            cells = max(_DETAIL * misfits[each] / deviation, _FEWEST_CELLS[len(places)])
+            cells = max(misfits[each] / deviation, _FEWEST_CELLS[len(places)])
             axes = self._axes(places, cells)
             self._measure_table(axes, deviation)
             self._measured[places] += 1

@@ -1,6 +1,7 @@
 """How a table's fit divides its privacy budget and its work.
 
-Every choice follows from the noisy count of rows, the number of columns and the budget.
+Every choice follows from the noisy count of rows, the number of columns and the budget. The
+numbers were tuned on four public tables, which the manual names.
 """
 
 import math
@@ -9,18 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 COUNT_SHARES = 0.004, 0.04
-_TARGET_SHARE = 0.25
-_SURVEY = 1.0
-_BINS = 1.0
-_TABLES = 2.1
-_PULL = 0.6
-_COMPONENTS = 8.0
-_ROUNDS = 4
-_ROOM = 1.0
-_WORK = 5.5e8
+# Below the first strength, noise hides most of how the columns go together. Above the second,
+# 3-way tables are worth measuring.
+_WEAK, _STRONG = 150, 600
 _MOST_BINS = 1536
-# Below this strength, noise hides most of how the columns go together.
-_ENOUGH = 150
+_WORK = 5.5e8  # multiplications in one product of a training step, for a million cells or fewer
 
 
 class Plan(NamedTuple):
@@ -32,13 +26,13 @@ class Plan(NamedTuple):
 
     @property
     def strength(self) -> float:
-        """The count of rows over the noise that one histogram of each column would have."""
+        """The count of rows over the noise, if the budget bought one histogram of each column."""
         return self.rows * math.sqrt(self.signal / self.columns)
 
     @property
     def rows_wanted(self) -> float:
         """The fewest rows that give a useful decoy with this budget."""
-        return self.rows * _ENOUGH / self.strength
+        return self.rows * _WEAK / self.strength
 
     @property
     def vote_deviation(self) -> float:
@@ -49,45 +43,41 @@ class Plan(NamedTuple):
     @property
     def survey_share(self) -> float:
         """The share of what is then left that finds the columns' values."""
-        return _SURVEY * np.interp(
-            math.log(self.strength), np.log([200, 2500, 25000]), [0.5, 0.3, 0.2]
-        )
+        return float(np.interp(math.log(self.strength), np.log([200, 2500, 25e3]), [0.5, 0.3, 0.2]))
 
     @property
     def most_bins(self) -> int:
-        """The most bins for a column of numbers."""
-        return int(_BINS * min(max(math.sqrt(self.strength) / 2, 4), 32, _MOST_BINS / self.columns))
+        """The most bins for a column of numbers. One of categories may have twice as many."""
+        return int(min(max(math.sqrt(self.strength) / 2, 4), 32, _MOST_BINS / self.columns))
 
     def target_share(self, columns: int) -> float:
         """The share of what is then left that fits a Gaussian target to so many columns."""
-        return _TARGET_SHARE * columns / self.columns
+        return 0.25 * columns / self.columns
 
     def target_components(self, columns: int, signal: float) -> int:
         """As many as have rows enough to show through the noise."""
-        return _power_of_two(self.rows * math.sqrt(signal) / (_COMPONENTS * columns**1.5), 1, 16)
+        return _power_of_two(self.rows * math.sqrt(signal) / (8 * columns**1.5), 1, 16)
 
     @property
     def rounds(self) -> int:
         """How often tables are chosen, measured and trained on."""
-        return _ROUNDS if self.strength > 600 else 2
+        return 4 if self.strength > _STRONG else 2
 
     @property
     def tables_a_round(self) -> int:
-        """How many tables each round measures."""
-        each = _TABLES * min(max(math.sqrt(self.strength) / 12, 1.5), 8)
+        """In all, from 3 to 17 tables are measured for each column."""
+        each = min(max(0.175 * math.sqrt(self.strength), 3.15), 16.8)
         return math.ceil(each * self.columns / self.rounds)
 
     @property
     def most_triples(self) -> int:
         """How many of the last round's tables may have three columns."""
-        return (
-            round(_ROOM * min(self.columns, 32)) if self.strength > 600 and self.columns > 2 else 0
-        )
+        return min(self.columns, 32) if self.strength > _STRONG and self.columns > 2 else 0
 
     @property
     def pull(self) -> float:
-        """How strongly training holds each component to its start."""
-        return _PULL * 3.2 * math.sqrt(self.rows * math.sqrt(self.signal))
+        """How strongly training holds each component to its start, and so ignores noise."""
+        return 1.9 * math.sqrt(self.rows * math.sqrt(self.signal))
 
     def components(self, bins: int) -> int:
         """The size of the final mixture. A larger table may take longer."""

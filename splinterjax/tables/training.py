@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 from splinterjax.core.arrays import einsum, matmul
 
 _RATE = 0.5
-_B1, _B2 = 0.7, 0.9
+_DECAYS = 0.7, 0.9  # a short memory suits so few steps
 _LARGEST_LOGIT = 30.0  # so that no exponential overflows
 
 Logits = Float[Array, "bins components"]
@@ -91,7 +91,7 @@ def loss(logits: Logits, problem: Problem) -> Float[Array, ""]:
 @jax.jit
 def train(logits: Logits, problem: Problem, steps: Int[Array, ""]) -> Trained:
     """Take `steps` of Adam, whose rate falls to zero over their second half."""
-    optimiser = optax.adam(lambda step: _RATE * jnp.minimum(1, 2 * (1 - step / steps)), _B1, _B2)
+    optimiser = optax.adam(lambda step: _RATE * jnp.minimum(1, 2 * (1 - step / steps)), *_DECAYS)
 
     def step(_: Array, state: tuple) -> tuple:
         logits, moments = state

@@ -28,7 +28,7 @@ from splinterjax.tables.privacy.curator import Common, Curator
 # The signal of each look at a column, in the units of `numbers.WEIGHTS`.
 _SEARCH, _CATEGORIES, _RECOUNT, _BINS = 3.0, 1.5, 0.75, 1.0
 _SMALLEST_BINS = 8.0  # two bins together hold this many deviations of noise
-_TAIL = 0.3
+_TAIL = 0.3  # how much finer the bins are in the tails
 _KEPT = 0.2  # the share of the budget that columns far from zero must leave for training
 
 
