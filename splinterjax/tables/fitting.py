@@ -63,7 +63,7 @@ def _train(
     columns = [each.column for each in surveyed]
     measured = Measurements(curator, surveyed, plan.rows, plan.most_triples)
     bins, pull = measured.membership.shape[1], np.float32(plan.pull)
-    generator = np.random.default_rng(list(curator.accountant.secret_bytes(16)))
+    generator = curator.accountant.generator()
     logits = start = starting_logits(generator, columns, target, (bins, _EARLY_COMPONENTS))
     probabilities = np.exp(start)
     tables = probabilities @ probabilities.T / _EARLY_COMPONENTS

@@ -45,7 +45,7 @@ class Measurements:
         cells, signs = np.full((size, size), -1, np.int32), np.ones((size, size), np.float32)
         self.pairs = Pairs(cells, signs, *np.zeros((2, size**2), np.float32))
         self.triples = Triples(
-            np.zeros((3, room, _TRIPLE_SIDE, size), np.float32),
+            np.zeros((room, 3, _TRIPLE_SIDE, size), np.float32),
             np.zeros((room, *[_TRIPLE_SIDE] * 3), np.float32),
             np.zeros(room, np.float32),
         )
@@ -94,7 +94,7 @@ class Measurements:
     def _enter_triple(self, axes: Axes, counts: np.ndarray, deviation: float) -> None:
         slot = np.count_nonzero(self.triples.weights)
         for side, (place, groups) in enumerate(axes):
-            self.triples.groups[side, slot, groups, np.flatnonzero(self.membership[place])] = 1
+            self.triples.groups[slot, side, groups, np.flatnonzero(self.membership[place])] = 1
         self.triples.shares[slot][tuple(map(slice, counts.shape))] = counts / self._rows
         self.triples.weights[slot] = (self._rows / deviation) ** 2 / 2
 

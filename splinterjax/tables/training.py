@@ -12,7 +12,8 @@ import optax
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from splinterjax.core.arrays import einsum, matmul
+from splinterjax.core.arrays import matmul
+from splinterjax.kernels.linalg.outer_means import mean_cubes, mean_square
 
 _RATE = 0.5
 _DECAYS = 0.7, 0.9  # a short memory suits so few steps
@@ -36,7 +37,7 @@ class Pairs(NamedTuple):
 class Triples(NamedTuple):
     """The measured 3-way tables. `groups` says which bins make up each place on each axis."""
 
-    groups: Float[Any, "3 tables places bins"]
+    groups: Float[Any, "tables 3 places bins"]
     shares: Float[Any, "tables places places places"]
     weights: Float[Any, " tables"]
 
@@ -66,23 +67,17 @@ def _normalised(logits: Logits, columns: Array) -> tuple[Array, Array]:
     return odds * matmul(columns.T, 1 / totals), totals
 
 
-def _pair_tables(probabilities: Array) -> Array:
-    """P·Pᵀ / components, in a form whose gradient takes one product and not two."""
-    half = einsum("ak,bk->ab", probabilities, lax.stop_gradient(probabilities))
-    return (half + half.T - lax.stop_gradient(half)) / probabilities.shape[1]
-
-
 def loss(logits: Logits, problem: Problem) -> Float[Array, ""]:
     """The noisy tables' negative log-likelihood, plus the pull towards the start."""
     probabilities, totals = _normalised(logits, problem.columns)
     components, (cells, signs, shares, weights) = logits.shape[1], problem.pairs
-    terms = signs * _pair_tables(probabilities)
+    terms = signs * mean_square(probabilities)
     fitted = jax.ops.segment_sum(terms.ravel(), cells.ravel(), len(shares))
     misfit = jnp.sum(weights * (fitted - shares) ** 2)
     if problem.triples is not None:
         groups, shares, weights = problem.triples
-        first, second, third = (einsum("tab,bk->tak", each, probabilities) for each in groups)
-        fitted = einsum("tabk,tck->tabc", first[:, :, None] * second[:, None], third) / components
+        factors = matmul(groups.reshape(-1, len(logits)), probabilities)
+        fitted = mean_cubes(factors.reshape(*groups.shape[:3], components))
         misfit += jnp.sum(weights[:, None, None, None] * (fitted - shares) ** 2)
     divergence = jnp.sum(probabilities * (logits - problem.start)) - jnp.sum(jnp.log(totals))
     return misfit + problem.pull * divergence / components
@@ -100,4 +95,4 @@ def train(logits: Logits, problem: Problem, steps: Int[Array, ""]) -> Trained:
 
     logits, _ = lax.fori_loop(0, steps, step, (logits, optimiser.init(logits)))
     probabilities, _ = _normalised(logits, problem.columns)
-    return Trained(logits, probabilities, _pair_tables(probabilities))
+    return Trained(logits, probabilities, mean_square(probabilities))

@@ -58,7 +58,7 @@ def _declared(entry: _Entry) -> Declared:
     if entry.whole or entry.decimals is not None:
         declared = declared._replace(step=float(f"1e-{entry.decimals or 0}"))
     if entry.categories:
-        if len({type(each) for each in entry.categories} - {int}) > 1:
+        if len({float if type(each) is int else type(each) for each in entry.categories}) > 1:
             raise ValueError("its categories must be all texts, all numbers or all booleans")
         declared = declared._replace(categories=tuple(dict.fromkeys(entry.categories)))
     if entry.bounds and declared.kind:

@@ -32,6 +32,7 @@ _CLEAR_PARTS = 8  # a zoom is always worth it if it can tell so many parts apart
 _INTERVAL = 8.0  # the deviations of noise that an interval should hold
 _POWERS = 2.0 ** np.arange(-100, 101)
 _DECADES = np.arange(-37, 34) * 10.0  # from 1600 to 2300
+_COARSEST = {"date": DAY, "time": 3600.0}
 _FIRST_EDGES = {
     "number": np.concatenate([-_POWERS[::-1], _POWERS]),
     "date": _DECADES * 365.25 * DAY,
@@ -153,7 +154,7 @@ class Looks:
             shares = rounding.likely_steps(steps[: last + 1], *seen, least)
         counts, deviation = pooled(self._exact_counts[1:])
         exact = steps[rounding.rungs(self._exact[counts > 3 * deviation], self._kind)]
-        finest = self._finest or min([*shares, *exact, DAY if self._kind == "date" else 1.0])
+        finest = self._finest or min([*shares, *exact, _COARSEST.get(self._kind, 1.0)])
         if self._kind == "number" and 0 < finest < 1:
             finest = float(f"1e{math.floor(math.log10(finest) + 1e-9)}")
         return {float(finest): 0.0} | {

@@ -26,7 +26,7 @@ from splinterjax.tables.plan import Plan
 from splinterjax.tables.privacy.curator import Common, Curator
 
 # The signal of each look at a column, in the units of `numbers.WEIGHTS`.
-_SEARCH, _CATEGORIES, _RECOUNT, _BINS = 3.0, 1.5, 0.75, 1.0
+_SEARCH, _CATEGORIES, _FLAG, _RECOUNT, _BINS = 3.0, 1.5, 3.0, 0.75, 1.0
 _SMALLEST_BINS = 8.0  # two bins together hold this many deviations of noise
 _TAIL = 0.3  # how much finer the bins are in the tails
 _KEPT = 0.2  # the share of the budget that columns far from zero must leave for training
@@ -48,7 +48,7 @@ def searches(declarations: Sequence[Declared]) -> int:
 def _weight(verdict: Verdict, declared: Declared) -> float:
     """The signal that a column usually takes."""
     if declared.categories or verdict.reading.kind == "boolean":
-        return _CATEGORIES
+        return _CATEGORIES if len(declared.categories) > 2 else _FLAG
     if verdict.reading.kind == "category":
         return _SEARCH + _RECOUNT
     return sum(numbers.WEIGHTS) + _BINS + _SEARCH * verdict.may_be_text
@@ -140,10 +140,12 @@ class Survey:
 
     def _listed(self, place: int, listed: Sequence[Category]) -> Surveyed:
         """A column whose categories are public. Any other value is missing."""
-        (counts, deviation), missing = self._count(place, listed, np.nan, _CATEGORIES)
-        # Noise on many unused categories would add up, so each gives some back.
-        excess = counts.clip(0).sum() + max(missing.count, 0) - self._plan.rows
-        counts -= np.clip(excess / max(np.count_nonzero(counts > 0), 1), 0, deviation)
+        (counts, deviation), missing = self._count(place, listed, np.nan, self._weights[place])
+        # Raising negative counts to zero adds rows, so the doubtful categories give as many back.
+        is_doubtful = (counts > 0) & (counts < 3 * deviation)
+        counts[is_doubtful] += max(
+            counts.clip(max=0).sum() / max(is_doubtful.sum(), 1), -2 * deviation
+        )
         return self._categories(place, listed, Count(counts, deviation), missing, is_open=False)
 
     def _found(self, place: int, common: Common) -> Surveyed:

@@ -50,6 +50,10 @@ class Accountant:
         """The next bytes of the secret stream."""
         return self._stream.update(bytes(count))
 
+    def generator(self) -> np.random.Generator:
+        """Random numbers that say nothing of the noise, for work whose results are published."""
+        return np.random.default_rng(list(self.secret_bytes(16)))
+
     def _noisy(self, counts: np.ndarray, deviation: float) -> np.ndarray:
         # Whole counts plus rounded noise are exactly the Gaussian mechanism, rounded afterwards.
         # So no gap between floats can show a count.
