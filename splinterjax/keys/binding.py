@@ -44,7 +44,8 @@ def _level_widths(count: int) -> list[int]:
 def _absorb(key: Array, words: Array) -> UInt32[Array, " 8"]:
     """The cascade construction: each three words, as a nonce, select the next key."""
     triples = jnp.pad(words, (0, -words.size % 3)).reshape(-1, 3)
-    use = np.full((len(triples), 1), Use.BIND, np.uint32)
+    # Made from the words, since JAX cannot join a constant to an array that is mapped and sharded.
+    use = triples[:, :1] & 0 | np.uint32(Use.BIND)
     return cascade(key, jnp.hstack([triples[:, :1], use, triples[:, 1:]]))
 
 

@@ -23,7 +23,7 @@ from splinterjax.kernels.runtime.padding import as_result, on_host, padded_size,
 from splinterjax.kernels.runtime.threads import side_by_side
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.lattice import Layout
-from splinterjax.schemes.lattice.encoding import FRACTION_BITS, NOT_FINITE, Encoding
+from splinterjax.schemes.lattice.encoding import NOT_FINITE, Encoding
 from splinterjax.schemes.lattice.table import Rows, Table, segment_length, segment_sizes, table_of
 from splinterjax.schemes.metrics import orient
 from splinterjax.servers.precision import judge
@@ -44,7 +44,7 @@ class Encoded(NamedTuple):
     def table(self, operation: str, mesh: Mesh | None = None) -> Table:
         """The table of these rows."""
         layout = Layout(operation, len(self.exponents), self.parts[0].values.shape[1])
-        return table_of(layout, self.parts, FRACTION_BITS, mesh.size if mesh else 1)
+        return table_of(layout, self.parts, mesh.size if mesh else 1)
 
 
 @float64_program

@@ -9,7 +9,7 @@ import numpy as np
 
 from splinterjax.kernels.runtime.padding import as_result
 from splinterjax.schemes.database import DatabaseInfo
-from splinterjax.schemes.lattice.encoding import FRACTION_BITS, Encoding
+from splinterjax.schemes.lattice.encoding import Encoding
 from splinterjax.schemes.lattice.table import Rows, Table, table_of
 from splinterjax.servers.preparation import with_backward
 
@@ -64,6 +64,6 @@ def from_tensors(
     info = _join(DatabaseInfo, "info.", tensors, encoding=encoding, **settings["info"])
     info.require_valid()
     parts = [_join(Rows, f"segment.{number}.", tensors) for number in range(settings["segments"])]
-    forward = table_of(info.layout("scores"), parts, FRACTION_BITS)
+    forward = table_of(info.layout("scores"), parts)
     info, plain = jax.tree.map(as_result, (info, tensors.get("plain")))
     return settings["follows_records"], *with_backward(info, plain, forward, None)

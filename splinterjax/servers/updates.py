@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 from splinterjax.kernels.runtime.float64 import float64_bits
 from splinterjax.kernels.runtime.padding import as_result, resize_rows
 from splinterjax.schemes.database import DatabaseInfo
-from splinterjax.schemes.lattice.encoding import FRACTION_BITS, MOST_RADII, REMOVED
+from splinterjax.schemes.lattice.encoding import MOST_RADII, REMOVED
 from splinterjax.schemes.lattice.table import Rows, Table, change_rows, table_of
 from splinterjax.schemes.metrics import find_centre
 from splinterjax.servers.precision import judge, spread_sample
@@ -96,7 +96,7 @@ def updated(
     if is_sparse:
         # A table always has a row, if only an empty one.
         return _reclaimed(info, plain, [*forward.parts, *added], live if len(live) else emptied[:1])
-    return _finished(info, plain, change_rows(forward, emptied, added=added))
+    return _finished(info, plain, change_rows(forward, added, emptied))
 
 
 def _finished(info: DatabaseInfo, plain: Any, forward: Table) -> Parts:
@@ -161,7 +161,7 @@ def _reclaimed(info: DatabaseInfo, plain: Any, parts: list[Rows], kept: np.ndarr
     arrays = jax.tree.map(lambda array: array[kept], _row_arrays(info, plain))
     info, plain = _with_row_arrays(info, arrays)
     info = renumbered(info, indices, info.count, info.generation + 1)
-    return _finished(info, plain, table_of(info.layout("scores"), parts, FRACTION_BITS))
+    return _finished(info, plain, table_of(info.layout("scores"), parts))
 
 
 def _needs_encoding(info: DatabaseInfo, records: Records, live: np.ndarray, may_fall: bool) -> bool:

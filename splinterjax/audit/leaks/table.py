@@ -11,6 +11,7 @@ from splinterjax.audit.inputs import as_matrix
 from splinterjax.audit.leaks.changes import change_leaks
 from splinterjax.audit.leaks.decoys import decoy_leaks
 from splinterjax.audit.leaks.items import item_leaks
+from splinterjax.audit.leaks.leak import Leak
 from splinterjax.audit.leaks.matrices import gram_matrices, matrix_leaks
 from splinterjax.audit.leaks.queries import (
     QUERIES,
@@ -26,7 +27,8 @@ from splinterjax.audit.leaks.report import LeakReport
 from splinterjax.core.arrays import ArrayLike, as_host_array
 from splinterjax.core.checks import require_count
 from splinterjax.core.integers import ceil_div
-from splinterjax.keys import secret_key
+from splinterjax.kernels.runtime.threads import side_by_side
+from splinterjax.keys import key_from_words, secret_key
 from splinterjax.published.labels import as_classes
 from splinterjax.schemes.lattice.scheme import Lattice
 from splinterjax.servers.database import Database
@@ -67,8 +69,18 @@ def audit_leaks(
 ) -> LeakReport:
     """Run every scheme on rows of `table`, and measure what server and client can each recover.
 
-    The rows serve as queries, as records, as matrices and as data for decoys. `labels` are their
-    classes, and `image_shape` says that each row is a picture. Nothing leaves the process.
+    The rows serve as queries, as records, as matrices and as data for decoys. Nothing leaves the
+    process.
+
+    Args:
+        table: Numbers of shape (rows, columns): at least 32 rows, and 2 to 1,024 columns.
+        labels: Each row's class, for the tests of labels.
+        image_shape: The height and width, if each row is a grey picture.
+        seed: The same seed repeats the audit.
+        progress: Called with the name of each part as it starts, from several threads.
+
+    Returns:
+        A report to print, plot or save as JSON.
     """
     values = as_matrix(table, "table", None)
     if len(values) < _LEAST_ROWS or not 2 <= values.shape[1] <= _MOST_COLUMNS:
@@ -118,26 +130,39 @@ def _audit(
     dim, varying = rows.shape[1], np.flatnonzero(np.ptp(rows, axis=0))
     # Further passes are further ciphertexts of the same kind, so one pass stands for them.
     database = Database.from_records(rows[-_RECORDS:], public=True, passes=1)
-    keys = list(jax.random.split(key, min(len(rows), QUERIES)))
-    leaks, example = [], {"A row of the table": rows[0].reshape(shape)}
-    for name, scheme in query_schemes(plain_key, dim).items():
-        progress(name)
-        queries = rows[: trials(scheme, dim)]
-        marks = None if classes is None else classes[: len(queries)]
-        seen = server_views(scheme, keys, queries, database.info)
-        found, example[name] = server_leaks(name, seen, queries, marks, shape)
-        leaks += found + client_leaks(name, scheme, key, database)
-        if isinstance(scheme, Lattice):
-            leaks += change_leaks(name, key, rows[-_RECORDS:])
-    progress("Items")
-    leaks += item_leaks(key, rows[:_RECORDS])
-    progress("Matrices")
-    leaks += matrix_leaks(key, gram_matrices(rows, rng))
-    progress("Decoys")
+    words = np.asarray(jax.random.key_data(jax.random.split(key, min(len(rows), QUERIES))))
+    keys, example = list(map(key_from_words, words)), {"A row of the table": rows[0].reshape(shape)}
     columns = varying[:: ceil_div(len(varying), _DECOY_COLUMNS)]
-    narrow = rows[:, columns]
-    found, samples = decoy_leaks(plain_key, narrow, classes)
+    narrow, matrices = rows[:, columns], gram_matrices(rows, rng)
 
+    def query_leaks() -> list[Leak]:
+        leaks = []
+        for name, scheme in query_schemes(plain_key, dim).items():
+            progress(name)
+            queries = rows[: trials(scheme, dim)]
+            marks = None if classes is None else classes[: len(queries)]
+            seen = server_views(scheme, keys, queries, database.info)
+            found, example[name] = server_leaks(name, seen, queries, marks, shape)
+            leaks += found + client_leaks(name, scheme, key, database)
+            if isinstance(scheme, Lattice):
+                leaks += change_leaks(name, key, rows[-_RECORDS:])
+        progress("Items")
+        return [*leaks, *item_leaks(key, rows[:_RECORDS])]
+
+    def run(name: str, part: Callable[[], Any]) -> Any:
+        progress(name)
+        return part()
+
+    # Most of the time goes to compiling, which takes one core for each program.
+    (of_decoys, samples), of_queries, of_matrices = side_by_side(
+        run,
+        [
+            ("Decoys", lambda: decoy_leaks(plain_key, narrow, classes)),
+            ("Queries", query_leaks),
+            ("Matrices", lambda: list(matrix_leaks(key, matrices))),
+        ],
+    )
+    leaks = *of_queries, *of_matrices, *of_decoys
     real = real_splinters(dim)
     notes: tuple[str, ...] = (
         f"Measured on up to {len(keys)} queries, {database.info.count} records, and decoys for "
@@ -149,4 +174,4 @@ def _audit(
     if classes is not None and not any(leak.recovers == "query's label" for leak in leaks):
         notes += ("Queries' labels were not tested: nearly all the rows are of one class.",)
     labelled = None if classes is None else (narrow, samples, classes, columns)
-    return LeakReport(count, dim, (*leaks, *found), notes, example, labelled)
+    return LeakReport(count, dim, leaks, notes, example, labelled)

@@ -100,7 +100,7 @@ def transform_ciphertexts(
         return (materialise(jnp.stack([spectra.real, spectra.imag], axis=1).swapaxes(2, 3)),)
     aliases = min(width, half)
     bodies = by_frequency(spectra[1:] * (1 / aliases), aliases)
-    return by_frequency(spectra[:1]).swapaxes(1, 2), bodies.swapaxes(1, 2)
+    return spectra[0], bodies.swapaxes(1, 2)
 
 
 def _multiply_stored(table: Planes, ciphertexts: Array, width: int) -> Products:
@@ -124,12 +124,12 @@ def _multiply_afresh(
 ) -> Products:
     """A batch: the table is transformed a tile at a time, in the batch's own packing."""
     masks, bodies = operands
-    half, chunks, _ = masks.shape
+    chunks, half = masks.shape
     aliases = half // len(bodies)
 
     def tile(blocks: Any) -> Products:
         spectra = to_spectrum(polynomials(blocks))
-        mask = from_spectrum(sum_of_products(by_frequency(spectra), masks)[:, 0])
+        mask = from_spectrum(materialise((spectra * masks[None]).sum(axis=1)))
         summed = sum_of_products(by_frequency(spectra, aliases), bodies)
         scores = from_spectrum(summed, width // aliases)
         return _top_words(mask), _top_words(scores)

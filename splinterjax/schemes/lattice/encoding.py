@@ -21,14 +21,12 @@ from splinterjax.kernels.linalg.sums import checksum, norms
 from splinterjax.kernels.runtime.float64 import from_bits, to_bits
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.packing import Packing
-from splinterjax.schemes.lattice.table import RECORD_BITS, Rows
+from splinterjax.schemes.lattice.table import FRACTION_BITS, RECORD_BITS, Rows
 from splinterjax.schemes.messages import Message
 
 PASS_BITS = 14
 # Three passes reach the precision of float64 itself.
 MOST_PASSES = 3
-# A table keeps this many more bits than it multiplies, from which more passes can be made later.
-FRACTION_BITS = 10
 # A product of two norms stays below q / 2, with a sixty-fourth to spare for rounding and noise.
 QUERY_NORM = 2.0 ** (ring.MODULUS_BITS - 1 - RECORD_BITS) * 63 / 64
 # The last bit of a reply's word in the first pass, as a fraction of ‖query‖ × 2^exponent.

@@ -28,9 +28,8 @@ class LatticeSplinters(Request):
 
     The queries share the polynomials a, and each has its own secret s.
 
-    `operation` is "scores" or "gradients" for a `Database`, "items" for an `ItemTable` and
-    "buckets" for an `ItemSet`. `count` and `dim` are the shape of the table that is asked, and
-    `generation` says which arrangement of its rows the client knows.
+    `operation` is "scores" or "gradients". `count` and `dim` are the shape of the table that is
+    asked, and `generation` says which arrangement of its rows the client knows.
     """
 
     seed: UInt32[Array, "*batch 8"]
@@ -51,10 +50,10 @@ class LatticeSplinters(Request):
 class LatticeReply(Message):
     """Every coefficient of a′, and those of b′ that hold scores.
 
-    A body's word is 0 exactly when its record has been removed. In a database's reply, the word's
-    lowest bit says whether the server negated that record. The receipt's first word covers the
-    splinters' seed and the rest of the reply, and its second what `info` says of these records.
-    It catches accidents, and proves nothing.
+    A body's word is 0 exactly when its record has been removed. Otherwise its lowest bit says
+    whether the server negated that record. The receipt's first word covers the splinters' seed and
+    the rest of the reply, and its second what `info` says of these records. It catches accidents,
+    and proves nothing.
     """
 
     masks: UInt32[Array, "*batch blocks n"]

@@ -87,16 +87,11 @@ def _gaussian_noise(seed: Array, first: Array, queries: int, deviations: Array) 
 
 @float64_program
 def _answer_segment(
-    segment: Segment,
-    request: _Request,
-    first: Array,
-    *,
-    packing: Packing,
-    fraction: int,
+    segment: Segment, request: _Request, first: Array, *, packing: Packing
 ) -> tuple[Array, Array, Array]:
     rows, (count, queries) = segment.rows, request.sizes
     blocks = in_blocks(packing, rows.values, segment.is_negated)
-    polynomials = partial(record_polynomials, packing, fraction)
+    polynomials = partial(record_polynomials, packing)
     products = multiply(blocks, polynomials, segment.spectrum, request.operands, packing.width)
     numbers = first // packing.block + jnp.arange(packing.blocks, dtype=jnp.int32)
     # Added as integers: inside the FFT, its rounding would let the records show through.
@@ -105,14 +100,13 @@ def _answer_segment(
     if rows.deviations is not None:
         deviations = from_bits(rows.deviations, np.float32)
         bodies += _gaussian_noise(request.seed, first, packing.queries, deviations)
-    if segment.is_negated is not None:
-        # A word's last bits hold only noise, so the sign travels there.
-        bodies = bodies >> 2 << 2 | 2 | segment.is_negated[None]
+    # A word's last bits hold only noise, so the sign travels there, and the word is never 0.
+    bodies = bodies >> 2 << 2 | 2 | segment.is_negated[None]
 
     # Only what was asked for is answered. The word 0 is kept for that, and for removed records.
     labels = jnp.where(first + jnp.arange(packing.count, dtype=jnp.int32) < count, rows.labels, 0)
     is_asked = jnp.arange(packing.queries, dtype=jnp.int32) < queries
-    bodies = jnp.where(is_asked[:, None] & (labels != 0)[None], jnp.maximum(bodies, 1), 0)
+    bodies = jnp.where(is_asked[:, None] & (labels != 0)[None], bodies, 0)
     masks = jnp.where((numbers * packing.block < count)[:, None], masks, 0)
     receipt = receipt_for(masks, bodies, labels, first, packing.block)
     return masks, bodies, receipt + jnp.stack([request.name * (first == 0), jnp.uint32(0)])
@@ -134,9 +128,7 @@ def _answer(
 
     def of_segment(segment: Segment, request: _Request, first: int) -> Any:
         own = dataclasses.replace(packing, count=len(segment.rows.labels))
-        return _answer_segment(
-            segment, request, np.int32(first), packing=own, fraction=table.fraction
-        )
+        return _answer_segment(segment, request, np.int32(first), packing=own)
 
     starts = range(0, count, len(table.segments[0].rows.labels))
     calls = [(table.segments[number], request, first) for number, first in enumerate(starts)]
@@ -148,16 +140,12 @@ def _answer(
 
 
 def answer(key: Array, table: Table, splinters: LatticeSplinters) -> LatticeReply:
-    """The reply to `splinters`, whose randomness is bound to `key`, the request and the table.
+    """The reply to checked splinters. Its randomness is bound to `key`, the request and the table.
 
     Splinters that were made for fewer rows than the table has now are answered for those rows.
     """
-    key, count = require_secret_key(key), min(max(splinters.count, 1), table.layout.count)
-    dataclasses.replace(table.layout, count=count, generation=splinters.generation).check(splinters)
-    asked = splinters.queries
-    queries = (
-        padded_queries(count, table.layout.dim, asked) if is_concrete(splinters) else max(asked, 1)
-    )
+    key, count, asked = require_secret_key(key), splinters.count, splinters.queries
+    padded = padded_queries(count, splinters.dim, asked) if is_concrete(splinters) else asked or 1
     return _answer(
-        key, table, splinters.seed, splinters.bodies, count=count, asked=asked, queries=queries
+        key, table, splinters.seed, splinters.bodies, count=count, asked=asked, queries=padded
     )

@@ -9,7 +9,6 @@ change draws all of those signs anew, and the other rows no longer cancel.
 """
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -34,6 +33,8 @@ from splinterjax.schemes.lattice.ring import DEGREE
 
 # A row's norm is at most 2 to this power.
 RECORD_BITS = 20
+# A table keeps this many more bits than it multiplies, from which more passes can be made later.
+FRACTION_BITS = 10
 _SEGMENT_VALUES, _SEGMENT_ROWS = 2**25, 2**18
 
 
@@ -58,7 +59,7 @@ class Segment:
     """
 
     rows: Rows
-    is_negated: UInt32[Array, " rows"] | None
+    is_negated: UInt32[Array, " rows"]
     spectrum: Planes
     digest: UInt32[Array, " 2"]
 
@@ -68,15 +69,11 @@ class Segment:
 
 @pytree
 class Table:
-    """Rows that answer lattice splinters. Each value's last `fraction` bits are not multiplied.
-
-    `digest` changes with any row.
-    """
+    """Rows that answer lattice splinters. `digest` changes with any of them."""
 
     segments: tuple[Segment, ...]
     digest: UInt32[Array, " 2"]
     layout: Layout = static()
-    fraction: int = static()
 
     def __repr__(self) -> str:
         return f"Table({self.layout})"
@@ -87,18 +84,14 @@ class Table:
         return len(self.segments[0].spectrum[0]) > 1
 
     @property
-    def has_signs(self) -> bool:
-        """Whether it negates some rows. A table whose rows any client may read has no need to."""
-        return self.segments[0].is_negated is not None
-
-    @property
     def parts(self) -> list[Rows]:
         """Each segment's rows, on the host and without their padding."""
-        length = len(self.segments[0].rows.labels)
-        return [
-            resize_rows([jax.device_get(segment.rows)], min(length, self.layout.count - first))
-            for segment, first in zip(self.segments, itertools.count(0, length))
-        ]
+        return [self.part(number) for number in range(len(self.segments))]
+
+    def part(self, number: int) -> Rows:
+        """One of the `parts`."""
+        rows, first = self.segments[number].rows, number * len(self.segments[0].rows.labels)
+        return resize_rows([jax.device_get(rows)], min(len(rows.labels), self.layout.count - first))
 
 
 def segment_length(dim: int) -> int:
@@ -118,18 +111,15 @@ def segment_sizes(layout: Layout, shards: int = 1) -> dict[int, int]:
     return {first: min(length, room - first) for first in range(0, layout.count, length)}
 
 
-def in_blocks(packing: Packing, *arrays: Array | None) -> Any:
+def in_blocks(packing: Packing, *arrays: Array) -> Any:
     """Arrays that have a row for each record, with a leading axis for the blocks."""
     return jax.tree.map(lambda leaf: leaf.reshape(-1, packing.block, *leaf.shape[1:]), arrays)
 
 
-def record_polynomials(packing: Packing, fraction: int, blocks: Any) -> Array:
+def record_polynomials(packing: Packing, blocks: tuple[Array, Array]) -> Array:
     """The polynomials that a segment's values and signs, `in_blocks`, stand for."""
-    values, is_negated = blocks
-    values = values >> fraction
-    if is_negated is not None:
-        values = jnp.where(is_negated[..., None] == 1, -values, values)
-    return packing.record_polynomials(values)
+    values, is_negated = blocks[0] >> FRACTION_BITS, blocks[1]
+    return packing.record_polynomials(jnp.where(is_negated[..., None] == 1, -values, values))
 
 
 def _signs(digest: UInt32[Array, " 2"], count: int) -> UInt32[Array, " count"]:
@@ -138,78 +128,58 @@ def _signs(digest: UInt32[Array, " 2"], count: int) -> UInt32[Array, " count"]:
 
 @float64_program
 def _transform(
-    rows: Rows, first: Array, *, packing: Packing, fraction: int, has_signs: bool, shards: int
-) -> tuple[Array | None, Planes, Array]:
+    rows: Rows, first: Array, *, packing: Packing, shards: int
+) -> tuple[Array, Planes, Array]:
     of_labels = checksum(rows.labels[:, None], first, packing.dim)
     digest = checksum(rows.values.astype(jnp.uint32), first) + of_labels
-    is_negated = _signs(digest, packing.count) if has_signs else None
+    is_negated = _signs(digest, packing.count)
     blocks = in_blocks(packing, rows.values, is_negated)
-    spectrum = transform_table(blocks, partial(record_polynomials, packing, fraction), shards)
-    return is_negated, spectrum, digest
+    return is_negated, transform_table(blocks, partial(record_polynomials, packing), shards), digest
 
 
-def _segment(
-    rows: Rows, first: int, layout: Layout, fraction: int, has_signs: bool, shards: int = 1
-) -> Segment:
+def _segment(rows: Rows, first: int, layout: Layout, shards: int = 1) -> Segment:
     rows = jax.tree.map(as_result, rows)
     packing = dataclasses.replace(layout.packing(1), count=len(rows.labels))
-    options = {"packing": packing, "fraction": fraction, "has_signs": has_signs, "shards": shards}
-    return Segment(rows, *_transform(rows, np.int32(first), **options))
+    return Segment(rows, *_transform(rows, np.int32(first), packing=packing, shards=shards))
 
 
-def _table(segments: Sequence[Segment], layout: Layout, fraction: int) -> Table:
+def _table(segments: Sequence[Segment], layout: Layout) -> Table:
     digest = as_result(sum(on_host(segment.digest) for segment in segments))
-    return Table(tuple(segments), digest, layout, fraction)
+    return Table(tuple(segments), digest, layout)
 
 
-def table_of(
-    layout: Layout, parts: Sequence[Rows], fraction: int, shards: int = 1, has_signs: bool = True
-) -> Table:
+def table_of(layout: Layout, parts: Sequence[Rows], shards: int = 1) -> Table:
     """A table of the rows in `parts`, of which the last may end with padding."""
 
     def segment(parts: Sequence[Rows], first: int, room: int) -> Segment:
-        return _segment(resize_rows(parts, room, first), first, layout, fraction, has_signs, shards)
+        return _segment(resize_rows(parts, room, first), first, layout, shards)
 
     sizes = segment_sizes(layout, shards).items()
-    return _table(side_by_side(segment, [(parts, *size) for size in sizes]), layout, fraction)
+    return _table(side_by_side(segment, [(parts, *size) for size in sizes]), layout)
 
 
-def make_table(operation: str, rows: Int[Any, "count dim"]) -> Table:
-    """A table of integer rows that any client may read. Their norms are at most 2^RECORD_BITS."""
-    labels: Any = np.ones(len(rows), np.uint32)
-    return table_of(Layout(operation, *rows.shape), [Rows(rows, labels)], 0, has_signs=False)
+def change_rows(table: Table, added: Sequence[Rows], erased: Int[np.ndarray, " n"]) -> Table:
+    """`table` with `added` after its own rows, and then zeros in the rows at `erased`.
 
-
-def change_rows(
-    table: Table,
-    places: Int[np.ndarray, " n"],
-    values: Int[np.ndarray, "n dim"] | None = None,
-    added: Sequence[Rows] = (),
-) -> Table:
-    """`table` with `added` after its own rows, and then other `values` in the rows at `places`.
-
-    Without `values`, those rows are erased. Each segment that changes is transformed once.
+    Each segment that changes is transformed once.
     """
-    before = table.layout
+    before, last = table.layout, len(table.segments) - 1
     after = dataclasses.replace(before, count=before.count + sum(len(x.labels) for x in added))
     # Each time that a table has grown about fourfold, a narrower packing moves fewer bytes.
     is_packed_alike = after.packing(1).width == before.packing(1).width
-    parts = [*table.parts, *added]
 
     def segment(number: int, first: int, room: int) -> Segment:
-        is_here = (first <= places) & (places < first + room)
+        places = erased[(first <= erased) & (erased < first + room)] - first
         has_grown = min(first + room, after.count) > before.count
-        if is_packed_alike and not (has_grown or is_here.any()):
+        if is_packed_alike and not (has_grown or len(places)):
             return table.segments[number]
-        rows = resize_rows(parts, room, first)
-        if is_here.any():
+        own = min(number, last)
+        rows = resize_rows([table.part(own), *added], room, first - own * segment_length(after.dim))
+        if len(places):
             rows = jax.tree.map(np.array, rows)
-            for leaf in jax.tree.leaves(rows) if values is None else [rows.values]:
-                leaf[places[is_here] - first] = 0 if values is None else values[is_here]
-        return _segment(rows, first, after, table.fraction, table.has_signs)
+            for leaf in jax.tree.leaves(rows):
+                leaf[places] = 0
+        return _segment(rows, first, after)
 
     calls = [(number, *size) for number, size in enumerate(segment_sizes(after).items())]
-    return _table(side_by_side(segment, calls), after, table.fraction)
-
-
-replace_rows = change_rows
+    return _table(side_by_side(segment, calls), after)

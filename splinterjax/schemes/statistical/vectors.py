@@ -51,7 +51,7 @@ class VectorSplinters(Request):
 
     def require_within(self, limits: Limits) -> None:
         """Refuse too many vectors."""
-        require_at_most(self.slots, SMALL_SLOTS * limits.batch, "The batch", "--max-batch")
+        require_at_most(self.slots, SMALL_SLOTS * limits.batch, "The batch", "max_batch")
 
     def answer_padded(self, respond: Callable[[Any], Any], expected: Any) -> "VectorReply":
         """Answer a tile of vectors at a time, in their own float type."""
