@@ -54,8 +54,9 @@ def brute_force(records, queries, metric):
     return queries @ records.T
 
 
-def recall(name, records, queries, metric, k=10):
-    database = sj.Database.from_records(records, metric)
+def recall(name, records, queries, metric, k=10, added=0):
+    first, later = np.split(records, [len(records) - added])
+    database = sj.Database.from_records(first, metric).add(later)
     indices, _, ties = sj.nearest(KEY, queries, database, k, return_ties=True)
     exact, plain = (brute_force(records.astype(t), queries.astype(t), metric) for t in ("f8", "f4"))
     plain = np.argsort(-plain, axis=1)[:, :k]
@@ -75,6 +76,9 @@ def clustered_data():
     recall("Points around three cities", points, points, "l2")
     table = np.column_stack([rng.integers(20, size=5400) * 1e4, rng.normal(size=(5400, 5))])
     recall("A table with one huge column", table[400:], table[:400], "l2")
+    records = rng.standard_normal((1600, 128), np.float32)
+    records[1100:] += 1000
+    recall("500 records added at an offset of 1,000", records, records[1100:], "l2", added=500)
 
 
 def real_data(folder):
@@ -85,6 +89,11 @@ def real_data(folder):
         recall("Banking77", corpus, queries, metric)
     for metric in ("cosine", "l2"):
         recall("EEG", eeg[~is_asked], eeg[is_asked], metric, k=5)
+    avila = np.loadtxt(folder / "avila-tr.txt", "f4", delimiter=",", usecols=range(10))[:1600]
+    avila[::50, 2] = -9999
+    recall("The 2% of Avila's rows that hold -9999", avila, avila[::50], "l2")
+    copied = np.vstack([corpus, corpus[:45] + np.random.default_rng(0).normal(0, 1e-4, (45, 384))])
+    recall("The 1% of Banking77 that has a near copy", copied, copied[np.r_[:45, -45:0]], "cosine")
 
 
 def every_batch_size():

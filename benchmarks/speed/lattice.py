@@ -113,6 +113,8 @@ def updates(database, rng):
     records = rng.standard_normal((100, DIM), np.float32)
     size = f"{database.info.count:,} × {DIM}"
     yield race(f"Adding 100 records to {size}", lambda: database.add(records))
+    spread = np.arange(20) * (database.info.count // 20)
+    yield race(f"Removing 20 scattered records from {size}", lambda: database.remove(spread))
     with tempfile.TemporaryDirectory() as folder:
         sj.save(path := Path(folder) / "database", database)
         yield Row(f"Loading {size} from its file", timed(lambda: sj.load(path))[1])
@@ -131,6 +133,32 @@ def batch(key, rng):
         lambda: jax.vmap(lambda query: sj.nearest(key, query, database))(queries),
         {"As a batch": lambda: sj.nearest(key, queries, database)},
         agree=lambda ours, theirs: np.testing.assert_allclose(ours[1], theirs[1], atol=0.01),
+    )
+
+
+def batch_sizes(key, rng, count):
+    database = sj.Database.from_records(rng.standard_normal((count, DIM), np.float32))
+    for size in (8, 32, 256):
+        queries = rng.standard_normal((size, DIM), np.float32)
+        yield race(
+            f"The ten nearest of {count:,} × {DIM}, for a batch of {size}",
+            lambda queries=queries: sj.nearest(key, queries, database),
+            note=megabytes(database, size),
+        )
+
+
+def replaced(key, rng):
+    records, query = (rng.standard_normal(shape, np.float32) for shape in ((2000, DIM), DIM))
+    database = fresh = sj.Database.from_records(records)
+    for turn in range(50):
+        database = database.update(records, removed=np.arange(2000) + 2000 * turn)
+    held = [sum(leaf.nbytes for leaf in jax.tree.leaves(each)) for each in (database, fresh)]
+    yield race(
+        f"One query of 2,000 × {DIM}, after replacing every record 50 times",
+        lambda: sj.nearest(key, query, database),
+        {"A fresh table": lambda: sj.nearest(key, query, fresh)},
+        agree=lambda ours, theirs: np.testing.assert_array_equal(ours[0] % 2000, theirs[0]),
+        note=f"{megabytes(database)} against {megabytes(fresh)}; {held[0] / held[1]:.2f}× the size",
     )
 
 
@@ -154,7 +182,10 @@ def rows(options):
     yield from one_query(key, rng)
     yield from server_step(key, rng, 131_072)
     yield from batch(key, rng)
+    yield from batch_sizes(key, rng, 9000)
+    yield from replaced(key, rng)
     if not options.quick:
+        yield from batch_sizes(key, rng, 200_000)
         yield from large_batch(key, rng)
         database = yield from server_step(key, rng, 1_000_000)
         yield from updates(database, rng)

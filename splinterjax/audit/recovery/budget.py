@@ -97,10 +97,8 @@ def audit_budget(
             attempts = _until_recovered(run, efforts, plan.stride)
             yield Finding(plan.name, len(server.records), tuple(attempts), plan.obstacle)
 
-    budgets, typical = (
-        [each for each in _BUDGETS if each < dim],
-        _sample(rng, rows, sample_size(dim)),
-    )
+    budgets = [each for each in _BUDGETS if each < dim]
+    typical = _sample(rng, rows, sample_size(dim)).astype(float)
     served = count if mode == "labelled" else prior.count
     return BudgetReport(
         count=count,
