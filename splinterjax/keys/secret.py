@@ -81,9 +81,15 @@ _CHACHA20: Any = jax.extend.random.define_prng_impl(
 def secret_key(seed: bytes | None = None) -> Array:
     """A 256-bit ChaCha20 key that works wherever `jax.random` takes one.
 
-    Everything that hides data needs such a key. It comes from the operating system, unless
-    `seed` gives its 32 bytes. Make it outside `jit`, which would freeze one draw. Orbax restores
-    only JAX's own kinds of key, so checkpoint `jax.random.key_data(key)`, whose bytes are a seed.
+    Everything that hides data needs such a key. Make it outside `jit`, which would freeze one draw.
+    Orbax restores only JAX's own kinds of key, so checkpoint `jax.random.key_data(key)`, whose
+    bytes are a seed.
+
+    Args:
+        seed: The key's 32 bytes. By default they come from the operating system.
+
+    Returns:
+        One key, of shape ().
 
     >>> first, second = jax.random.split(sj.secret_key())
     >>> jax.random.normal(first, (3,)).shape

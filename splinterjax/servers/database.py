@@ -174,6 +174,9 @@ class Database:
             records: The new records, of shape (n, dim).
             bias: Their bias, of shape (n,), exactly when the database has one.
 
+        Returns:
+            The new database.
+
         Raises:
             ValueError: A record is not finite, or too large for this table.
 
@@ -187,6 +190,9 @@ class Database:
 
         Args:
             indices: The records to remove. Those that are gone already are ignored.
+
+        Returns:
+            The new database.
 
         >>> database = sj.Database.from_records([[1.0, 2.0], [3.0, 4.0]]).remove([1])
         >>> print(sj.inner_products(sj.secret_key(), [1, 1], database).round(2))
@@ -203,6 +209,9 @@ class Database:
             added: New records, of shape (n, dim).
             removed: Indices of old or new records.
             bias: The new records' bias, of shape (n,), exactly when the database has one.
+
+        Returns:
+            The new database.
 
         Raises:
             ValueError: A record is not finite or too large, or an index was never given out.
@@ -248,6 +257,9 @@ class Database:
             generation: A number above the `info.generation` of the database that this replaces,
                 so that splinters which were made for that one are refused.
 
+        Returns:
+            The new database.
+
         >>> database = sj.Database.from_records([[1.0], [2.0]]).renumbered([0, 2], count=3)
         >>> print(sj.inner_products(sj.secret_key(), [1], database).round(2))
         [  1. -inf   2.]
@@ -276,6 +288,9 @@ class Database:
 
         Args:
             tensors: What `to_tensors` gave, in this release or an earlier one.
+
+        Returns:
+            The database.
         """
         return cls(*from_tensors(tensors))
 
@@ -286,6 +301,9 @@ class Database:
             key: The server's own `secret_key`. The same key, request and records give the same
                 reply, bit for bit.
             splinters: What `splint` gave the client to send.
+
+        Returns:
+            The reply, for `unsplint`.
         """
         self.info.reply_like(splinters)
         if isinstance(splinters, VectorSplinters):

@@ -19,9 +19,13 @@ _FEW_CLASSES = 32
 
 
 class PermutationTest(NamedTuple):
-    """A score, its mean over shuffles, and the chance that a shuffle scores as high.
+    """A score beside its values when the rows are shuffled.
 
-    `conclusive` is false if the rows or shuffles were too few for any score to count as broken.
+    Attributes:
+        score: The score with the rows in their own order.
+        chance: Its mean over the shuffles.
+        p_value: The share of the orders that score as high.
+        conclusive: False if the rows or shuffles were too few for any score to count as broken.
     """
 
     score: float
@@ -104,9 +108,18 @@ def _near_origin(rows: np.ndarray) -> np.ndarray:
 def label_test(
     rows: ArrayLike, labels: ArrayLike, *, permutations: int = PERMUTATIONS, seed: int = 0
 ) -> PermutationTest:
-    """The distance correlation of rows and their labels, against its permutation null.
+    """Test whether rows depend on their labels, by distance correlation.
 
-    Float labels are taken as numbers, and any others as classes. Time is quadratic in the rows.
+    Its time is quadratic in the rows.
+
+    Args:
+        rows: Numbers of shape (n, ...).
+        labels: One class for each row, of shape (n,), or floats of shape (n, ...).
+        permutations: How many shuffles of the labels to compare with.
+        seed: Seeds the shuffles.
+
+    Returns:
+        The correlation, and how it compares with chance.
 
     >>> rows = np.random.default_rng(0).standard_normal((64, 2))
     >>> label_test(rows, rows[:, 0] > 0).broken

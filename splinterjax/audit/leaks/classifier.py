@@ -15,7 +15,13 @@ _GRID = ((2, 0.3), (4, 0.2), (7, 0.1))
 
 
 class ClassifierTest(NamedTuple):
-    """Balanced accuracy on held-out rows, which is ½ by chance, and a confidence interval."""
+    """Balanced accuracy on held-out rows, which is ½ by chance, and a confidence interval.
+
+    Attributes:
+        accuracy: The mean of the shares of real rows and of decoys that were named rightly.
+        low: The interval's lower end.
+        high: Its upper end.
+    """
 
     accuracy: float
     low: float
@@ -27,8 +33,16 @@ def classifier_test(
 ) -> ClassifierTest:
     """Train XGBoost on half of the rows, tune it on a sixth, and score it once on the rest.
 
-    The two sets may differ in size, but their rows must be independent. An accuracy near ½ shows
-    that this classifier fails; only `total_variation` bounds every classifier.
+    An accuracy near ½ shows that this classifier fails. Only `total_variation` bounds them all.
+
+    Args:
+        real: At least 50 independent rows, of shape (n, columns).
+        decoys: At least 50 more, of shape (m, columns).
+        confidence: The chance that the interval holds the true accuracy.
+        seed: Seeds the split and the training.
+
+    Returns:
+        The accuracy and its interval.
 
     >>> real, decoys = np.random.default_rng(0).standard_normal((2, 600, 2))
     >>> classifier_test(real, decoys + 1).low > 0.6

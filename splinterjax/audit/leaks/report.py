@@ -11,13 +11,21 @@ from splinterjax.audit.leaks.leak import Leak
 
 @dataclasses.dataclass(frozen=True)
 class LeakReport:
-    """Every measurement on one table. Print it, or call `to_json` or `plots`."""
+    """Every measurement on one table. Print it, or call `to_json` or `plots`.
+
+    Attributes:
+        count: The table's rows.
+        dim: Its columns.
+        leaks: What each party recovered under each scheme, with a verdict.
+        notes: How the measurements were made.
+        example: For the pictures, one row and each scheme's estimate of it.
+        labelled: For the pictures, some rows, the modified EM's samples, and their classes.
+    """
 
     count: int
     dim: int
     leaks: tuple[Leak, ...]
     notes: tuple[str, ...]
-    # For the pictures: one row and each scheme's estimate of it, and rows with their classes.
     example: dict[str, np.ndarray] = dataclasses.field(repr=False)
     labelled: tuple[np.ndarray, ...] | None = dataclasses.field(repr=False)
 

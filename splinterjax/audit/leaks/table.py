@@ -81,6 +81,8 @@ def audit_leaks(
 
     Returns:
         A report to print, plot or save as JSON.
+
+    >>> print(audit_leaks(np.random.default_rng(0).normal(size=(500, 20))))  # doctest: +SKIP
     """
     values = as_matrix(table, "table", None)
     if len(values) < _LEAST_ROWS or not 2 <= values.shape[1] <= _MOST_COLUMNS:

@@ -220,5 +220,14 @@ class Lattice:
     def splint(
         self, key: Array, queries: Any, info: DatabaseInfo
     ) -> tuple[LatticeSplinters, LatticeSecret]:
-        """Split queries as the user gave them, since centring needs all of their digits."""
+        """Split queries as the user gave them, since centring needs all of their digits.
+
+        Args:
+            key: A `secret_key`.
+            queries: The private vectors, of shape (..., dim).
+            info: The server's `info`.
+
+        Returns:
+            The splinters to send, and the secret to keep.
+        """
         return splint_rows(key, queries, info, "scores")

@@ -31,9 +31,12 @@ _SUBKEY = int.from_bytes(b"splt")
 class Statistical:
     """The query is hidden perfectly, and the reply gives the client the whole database.
 
-    2p+8 splinters come from `target`, which defaults to a `random_mixture`. They reveal it, so
-    fit one only to data that may be known. `decoy`, one mixture or a batch, supplies `decoys` more
-    (as many again by default). These hide which splinters carry weight, and add no privacy.
+    Attributes:
+        target: The mixture from which 2 × dim + 8 real splinters are drawn, by default a fixed
+            `random_mixture`. They reveal it, so fit one only to data that may be known.
+        decoy: One mixture, or a batch, from which more splinters are drawn. They hide which
+            splinters carry weight, and add no privacy.
+        decoys: How many of those there are. By default there are as many as real ones.
 
     >>> database = sj.Database.from_records([[1.0, 2.0], [3.0, 4.0]], public=True)
     >>> scores = sj.inner_products(sj.secret_key(), [1, 0], database, sj.Statistical())
@@ -47,14 +50,31 @@ class Statistical:
 
     @classmethod
     def from_run(cls, folder: str | os.PathLike, decoys: int | None = None) -> "Statistical":
-        """The target and the certified decoys in a folder that `splinterjax train` finished."""
+        """The target and the certified decoys in a folder that `splinterjax train` finished.
+
+        Args:
+            folder: The run's folder.
+            decoys: How many decoy splinters to send.
+
+        Returns:
+            The scheme.
+        """
         run = load_run(folder)
         return cls(run.target, run.decoys, decoys)
 
     def splint(
         self, key: Array, queries: Array, info: DatabaseInfo
     ) -> tuple[VectorSplinters, VectorSecret]:
-        """One set of splinters for all the queries; `vmap` over keys gives each its own."""
+        """One set of splinters for all the queries; `vmap` over keys gives each its own.
+
+        Args:
+            key: A `secret_key`.
+            queries: Floats of shape (..., dim): unit for "cosine", and centred for "l2".
+            info: The server's `info`.
+
+        Returns:
+            The splinters to send, and the secret to keep.
+        """
         if self.target is not None:
             require_mixture(self.target, "target", info.dim)
         if self.decoy is None and self.decoys:
