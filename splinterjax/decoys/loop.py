@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.tree_util import Partial
 
 from splinterjax.core.checks import is_concrete, require_count
 from splinterjax.core.gradients import refuse_gradient
-from splinterjax.core.integers import ceil_div
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.decoys.certificate import CHECK_EVERY, check, require_tau
 from splinterjax.decoys.results import DecoyRun, History, Stop, unmeasured
@@ -88,7 +87,7 @@ def without_gradient(inputs: Any) -> Any:
 def run_within(train: Callable[[Limits], DecoyRun], tau: Any, max_steps: int) -> DecoyRun:
     """Check a user's limits, and call a compiled `train` so that nearby limits share a program."""
     tau, max_steps = require_tau(tau), require_count(max_steps, "max_steps", 0)
-    slots = _LEAST_SLOTS << (ceil_div(max_steps + CHECK_EVERY, _LEAST_SLOTS) - 1).bit_length()
+    slots = _LEAST_SLOTS << (max(max_steps - 1, 0) // _LEAST_SLOTS).bit_length()
     tau = np.float64(tau) if is_concrete(tau) else without_gradient(tau)
     run = train(Limits(tau, np.int32(max_steps), slots))
     return run._replace(history=dataclasses.replace(run.history, max_steps=max_steps))
@@ -119,10 +118,11 @@ def _take_steps(task: _Task, start: Any, end: Array) -> tuple[Any, Array]:
 
 
 def _recorded(history: History, start: Array, end: Array, objectives: Array, tv: Array) -> History:
-    is_last = jnp.arange(len(history.tv_slots), dtype=jnp.int32) == end - 1
+    slots = jnp.arange(len(history.tv_slots), dtype=jnp.int32)
+    is_new = (start <= slots) & (slots < end)
     return History(
-        lax.dynamic_update_slice(history.objective_slots, objectives, [start]),
-        jnp.where(is_last, tv, history.tv_slots),
+        jnp.where(is_new, objectives[(slots - start) % CHECK_EVERY], history.objective_slots),
+        jnp.where(slots == end - 1, tv, history.tv_slots),
     )
 
 

@@ -340,3 +340,11 @@ def test_a_column_only_a_few_float_steps_wide_is_certified(target, float_steps):
     for key in jax.random.split(KEY, 10):
         run = sj.fit_decoy(key, narrow)
         assert true_distance(narrow, run.mixture) < run.tv_bound <= 0.05
+
+
+@pytest.mark.parametrize("options", [{}, {"start": "cold"}, {"objective": squared_gap}])
+def test_a_target_may_lie_on_a_mesh_with_explicit_axes(target, options):
+    mesh = jax.make_mesh((1,), ("parts",), (jax.sharding.AxisType.Explicit,))
+    placed = jax.device_put(target, jax.NamedSharding(mesh, jax.P()))
+    run = jax.eval_shape(lambda f: sj.fit_decoy(KEY, f, **options), placed)
+    assert run.mixture.dim == target.dim
