@@ -119,7 +119,8 @@ def _block_sweep(matrices: Matrices) -> _Parts:
         rows = put(scaled, pivot.factor.mT, start), -scaled, pivot.pivots
         return (table, pick(table, start + width)), rows
 
-    table = jnp.pad(matrices, ((0, 0), (0, spare), (0, spare))) + jnp.diag(axis >= dim)[None]
+    table = jnp.pad(matrices, ((0, 0), (0, spare), (0, spare)))
+    table = jnp.where(jnp.diag(axis >= dim)[None], 1, table) if spare else table
     (table, _), rows = loops.scan(step, (table, pick(table, axis[0])), axis[::width])
     upper, lower, pivots = (
         part.swapaxes(0, 1).reshape(count, len(axis), *part.shape[3:])[:, :dim] for part in rows

@@ -22,13 +22,13 @@ from splinterjax.kernels.runtime.loops import vary_together
 class _Linear(NamedTuple):
     """`value(inputs)` gives the type of `forward(inputs, changes)`. `backward` transposes that."""
 
-    count: int  # of the inputs, which come first among the primitive's operands
+    split: int  # the number of inputs, which come first among the primitive's operands
     value: Callable[..., Array]
     forward: Callable[..., Array]
     backward: Callable[..., list[Array]]
 
     def apply(self, *operands: Array) -> Array:
-        return self.forward(operands[: self.count], operands[self.count :])
+        return self.forward(operands[: self.split], operands[self.split :])
 
 
 _linear_p = jax.extend.core.Primitive("splinterjax_linear")
@@ -39,25 +39,25 @@ def _apply(*operands: Array, linear: _Linear) -> Array:
 
 
 def _result_type(*types: Any, linear: _Linear) -> Any:
-    return jax.make_jaxpr(linear.value)(types[: linear.count]).out_avals[0]
+    return jax.make_jaxpr(linear.value)(types[: linear.split]).out_avals[0]
 
 
 def _transpose(weights: Any, *operands: Any, linear: _Linear) -> list[Array | None]:
-    slopes = linear.backward(operands[: linear.count], ad.instantiate_zeros(weights))
-    pairs = zip(operands[linear.count :], slopes, strict=True)
-    return [None] * linear.count + [x if ad.is_undefined_primal(at) else None for at, x in pairs]
+    slopes = linear.backward(operands[: linear.split], ad.instantiate_zeros(weights))
+    pairs = zip(operands[linear.split :], slopes, strict=True)
+    return [None] * linear.split + [x if ad.is_undefined_primal(at) else None for at, x in pairs]
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[int | None], linear: _Linear) -> Any:
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    own, changing = tuple(axes[: linear.count]), tuple(axes[linear.count :])
+    own, changing = tuple(axes[: linear.split]), tuple(axes[linear.split :])
 
     def backward(inputs: tuple[Array, ...], weights: Array) -> list[Array]:
         slopes = zip(jax.vmap(linear.backward, (own, 0))(inputs, weights), changing, strict=True)
         return [x.sum(axis=0) if axis is None else jnp.moveaxis(x, 0, axis) for x, axis in slopes]
 
     value = jax.vmap(linear.value, (own,), axis_size=size)
-    mapped = _Linear(linear.count, value, jax.vmap(linear.forward, (own, changing)), backward)
+    mapped = _Linear(linear.split, value, jax.vmap(linear.forward, (own, changing)), backward)
     return _linear_p.bind(*operands, linear=mapped), 0
 
 
@@ -91,11 +91,13 @@ def with_pullback(
     leaves, structure = jax.tree.flatten(args)
 
     def flat(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda inputs, *rest: function(*structure.unflatten(inputs), *rest)
+        return lambda inputs, *rest: function(*jax.tree.unflatten(structure, inputs), *rest)
 
     def derivative(inputs: tuple[Array, ...], changes: tuple[Any, ...]) -> tuple[Array, Array]:
         moving = [not isinstance(change, SymbolicZero) for change in changes]
-        wanted = tuple(any(jax.tree.leaves(flags)) for flags in structure.unflatten(moving))
+        wanted = tuple(
+            any(jax.tree.leaves(flags)) for flags in jax.tree.unflatten(structure, moving)
+        )
 
         def of_moving(inputs: Sequence[Array]) -> Callable[[list[Array]], Array]:
             return lambda free: flat(plain)(merge(moving, free, pick(moving, inputs, False)))
