@@ -44,5 +44,14 @@ def test_a_page_runs_and_its_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
+@pytest.mark.parametrize("page", ["architecture", "contributing"])
+def test_the_files_that_a_page_for_developers_names_exist(page):
+    text = (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
+    names = set(re.findall(r"`([a-z_]+/[a-z_/0-9]+\.py)`", text))
+    assert names
+    folders = ROOT, ROOT / "splinterjax"
+    assert {name for name in names if not any((at / name).exists() for at in folders)} == set()
+
+
 if __name__ == "__main__":
     run_blocks(Path(sys.argv[1]))
