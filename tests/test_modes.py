@@ -332,6 +332,7 @@ def test_cell(name, mode, request):
         np.testing.assert_allclose(ours, plain, rtol=1e-3, atol=1e-3, equal_nan=False)
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("mode", [] if HAS_DEVICES else MESH_MODES)
 def test_the_cells_that_need_several_devices(mode):
     settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(DEVICES)}

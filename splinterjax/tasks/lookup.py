@@ -151,7 +151,7 @@ def fetch_rows(
     seed = b"".join([key_bytes(key, "rows"), repr(info).encode(), *causes])
     rows: dict[int, bytes] = {}
     for part in grid.slices(len(homes), limits):
-        own_key = secret_key(hashlib.sha256(seed + np.int64([part.start, part.stop]).data).digest())
+        own_key = secret_key(hashlib.sha256(seed + repr(part).encode()).digest())
         wanted = homes[part.start : part.stop]
         splinters, secrets = splint_rows(own_key, grid, wanted)
         reply = _ask(own_key, server, info, info.rows(splinters))
