@@ -67,8 +67,8 @@ def as_real(values: ArrayLike, name: str) -> jax.Array | np.ndarray:
 def float_type(*arrays: jax.Array | np.ndarray) -> np.dtype:
     """The type of results: the widest input float that JAX allows, and at least float32."""
     floats = [array.dtype for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
-    wide = not floats or any(dtype.itemsize > 4 for dtype in floats)
-    return jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32)
+    needs_float64 = not floats or any(dtype.itemsize > 4 for dtype in floats)
+    return jax.dtypes.canonicalize_dtype(np.float64 if needs_float64 else np.float32)
 
 
 def as_floats(values: ArrayLike, name: str) -> jax.Array:
