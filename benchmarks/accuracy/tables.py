@@ -1,4 +1,6 @@
-"""How well `fit_table`'s rows stand in for real tables: `python -m benchmarks.accuracy.tables DATA`.
+"""How well `fit_table`'s rows stand in for real tables.
+
+    python -m benchmarks.accuracy.tables DATA
 
 DATA holds NAME.csv for each table in its declared.json. The decoy is fitted to 80% of the rows,
 and prediction and detection are scored on the others. Each figure is a median over fresh keys.

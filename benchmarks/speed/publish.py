@@ -16,7 +16,7 @@ from splinterjax.tables.files import write_table
 
 
 def made_up(rows, columns):
-    """Decimals, skewed whole numbers and categories in turn, which depend on four hidden factors."""
+    """Decimals, skewed whole numbers and categories in turn, tied by four hidden factors."""
     rng = np.random.default_rng(0)
     factors, names = rng.normal(size=(rows, 4)), np.array([f"kind {n}" for n in range(12)])
     kinds = [

@@ -47,7 +47,8 @@ def _fit_target(curator: Curator, columns: Sequence[Column], plan: Plan) -> Gaus
     scales = np.array([scale_of(columns[place]) for place in places])
     signal = curator.accountant.left * plan.target_share(len(places))
     judges = {j: partial(scores, scale=scale) for j, scale in zip(places, scales, strict=True)}
-    mixture = curator.fit_target(judges, plan.target_components(len(places), signal), signal)
+    components = plan.target_components(len(places), signal)
+    mixture = curator.fit_target(judges, plan.target_chance, components, signal)
     moments = mixture.weights, mixture.means, mixture.covariances
     return GaussianTarget(np.array(places), scales, *(np.asarray(each, float) for each in moments))
 

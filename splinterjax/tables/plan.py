@@ -54,9 +54,15 @@ class Plan(NamedTuple):
         """The share of what is then left that fits a Gaussian target to so many columns."""
         return 0.25 * columns / self.columns
 
+    @property
+    def target_chance(self) -> float:
+        """The chance that a row is used for the target, which gains little from very many."""
+        return min(200_000 / self.rows, 1)
+
     def target_components(self, columns: int, signal: float) -> int:
         """As many as have rows enough to show through the noise."""
-        return _power_of_two(self.rows * math.sqrt(signal) / (8 * columns**1.5), 1, 16)
+        rows = self.rows * self.target_chance
+        return _power_of_two(rows * math.sqrt(signal) / (8 * columns**1.5), 1, 16)
 
     @property
     def rounds(self) -> int:

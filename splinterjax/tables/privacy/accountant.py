@@ -51,7 +51,7 @@ class Accountant:
         return self._stream.update(bytes(count))
 
     def generator(self) -> np.random.Generator:
-        """Random numbers that say nothing of the noise, for work whose results are published."""
+        """Random numbers that say nothing of the noise, for choices that need no secrecy."""
         return np.random.default_rng(list(self.secret_bytes(16)))
 
     def _noisy(self, counts: np.ndarray, deviation: float) -> np.ndarray:

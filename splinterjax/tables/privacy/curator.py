@@ -175,12 +175,17 @@ class Curator:
         sums = [abs(self._table(axes) - np.rint(each).astype(int)).sum() for axes, each in pairs]
         return self.accountant.release("the tables' misfits", np.array(sums), deviation, len(sums))
 
-    def fit_target(self, scores: Mapping[int, Judge], components: int, signal: float) -> Mixture:
-        """A Gaussian mixture of the columns' scores. A row with a score of NaN is left out."""
+    def fit_target(
+        self, scores: Mapping[int, Judge], chance: float, components: int, signal: float
+    ) -> Mixture:
+        """A Gaussian mixture of the columns' scores.
+
+        Each row is used with the given `chance`, unless it has a score of NaN.
+        """
         self.accountant.spend("the Gaussian target", signal)
-        rows = np.empty((len(self._columns[0].places), len(scores)), np.float32)
-        for place, (column, judge) in enumerate(scores.items()):
-            rows[:, place] = judge(self._columns[column].values)[self._columns[column].places]
+        is_used = self.accountant.generator().random(len(self._columns[0].places)) < chance
+        columns = ((self._columns[column], judge) for column, judge in scores.items())
+        rows = np.stack([judge(c.values[c.places[is_used]]) for c, judge in columns], 1, dtype="f4")
         key = secret_key(self.accountant.secret_bytes(32))
         return fit_standardised(key, rows[~np.isnan(rows).any(axis=1)], components, signal)
 

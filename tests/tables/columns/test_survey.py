@@ -71,8 +71,15 @@ def test_awkward_numbers_keep_their_means_and_decimals(seed, rng):
     assert rows.apply(decimals).tolist() == table.apply(decimals).tolist()
     assert (rows.filled == -9999).mean() == pytest.approx(0.1, abs=0.015)
     assert (rows["heavy tail"] % 100 == 0).mean() > 0.9
-    assert (rows["heavy tail"] > np.exp(12.326)).mean() == pytest.approx(0.01, abs=0.006)
     assert rows.negative.max() <= 0 <= rows["mostly zero"].min()
+
+
+def test_a_heavy_tail_has_the_right_weight(rng):
+    values = rng.lognormal(10, 1, ROWS).round()
+    drawn = np.concatenate([redrawn({"x": values}, seed, epsilon=0.3)["x"] for seed in range(20)])
+    for share in (0.05, 0.01):
+        assert np.mean(drawn > np.quantile(values, 1 - share)) == pytest.approx(share, rel=0.3)
+    assert drawn.mean() == pytest.approx(values.mean(), rel=0.03)
 
 
 @pytest.mark.parametrize("values", [(0, 1), (False, True), ("no", "yes")])
