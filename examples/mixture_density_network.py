@@ -15,14 +15,15 @@ xs = rng.uniform(1, 4, 1024)
 ys = rng.choice([1, -1], 1024, p=[0.25, 0.75]) * np.sqrt(xs) + 0.05 * rng.standard_normal(1024)
 
 
-def predict(layers, x):
-    hidden = jnp.tanh(layers["first"] * (x - 2.5) + layers["shift"])
-    logits, means, log_deviations = (layers["second"] @ hidden).reshape(3, COMPONENTS, 1)
-    return sj.Mixture.from_factors(logits[:, 0], means, jnp.exp(log_deviations))
+def predict(layers, xs):
+    """A batch with one mixture for each x."""
+    hidden = jnp.tanh(jnp.outer(xs - 2.5, layers["first"]) + layers["shift"][None])
+    logits, means, log_deviations = jnp.split(hidden @ layers["second"].T, 3, axis=1)
+    return sj.UnconstrainedMixture(logits, means[..., None], log_deviations[..., None])
 
 
 def loss(layers):
-    return -jax.vmap(lambda x, y: predict(layers, x).log_prob(y[None]))(xs, ys).mean()
+    return -predict(layers, xs).log_prob(ys[:, None]).mean()
 
 
 optimiser = optax.adam(optax.cosine_decay_schedule(0.02, 1000))
@@ -44,7 +45,7 @@ state = optimiser.init(layers)
 for _ in range(1000):
     layers, state = step(layers, state)
 
-draws = np.asarray(jax.jit(predict)(layers, 2.25).sample(jax.random.key(0), 2000))
+draws = np.asarray(predict(layers, np.array([2.25])).sample(jax.random.key(0), 2000))
 size, positive = np.median(np.abs(draws)), np.mean(draws > 0)
 print(f"At x = 2.25 the answer is ±{size:.2f}, and it is positive {positive:.0%} of the time.")
 assert abs(size - 1.5) < 0.05

@@ -75,12 +75,32 @@ def distance_covariance(x: ArrayLike, y: ArrayLike) -> Array:
     """The distance covariance of paired rows: the V-statistic, not squared.
 
     Time is quadratic in the rows and memory is linear, for the gradient too.
+
+    Args:
+        x: Rows of shape (n, dim), or (n,) for one column.
+        y: The rows that pair with them, with any number of columns.
+
+    Returns:
+        A scalar, which is zero or more.
+
+    Raises:
+        ValueError: If the rows do not pair up, or one is not finite. Under `jit` that gives NaN.
     """
     return _evaluate(_covariance, x, y)
 
 
 def distance_correlation(x: ArrayLike, y: ArrayLike) -> Array:
     """Distance covariance scaled into [0, 1]. It detects any dependence, and is 0 for a constant.
+
+    Args:
+        x: Rows of shape (n, dim), or (n,) for one column.
+        y: The rows that pair with them, with any number of columns.
+
+    Returns:
+        A scalar from 0 to 1.
+
+    Raises:
+        ValueError: If the rows do not pair up, or one is not finite. Under `jit` that gives NaN.
 
     >>> x = np.linspace(-1, 1, 101)
     >>> print(f"{sj.distance_correlation(x, x**2):.2f}")

@@ -103,25 +103,55 @@ def _evaluate(formula: Callable[..., Array], f: Mixture, g: Mixture, *options: o
 
 
 def kl_lower(f: Mixture, g: Mixture) -> Array:
-    """Durrieu's lower bound on KL(f‖g). It is −(p/2)·ln(e/2) for two equal Gaussians."""
+    """Durrieu's lower bound on KL(f‖g).
+
+    Args:
+        f: One mixture.
+        g: Another, of the same dimension.
+
+    Returns:
+        The bound, in nats. It is −(dim/2)·ln(e/2) for two equal Gaussians.
+    """
     return _evaluate(_lower, f, g)
 
 
 def kl_upper(f: Mixture, g: Mixture) -> Array:
-    """Durrieu's upper bound on KL(f‖g). It is (p/2)·ln(e/2) for two equal Gaussians."""
+    """Durrieu's upper bound on KL(f‖g).
+
+    Args:
+        f: One mixture.
+        g: Another, of the same dimension.
+
+    Returns:
+        The bound, in nats. It is (dim/2)·ln(e/2) for two equal Gaussians.
+    """
     return _evaluate(_upper, f, g)
 
 
 def kl_average(f: Mixture, g: Mixture) -> Array:
-    """D_avg, the mean of `kl_lower` and `kl_upper`: an estimate, which can be negative.
+    """D_avg, the mean of `kl_lower` and `kl_upper`.
 
     Do not train on it. For one Gaussian, its minimiser has the covariance divided by √2.
+
+    Args:
+        f: One mixture.
+        g: Another, of the same dimension.
+
+    Returns:
+        An estimate of KL(f‖g), in nats, which can be negative.
     """
     return _evaluate(_average, f, g, False)
 
 
 def kl_symmetric(f: Mixture, g: Mixture) -> Array:
     """D_avg(f‖g) + D_avg(g‖f), which is stationary at g = f.
+
+    Args:
+        f: One mixture.
+        g: Another, of the same dimension.
+
+    Returns:
+        An estimate of KL(f‖g) + KL(g‖f), in nats.
 
     >>> f = sj.random_mixture(jax.random.key(0), dim=3, components=4)
     >>> bool(abs(sj.kl_symmetric(f, f)) < 1e-5)
@@ -133,7 +163,18 @@ def kl_symmetric(f: Mixture, g: Mixture) -> Array:
 def kl_coupled(f: Mixture, g: Mixture, *, rounds: int = 24) -> Array:
     """Hershey and Olsen's upper bound on KL(f‖g), from a coupling of the components.
 
-    It holds after any number of `rounds`, and tends to 0 as g becomes f.
+    Args:
+        f: One mixture.
+        g: Another, of the same dimension.
+        rounds: How often the coupling is improved. The bound holds after any number.
+
+    Returns:
+        The bound, in nats, which tends to 0 as g becomes f.
+
+    >>> f = sj.Mixture.from_moments([1.0], [[0.0]], [[1.0]])
+    >>> g = sj.Mixture.from_moments([1.0], [[1.0]], [[1.0]])
+    >>> print(f"{sj.kl_coupled(f, g):.2f}")
+    0.50
     """
     return _evaluate(_coupled, f, g, require_count(rounds, "rounds"))
 
@@ -141,8 +182,16 @@ def kl_coupled(f: Mixture, g: Mixture, *, rounds: int = 24) -> Array:
 def kl_surrogate(f: Mixture, g: Mixture, kind: str = "dcor") -> Array:
     """The paper's stand-in for D_avg, with −KL(f_a‖g_b) replaced by tr(Σ_a Σ_b).
 
-    "dcov" takes that trace as it is, and is unbounded below. "dcor" divides it by both Frobenius
-    norms. Neither is least at g = f, so train on them only together with the EM loss.
+    It is not least at g = f, so train on it only together with the EM loss.
+
+    Args:
+        f: One mixture.
+        g: Another, of the same dimension.
+        kind: "dcov" takes the trace as it is, and is unbounded below. "dcor" divides it by both
+            Frobenius norms.
+
+    Returns:
+        The objective, as a scalar.
     """
     require_choice(kind, "kind", ("dcor", "dcov"))
     return _evaluate(_surrogate, f, g, kind)

@@ -20,7 +20,14 @@ def _checked_logdet(covariances: Array) -> tuple[Array, Array]:
 def logdet(covariances: ArrayLike) -> Float[Array, "*batch"]:
     """Log-determinants of symmetric positive definite matrices, over any leading axes.
 
-    Symmetry is assumed, not checked.
+    Args:
+        covariances: Matrices of shape (..., dim, dim). Their symmetry is assumed, not checked.
+
+    Returns:
+        One value for each matrix, of shape (...).
+
+    Raises:
+        ValueError: If a matrix is not positive definite. Under `jit` it gives NaN.
 
     >>> print(f"{sj.logdet([[2.0, 1.0], [1.0, 2.0]]):.4f}")
     1.0986

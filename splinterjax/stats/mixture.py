@@ -470,6 +470,9 @@ def random_mixture(key: Array, dim: int, components: int) -> Mixture:
         dim: The dimension of a draw.
         components: The number of components.
 
+    Returns:
+        A mixture with full covariances.
+
     >>> sj.random_mixture(jax.random.key(0), dim=3, components=8).covariances.shape
     (8, 3, 3)
     """

@@ -139,6 +139,9 @@ def total_variation(
         draws: The number of draws. The bound is never much below 16/draws.
         failure_probability: The most chance that the true distance exceeds the bound.
 
+    Returns:
+        The estimate and the bound.
+
     Raises:
         ValueError: If a mixture that was built by hand is malformed. Under `jit` it gives NaN.
 

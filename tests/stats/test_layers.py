@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import splinterjax as sj
-from splinterjax.stats.mixture import UnconstrainedMixture
 from tests.mixtures import mixture, moments
 from tests.references import gaussians as reference
 
@@ -67,7 +66,7 @@ def test_the_parameters_give_the_mixture_back_in_any_units(rng):
     with pytest.raises(TypeError, match="Pass its `mixture`"):
         sj.kl_coupled(f.unconstrained(), f)
     with pytest.raises(ValueError, match="`log_scales`"):
-        UnconstrainedMixture(weights, means, covariances).log_prob(means)
+        sj.UnconstrainedMixture(weights, means, covariances).log_prob(means)
 
 
 @given(st.integers(0, 2**32))
@@ -75,7 +74,7 @@ def test_any_parameters_are_a_valid_mixture(seed):
     rng = np.random.default_rng(seed)
     size = 10 ** rng.uniform(-1, 3)
     shapes = (3,), (3, 2), (3, 2), (3, 2, 2)
-    free = UnconstrainedMixture(*(size * rng.standard_normal(shape) for shape in shapes))
+    free = sj.UnconstrainedMixture(*(size * rng.standard_normal(shape) for shape in shapes))
     f = sj.Mixture.from_factors(free.logits, free.means, free.mixture.factorise()[0])
     assert f.weights.sum() == pytest.approx(1)
     assert np.isfinite(free.sample(KEY, 5)).all()
@@ -95,7 +94,7 @@ def test_adam_on_the_mixture_itself_cannot_make_more_than_a_density():
 
 def test_it_trains_inside_an_equinox_module(rng):
     class Model(eqx.Module):
-        density: UnconstrainedMixture
+        density: sj.UnconstrainedMixture
 
         def log_prob(self, x):
             return self.density.log_prob(x)

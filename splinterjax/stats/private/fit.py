@@ -208,6 +208,12 @@ def fit_private_classes(
 
     Returns:
         A noisy count and a mixture for every class, even for one that has no rows.
+
+    >>> labels = np.arange(6000) % 2
+    >>> data = np.random.default_rng(0).normal(165 + 12 * labels, 7)
+    >>> fit = sj.fit_private_classes(sj.secret_key(), data, labels, 2, bounds=(0, 250))
+    >>> bool(abs(fit.mixtures[1].mean()[0] - 177) < 2)
+    True
     """
     key, rows = require_secret_key(key), _as_rows(data)
     require_choice(covariance, "covariance", COVARIANCE_TYPES)
