@@ -103,7 +103,8 @@ def _start(options: _Options, key: Array, digest: Array, region: Region, signal:
     frames = Frame(*shared, jnp.log(weights), means, factors, whiteners, radii)
     counts, zero = jnp.zeros(classes, dtype), jnp.zeros((), dtype)
     estimates = Mixture(weights, means, spreads)
-    return Progress(key, estimates, frames, counts, counts, zero, jnp.int32(0), signal, signal)
+    spending = jnp.int32(0), signal, signal, jnp.ones((), dtype)
+    return Progress(key, estimates, frames, counts, counts, zero, *spending)
 
 
 @jax.jit

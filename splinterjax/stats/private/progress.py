@@ -22,6 +22,8 @@ from splinterjax.stats.private.rounds import Frame, Sums
 
 # The share of the whole signal for each round that looks for the rows, and for all of those.
 _FINDING_SHARE, _MOST_FOR_FINDING = 0.035, 0.8
+# Such a round works at this noise in a whitened variance. For that, its share may grow so much.
+_FINDING_NOISE, _MOST_BOOST = 0.3, 4
 # Rounds that follow each split, and that end the fit.
 _AFTER_SPLIT, _SETTLING = 2, 8
 _SETTLED_RATIO = 1.8  # a variance that changes by less has been found
@@ -74,6 +76,7 @@ class Progress(NamedTuple):
     place: Int[Array, ""]
     signal: Float[Array, ""]
     signal_left: Float[Array, ""]
+    boost: Float[Array, ""]  # of the next finding round's share
 
 
 def _pooled_release(key: Array, exact: Sums, noise: Sums, is_pooled: Array) -> Sums:
@@ -89,56 +92,81 @@ def _pooled_release(key: Array, exact: Sums, noise: Sums, is_pooled: Array) -> S
     return jax.tree.map(lambda x: jnp.where(is_pooled, x[:1], x), sums)
 
 
+def _noise(covariance: str, dim: int, signal: Array, is_finding: Array) -> Sums:
+    """The deviations at which a round's sums together spend `signal`."""
+    overflow = jnp.where(is_finding, *_OVERFLOW_SHARES).astype(signal.dtype)
+    if covariance == "spherical":  # it has no column of its own to widen
+        overflow /= 3
+    shares = rounds.signal_shares(covariance, dim, overflow)
+    return Sums(*(ROUNDING_MARGIN * lax.rsqrt(signal * share) for share in shares))
+
+
+def _counted(state: Progress, sums: Sums, noise: Sums, size: Array) -> Progress:
+    """Every round counts the same rows of a class, so their counts are averaged."""
+    in_use = jnp.arange(sums.counts.shape[1]) < size
+    found = jnp.where(in_use[None], sums.counts, 0).sum(axis=1)
+    news = noise.counts**-2 / size.astype(found.dtype)
+    evidence = state.evidence + news
+    means = state.mean_counts + news / evidence * (found - state.mean_counts)
+    counts = rounds.denoised_counts(means, lax.rsqrt(evidence))
+    return state._replace(counts=counts, mean_counts=means, evidence=evidence)
+
+
+def _next_boost(covariance: str, state: Progress, noise: Sums) -> Array:
+    """By how much to raise a finding round's signal, so that few rows can still be seen."""
+    dim = state.estimates.dim
+    scale = rounds.usual_radius(dim) ** 2 / (dim if covariance == "spherical" else 1)
+    needed = state.boost * (scale * noise.second / state.counts[0] / _FINDING_NOISE) ** 2
+    # Where even the most would show too little, the signal is better kept for the last rounds.
+    return jnp.where(needed < 3 * _MOST_BOOST, needed.clip(1, _MOST_BOOST), 1)
+
+
+def _is_moving(state: Progress, estimates: Mixture, is_widened: Array) -> Array:
+    """Whether a finding round changed the estimates. Of many classes, noise alone moves a few."""
+    before, after = (variances(each.covariances[:, 0]) for each in (state.estimates, estimates))
+    moved = (after > _SETTLED_RATIO * before) | (before > _SETTLED_RATIO * after) | is_widened
+    return moved.any(axis=1).sum() > len(moved) // 6
+
+
 @jax.jit(static_argnums=0)
 def advance(covariance: str, plan: Schedule, state: Progress, exact: Sums) -> Progress:
     """Release one round's sums, and update the estimates from them."""
-    (_, components, dim), dtype = state.estimates.means.shape, state.counts.dtype
+    (classes, components, dim), frames = state.estimates.means.shape, state.frames
     size, share, is_finding, is_pooled = (part[state.place] for part in plan)
-    is_last = state.place == len(plan.shares) - 1
-    signal = share.astype(dtype) * jnp.where(is_finding, state.signal, state.signal_left)
-    overflow = jnp.where(is_finding, *_OVERFLOW_SHARES).astype(dtype)
-    shares = rounds.signal_shares(
-        covariance, dim, overflow / (3 if covariance == "spherical" else 1)
-    )
-    noise = Sums(*(ROUNDING_MARGIN * lax.rsqrt(signal * part) for part in shares))
-    key, subkey = jax.random.split(state.key)
+    last, share = len(plan.shares) - 1, share.astype(state.signal.dtype)
+    signal = share * jnp.where(is_finding, state.boost * state.signal, state.signal_left)
+    noise, (key, subkey) = _noise(covariance, dim, signal, is_finding), jax.random.split(state.key)
     sums = _pooled_release(subkey, exact, noise, is_pooled)
-
-    # Every round counts the same rows of a class, so their counts are averaged.
-    in_use, news = (jnp.arange(components) < size)[None], noise.counts**-2 / size.astype(dtype)
-    found, evidence = jnp.where(in_use, sums.counts, 0).sum(axis=1), state.evidence + news
-    mean_counts = state.mean_counts + news / evidence * (found - state.mean_counts)
-    counts = rounds.denoised_counts(mean_counts, lax.rsqrt(evidence))
-    next_weights = partial(rounds.next_weights, deviation=noise.counts)
-    weights = jax.vmap(next_weights)(state.estimates.weights, sums.counts, counts)
-    update = partial(
-        rounds.updated, covariance, noise=noise, is_finding=is_finding, is_last=is_last
+    state = _counted(
+        state._replace(key=key, signal_left=state.signal_left - signal), sums, noise, size
     )
-    estimates = jax.vmap(update)(state.frames, weights * counts[:, None], sums)
-    wanted = jax.vmap(partial(rounds.widened, noise=noise))(state.frames.radii, sums)
 
-    def affordable(estimates: Mixture) -> Array:
-        shares = jnp.ones_like(weights) if covariance == "tied" else estimates.weights
-        return jax.vmap(rounds.affordable)(wanted, shares * counts[:, None] / noise.second)
+    def update(frame: Frame, before: Array, count: Array, sums: Sums) -> tuple[Mixture, Array]:
+        counts = count * rounds.next_weights(before, sums.counts, count, noise.counts)
+        stage = is_finding, state.place == last
+        estimate = rounds.updated(covariance, frame, counts, sums, noise, *stage)
+        return estimate, rounds.widened(frame.radii, sums, noise)
 
-    before, after = (variances(each.covariances[:, 0]) for each in (state.estimates, estimates))
-    is_moving = (after > _SETTLED_RATIO * before) | (before > _SETTLED_RATIO * after)
-    is_moving |= rounds.overflows(sums, noise) & (
-        affordable(estimates)[:, 0] > 1.25 * state.frames.radii[:, 0]
+    def radii_for(estimates: Mixture) -> Array:
+        shares = jnp.ones_like(estimates.weights) if covariance == "tied" else estimates.weights
+        return jax.vmap(rounds.affordable)(wanted, shares * state.counts[:, None] / noise.second)
+
+    estimates, wanted = jax.vmap(update)(frames, state.estimates.weights, state.counts, sums)
+    is_wider = radii_for(estimates)[:, 0] > 1.25 * frames.radii[:, 0]
+    goes_on = _is_moving(state, estimates, rounds.overflows(sums, noise) & is_wider)
+    boost = jnp.where(is_pooled | (classes == 1), _next_boost(covariance, state, noise), 1)
+    goes_on |= boost > 1.5 * state.boost
+    can_pay = state.signal_left / state.signal - share * (boost + 1) > 1 - _MOST_FOR_FINDING
+    repeats = is_finding & goes_on & can_pay
+    state = state._replace(
+        place=jnp.where(repeats, state.place, state.place + 1),
+        boost=jnp.where(repeats, boost, 1),
+        evidence=jnp.where(is_pooled & ~repeats, 0, state.evidence),
     )
-    # Of many classes, noise alone moves a few.
-    goes_on = is_moving.any(axis=1).sum() > len(counts) // 6
-    signal_left = state.signal_left - signal
-    can_pay = signal_left - 2 * signal > (1 - _MOST_FOR_FINDING) * state.signal
-    place = jnp.where(is_finding & goes_on & can_pay, state.place, state.place + 1)
-    evidence = jnp.where(is_pooled & (place > state.place), 0, evidence)
 
     if components > 1:
-        more = plan.components[jnp.minimum(place, len(plan.shares) - 1)]
+        more = plan.components[jnp.minimum(state.place, last)]
         split = jax.vmap(partial(rounds.split, covariance, before=size, after=more))
         estimates = loops.cond(more > size, partial(split, estimates, wanted), lambda: estimates)
-    radii = affordable(estimates)
-    frames = jax.vmap(rounds.frame_of)(state.frames.region, state.frames.units, estimates, radii)
-    return Progress(
-        key, estimates, frames, counts, mean_counts, evidence, place, state.signal, signal_left
-    )
+    frames = jax.vmap(rounds.frame_of)(frames.region, frames.units, estimates, radii_for(estimates))
+    return state._replace(estimates=estimates, frames=frames)
