@@ -30,6 +30,18 @@ def _keep_stars(app, what, name, member, options, lines):
     lines[:] = [re.sub(star, lambda found: found[1] or r"\*", line) for line in lines]
 
 
+def _give_no_type(app, what, name, member, options, lines):
+    """Napoleon takes all before the first colon of a property's docstring for its type."""
+    if what in ("property", "attribute") and lines and lines[0]:
+        lines[0] = f": {lines[0]}"
+
+
+def _hide_lambdas(app, what, name, member, options, signature, result):
+    return signature and signature.replace("<function <lambda>>", "..."), result
+
+
 def setup(app):
+    app.connect("autodoc-process-docstring", _give_no_type, priority=100)
+    app.connect("autodoc-process-signature", _hide_lambdas)
     app.connect("autodoc-process-docstring", _keep_stars)
     app.connect("autodoc-skip-member", _skip_fields)
