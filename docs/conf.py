@@ -31,9 +31,12 @@ def _keep_stars(app, what, name, member, options, lines):
 
 
 def _give_no_type(app, what, name, member, options, lines):
-    """Napoleon takes all before the first colon of a property's docstring for its type."""
+    """Napoleon takes all before the first colon of a property or a result for its type."""
     if what in ("property", "attribute") and lines and lines[0]:
         lines[0] = f": {lines[0]}"
+    for place, line in enumerate(lines[:-1]):
+        if line in ("Returns:", "Yields:"):
+            lines[place + 1] = f"    : {lines[place + 1].lstrip()}"
 
 
 def _hide_lambdas(app, what, name, member, options, signature, result):
