@@ -46,7 +46,7 @@ def _suits_library(matrices: Float[Array, "n p p"]) -> bool:
 
 def _in_turn(formula: Callable[..., Any], matrices: Matrices, *more: Any) -> Any:
     """A CPU takes the matrices one by one, since batched LAPACK can deadlock jax 0.10.2."""
-    if not on_cpu():
+    if not on_cpu() or jax.sharding.get_abstract_mesh().explicit_axes:  # no loop spans such an axis
         return formula(matrices, *more)
     each = jax.custom_batching.sequential_vmap(formula)
     for _ in matrices.shape[:-2]:

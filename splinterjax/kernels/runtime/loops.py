@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from splinterjax.core.pytrees import select
+
 T = TypeVar("T")
 Axes = frozenset[Any]
 
@@ -37,9 +39,18 @@ def _varying_results(function: Callable[..., Any], *args: Any) -> list[Axes]:
     return [kind.manual_axis_type.varying for kind in jax.make_jaxpr(function)(*args).out_avals]
 
 
+def on_mesh(tree: T) -> T:
+    """The same arrays, with any explicit mesh in their types, or `vmap` could not batch them."""
+    if not jax.sharding.get_abstract_mesh().explicit_axes:
+        return tree
+    return jax.tree.map(
+        lambda x: jax.sharding.reshard(x, jax.P()) if jax.typeof(x).sharding.mesh.empty else x, tree
+    )
+
+
 def _settled(step: Callable[[T], T], carry: T) -> T:
     """`carry`, with the types that it has after any number of steps."""
-    before = None
+    before, carry = None, on_mesh(carry)
     while _is_tracked() and before != (before := _varying(carry)):
         carry = _cast(carry, _varying_results(step, carry))
     return carry
@@ -70,6 +81,8 @@ def fori_loop(
 ) -> T:
     """`lax.fori_loop`. `expected` is as in `while_loop`, for bounds that are traced."""
     lower, upper = vary_together((lower, upper))
+    if isinstance(upper, jax.core.Tracer):
+        lower = on_mesh(lower)
     start = _settled(lambda now: step(jnp.asarray(lower), now), start)
     with _expecting(expected):
         return lax.fori_loop(lower, upper, lambda i, now: _cast(step(i, now), _varying(now)), start)
@@ -96,6 +109,9 @@ def scan(
 
 def cond(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     """`lax.cond`, whose branches must also agree on how their results vary."""
+    if jax.sharding.get_abstract_mesh().explicit_axes:
+        # There JAX cannot batch a branch that closes over an array with no mesh.
+        return select(condition, if_true(), if_false())
     if not _is_tracked():
         return lax.cond(condition, if_true, if_false)
     both = zip(_varying_results(if_true), _varying_results(if_false), strict=True)

@@ -54,6 +54,23 @@ def jit_on_any_mesh(function: Callable[..., Any], **options: Any) -> Callable[..
     return jax.jit(call, **options)
 
 
+def over_batch(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
+    """`jax.vmap` over each of the first `axes` axes. The results are sharded as the batch is."""
+    for _ in range(axes):
+        function = jax.vmap(function)
+
+    def call(*arguments: Any) -> Any:
+        shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(arguments)]
+        if not (explicit := [each for each in shardings if any(each.spec)]):
+            return function(*arguments)
+        # On automatic axes the compiler decides how each step is split.
+        with jax.sharding.use_abstract_mesh(explicit[0].mesh):
+            batch = PartitionSpec(*max((each.spec[:axes] for each in explicit), key=any))
+            return jax.sharding.auto_axes(function, out_sharding=batch)(*arguments)
+
+    return call
+
+
 def spread_rows(mesh: Mesh, tree: Any, rows: int) -> Any:
     """Each array padded with zeros to `rows` rows, of which every device gets an equal share."""
 

@@ -106,9 +106,16 @@ def in_tiles(function: Callable[[Array, int], Any], count: int, longest: int, ax
         return jax.tree.map(put, joined, tile(start)), None
 
     def whole(part: Any) -> Array:
-        return lax.empty((*part.shape[:axis], count, *part.shape[axis + 1 :]), part.dtype)
+        empty = lax.empty((*part.shape[:axis], count, *part.shape[axis + 1 :]), part.dtype)
+        if not part.sharding.mesh.explicit_axes:
+            return empty
+        # It must name the tiles' mesh, even where no mesh is set and only an input has one.
+        with jax.sharding.use_abstract_mesh(part.sharding.mesh):
+            return loops.on_mesh(empty)
 
-    return scan_tiles(step, jax.tree.map(whole, tile.eval_shape(jnp.int32(0))), count, length)[0]
+    traced, shapes = jax.make_jaxpr(tile, return_shape=True)(jnp.int32(0))
+    empty = jax.tree.unflatten(jax.tree.structure(shapes), map(whole, traced.out_avals))
+    return scan_tiles(step, empty, count, length)[0]
 
 
 def sum_tiles(

@@ -52,6 +52,15 @@ def test_a_thin_component_keeps_its_digits(rng):
     assert_agree(jax.grad, (mixture, np.float32(2 * rows @ factor.T), weights), tolerance=1e-3)
 
 
+def test_a_mixture_on_an_explicit_mesh_takes_rows_that_are_on_none(rng):
+    mixture, rows, weights = problem(rng, 3, 4, 9001)
+    mesh = jax.make_mesh((1,), ("d",), (jax.sharding.AxisType.Explicit,))
+    both = jax.jit(jax.value_and_grad(partial(weighted, densities.log_density)))
+    placed = jax.device_put(mixture, jax.NamedSharding(mesh, jax.P()))
+    found, expected = (both(each, rows, weights) for each in (placed, mixture))
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-5), found, expected)
+
+
 def in_batches(function):
     def total(mixture, rows, weights):
         parts = rows.reshape(2, -1, 2), weights.reshape(2, -1)
