@@ -44,7 +44,7 @@ def _level_widths(count: int) -> list[int]:
 def _absorb(key: Array, words: Array) -> UInt32[Array, " 8"]:
     """The cascade construction: each three words, as a nonce, select the next key."""
     triples = jnp.pad(words, (0, -words.size % 3)).reshape(-1, 3)
-    # Made from the words, since JAX cannot join a constant to an array that is mapped and sharded.
+    # Made from the words, since under explicit sharding JAX cannot join a constant to a batch.
     use = triples[:, :1] & 0 | np.uint32(Use.BIND)
     return cascade(key, jnp.hstack([triples[:, :1], use, triples[:, 1:]]))
 
@@ -59,7 +59,8 @@ def _bind(key: Array, label: str, arrays: tuple[Array, ...]) -> Array:
         return key_from_words(labelled)
     words = jnp.concatenate([_words(array) for array in arrays])
     widths = _level_widths(words.size)
-    pads = stream(labelled, Use.BITS, _PASSES * sum(widths)).reshape(_PASSES, -1)
+    if widths:
+        pads = stream(labelled, Use.BITS, _PASSES * sum(widths)).reshape(_PASSES, -1)
     for width in widths:
         words, pads = nh(pads[:, :width], words), pads[:, width:]
     return key_from_words(_absorb(labelled, words))
