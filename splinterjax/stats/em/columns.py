@@ -18,7 +18,6 @@ from splinterjax.kernels.runtime.shards import replicated
 
 COLUMN_ROWS = 2**10
 LEAST_DEVIATION = 4  # in units of a mean's rounding error
-CONSTANT_DEVIATION = 16  # in the same units; a narrower target is too fine for a decoy to match
 _GAP_FLOOR = 1e-3  # the least deviation, in gaps between a column's values
 _QUANTILES = 16
 
@@ -83,15 +82,14 @@ def sample_rows(count: int, weights: Array | None, size: int) -> tuple[Array | n
 def describe(rows: Array, weights: Array, offsets: Array) -> Columns:
     """The columns of the rows that have positive weight.
 
-    A floor is a share of the median gap between distinct values. A constant column's is a few
-    steps between floats of its size, and a column of zeros takes the least of those that vary.
+    A floor is a share of the median gap between distinct values. A constant column needs none, as
+    rounding gives it a deviation. A column of zeros takes the least of those that vary.
     """
     ordered = sort_rows(jnp.where(weights[None] > 0, rows.T, jnp.inf))
     gaps = positive_median(jnp.diff(ordered, prepend=ordered[:, :1]))
-    constant = CONSTANT_DEVIATION * jnp.finfo(gaps.dtype).eps * jnp.abs(ordered[:, 0] + offsets)
-    for_zeros = _GAP_FLOOR * jnp.where(jnp.isfinite(gaps.min()), gaps.min(), 1)
-    constant = jnp.where(constant > 0, constant, for_zeros)
-    floors = jnp.where(jnp.isfinite(gaps), _GAP_FLOOR * gaps, constant)
+    for_zeros = jnp.where(jnp.isfinite(gaps.min()), gaps.min(), 1)
+    if_constant = jnp.where(ordered[:, 0] + offsets == 0, for_zeros, 0)
+    floors = _GAP_FLOOR * jnp.where(jnp.isfinite(gaps), gaps, if_constant)
     places = jnp.arange(_QUANTILES + 1) * (jnp.sum(weights > 0) - 1) // _QUANTILES
     return Columns(offsets, floors, ordered[:, places])
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from splinterjax.core.arrays import einsum, matmul
+from splinterjax.core.arrays import einsum
 from splinterjax.kernels.gaussian.densities import row_likelihood
 from splinterjax.kernels.gaussian.moments import Moments, row_moments
 from splinterjax.stats.covariances import (
@@ -21,7 +21,7 @@ from splinterjax.stats.covariances import (
     variances,
 )
 from splinterjax.stats.em.columns import LEAST_DEVIATION, Columns
-from splinterjax.stats.mixture import Mixture, valid_weights, whitened
+from splinterjax.stats.mixture import Mixture, whitened
 
 _MOST_SHRINKAGE = 0.75
 _AMPLE_ROWS = 3  # for each column; a component that has so many is not shrunk
@@ -68,12 +68,14 @@ def _floors(spreads: Array, weights: Array, means: Array, steps: Array, columns:
     """What to add to the variances `spreads`. Every term follows its column's units."""
     eps, dim = jnp.finfo(means.dtype).eps, means.shape[1]
     rounding = eps * jnp.abs(means + columns.offsets[None])
-    finest = (LEAST_DEVIATION * rounding) ** 2
     # The columns' floors come from a sample, which can miss a rare value. No floor may exceed a
     # tenth of the deviation of the whole column, if that varies at all.
-    overall = matmul(weights, spreads + (means - matmul(weights, means)[None]) ** 2)
-    most = jnp.where(overall > matmul(weights, finest), overall / 100, jnp.inf)
-    least = jnp.maximum(jnp.minimum(columns.floors**2, most)[None], finest)
+    shares = weights[:, None]
+    offsets = means - jnp.sum(shares * means, axis=0, keepdims=True)
+    most = jnp.sum(shares * (spreads + offsets**2), axis=0, keepdims=True) / 100
+    floors = columns.floors[None] ** 2
+    least = jnp.where((most > eps**2 * floors) & (most < floors), most, floors)
+    least = jnp.maximum(least, (LEAST_DEVIATION * rounding) ** 2)
     # These cover the rounding of the matrix, of the mean and of its step, and no more.
     margin = max(128, 2 * dim) * eps * jnp.abs(spreads) + rounding**2 + 16 * dim * eps * steps**2
     return jnp.maximum(least - spreads, 0) + margin
@@ -111,7 +113,8 @@ def maximise(
 def em_loss(mixture: Mixture, rows: Float[Array, "n dim"]) -> Array:
     """Minus the mean log-likelihood, with the gradient of EM's bound, which is its own.
 
-    That gradient comes from the E-step's sums, so it needs no second pass over the rows.
+    That gradient comes from the E-step's sums, so it needs no second pass over the rows. The
+    weights are not rescaled, so minus each one times its slope is EM's next weight.
     """
     fixed = lax.stop_gradient(mixture)
     sums = moments(fixed, lax.stop_gradient(rows), None)
@@ -120,6 +123,6 @@ def em_loss(mixture: Mixture, rows: Float[Array, "n dim"]) -> Array:
     offsets = (fixed.means - mixture.means) + steps
     precisions, logdets = inverse_and_logdet(mixture.covariances)
     squares = inner(precisions, spreads + outer(offsets, spreads))
-    log_weights = jnp.log(jnp.where(totals > 0, valid_weights(mixture), 1))
+    log_weights = jnp.log(jnp.where(totals > 0, mixture.weights, 1))
     bound = jnp.sum(totals * (log_weights - (logdets + squares) / 2)) / sums.weight
     return -sums.mean_log_likelihood - (bound - lax.stop_gradient(bound))

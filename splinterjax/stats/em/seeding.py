@@ -11,7 +11,7 @@ from jaxtyping import Float
 from splinterjax.core.arrays import matmul
 from splinterjax.kernels.gaussian.clusters import cluster_scatter, distances_to
 from splinterjax.kernels.gaussian.sampling import choose_components
-from splinterjax.kernels.linalg.covariances import factor_and_whitener
+from splinterjax.kernels.linalg.dense import eigh
 from splinterjax.kernels.linalg.sorting import is_least
 from splinterjax.kernels.runtime import loops
 from splinterjax.stats.covariances import DIAGONAL_TYPES, inverse_and_logdet
@@ -60,9 +60,8 @@ def _whitened(rows: Float[Array, "n dim"], weights: Array) -> Float[Array, "n di
     offsets = rows - matmul(shares, rows)[None]
     squares = matmul(shares, offsets**2)
     offsets *= lax.rsqrt(jnp.where(squares > 0, squares, 1))[None]
-    ridge = 1e3 * jnp.finfo(rows.dtype).eps * jnp.eye(rows.shape[1], dtype=rows.dtype)
-    correlations = matmul(offsets.T * shares[None], offsets) + ridge
-    return matmul(offsets, factor_and_whitener(correlations)[1].T)
+    spreads, axes = eigh(matmul(offsets.T * shares[None], offsets))
+    return matmul(offsets, axes * lax.rsqrt(spreads.clip(1e3 * jnp.finfo(rows.dtype).eps))[None])
 
 
 @partial(jax.jit, static_argnums=(5, 6))

@@ -23,7 +23,7 @@ from splinterjax.stats.private.rounds import Frame, Sums
 # The share of the whole signal for each round that looks for the rows, and for all of those.
 _FINDING_SHARE, _MOST_FOR_FINDING = 0.035, 0.8
 # Such a round works at this noise in a whitened variance. For that, its share may grow so much.
-_FINDING_NOISE, _MOST_BOOST = 0.3, 4
+_FINDING_NOISE, _MOST_BOOST = 0.38, 4
 # Rounds that follow each split, and that end the fit.
 _AFTER_SPLIT, _SETTLING = 2, 8
 _SETTLED_RATIO = 1.8  # a variance that changes by less has been found
@@ -118,7 +118,7 @@ def _next_boost(covariance: str, state: Progress, noise: Sums) -> Array:
     scale = rounds.usual_radius(dim) ** 2 / (dim if covariance == "spherical" else 1)
     needed = state.boost * (scale * noise.second / state.counts[0] / _FINDING_NOISE) ** 2
     # Where even the most would show too little, the signal is better kept for the last rounds.
-    return jnp.where(needed < 3 * _MOST_BOOST, needed.clip(1, _MOST_BOOST), 1)
+    return jnp.where(needed < 2 * _MOST_BOOST, needed.clip(1, _MOST_BOOST), 1)
 
 
 def _is_moving(state: Progress, estimates: Mixture, is_widened: Array) -> Array:

@@ -17,7 +17,7 @@ from splinterjax.core.arrays import matmul
 from splinterjax.kernels.linalg.dense import eigh
 from splinterjax.kernels.linalg.exact_sums import exact_gram, exact_sum
 from splinterjax.stats.covariances import as_matrices, outer, variances
-from splinterjax.stats.em.columns import CONSTANT_DEVIATION
+from splinterjax.stats.em.columns import LEAST_DEVIATION
 from splinterjax.stats.mixture import Mixture
 from splinterjax.stats.private.region import Region
 
@@ -25,7 +25,7 @@ from splinterjax.stats.private.region import Region
 _SPLIT_OFFSET = math.sqrt(2 / math.pi)
 # While finding, a variance may fall to this share of its noise. Overflow undoes a fall too far.
 _FINDING_MARGIN = 0.5
-_LEAST_DEVIATION = 2.0**-27  # in radii of the region
+_FINEST = 2.0**-27  # in radii of the region
 _GROSS_NOISE = 0.5  # in a whitened variance; no bias is worth more
 
 
@@ -210,7 +210,7 @@ def updated(
     )
     least = (margin * variances(deviations)).clip(eps, 0.5)
     least = jnp.where(is_finding & overflows(sums, noise)[None], 1, least)
-    resolution = (CONSTANT_DEVIATION * eps * means) ** 2 + _LEAST_DEVIATION**2
+    resolution = (LEAST_DEVIATION * eps * means) ** 2 + _FINEST**2
     if like.ndim == 2:
         changes = second - stepped - 1
         ratios = 1 + _gains(changes, deviations, entries) * changes

@@ -210,12 +210,12 @@ def test_components_with_fewer_rows_than_columns_give_new_rows_a_usable_density(
             sj.fit_mixture(KEY, seen, 2, shrinkage=bad)
 
 
-@pytest.mark.parametrize(("usual", "rare"), [(94110, 94100), (94110, 94110), (0, 1e-3)])
+@pytest.mark.parametrize(("usual", "rare"), [(94110, 94107), (94110, 94110), (0, 1e-3)])
 def test_a_column_that_is_all_but_constant_is_no_wider_than_it_is(rng, usual, rare):
     rows = np.column_stack([1e5 * rng.standard_normal((4000, 2)), np.full(4000, usual)])
     rows[[1, 3], 2] = rare  # which the sample of the columns misses
     deviation = np.sqrt(sj.fit_mixture(KEY, rows, 2).mixture.covariance()[2, 2])
-    assert deviation < max(1.3 * rows[:, 2].std(), 2e-6 * usual)
+    assert deviation < max(1.3 * rows[:, 2].std(), 6e-7 * usual)
 
 
 def test_a_constant_column_is_wide_enough_for_a_decoy(rng):
@@ -288,7 +288,10 @@ def test_ten_million_rows_need_little_memory():
 
 def test_the_em_loss_has_the_likelihood_s_value_and_gradient(problem):
     rows, start = jnp.asarray(problem[0]), problem[1]
-    found = jax.jit(jax.value_and_grad(em_loss))(start, rows)
+    value, slopes = jax.jit(jax.value_and_grad(em_loss))(start, rows)
+    shares = start.responsibilities(rows).mean(axis=0)
+    np.testing.assert_allclose(-start.weights * slopes.weights, shares, atol=1e-4)
+    found = value, sj.Mixture(slopes.weights + 1, slopes.means, slopes.covariances)
     expected = jax.value_and_grad(lambda f: -f.log_prob(rows).mean())(start)
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(a, b, atol=1e-3 * np.abs(b).max())
