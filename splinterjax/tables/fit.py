@@ -20,7 +20,7 @@ class TableWarning(UserWarning):
 
 
 def fit_table(
-    key: Array,
+    secret_key: Array,
     table: Any,
     epsilon: float = 1.0,
     delta: float = 1e-6,
@@ -39,7 +39,7 @@ def fit_table(
     common values are found from noisy counts. No cell is an error: a bad one becomes missing.
 
     Args:
-        key: A fresh `secret_key()`. It makes the noise, so never store or publish it.
+        secret_key: A fresh `sj.secret_key()`. It makes the noise, so never store or publish it.
         table: A pandas or Polars frame, an Arrow table, a dict of columns, or a file's path.
         epsilon: A smaller one hides each row better. Each further fit spends it again.
         delta: The chance that the guarantee fails. Keep it below one over the number of rows.
@@ -72,7 +72,7 @@ def fit_table(
     from splinterjax.tables.files import read_private
     from splinterjax.tables.fitting import fit_surveyed, survey_cells
 
-    key = require_secret_key(key)
+    key = require_secret_key(secret_key, "secret_key")
     signal_for(epsilon, delta)
     require_choice(decimal or "point", "decimal", ("point", "comma"))
     cells = read_private(
