@@ -107,6 +107,12 @@ def _moments(whiten, mixture, columns, weights):
     return formulas.Moments(shares.sum(axis=1), scatter, weights @ densities, weights.sum())
 
 
+def _of_used(function, *arrays):
+    """EM's moments, without the component of weight zero, which the caller drops."""
+    sums = function(False, *arrays)
+    return sums.totals[..., 1:], sums.scatter[..., 1:, :, :], sums.log_likelihood, sums.weight
+
+
 def _lower_half(function, *arrays):
     """The whitened moments, without the entries that the gradient does not use."""
     sums = function(True, *arrays)
@@ -122,7 +128,7 @@ def _row_cases(rng, dim, rows):
         "log density": Case(densities.tile_log_density, _log_density, (f, columns)),
         "scores": Case(densities.tile_scores, _scores, (f, columns)),
         "log ratios": Case(densities.log_ratios, formulas.log_ratios, (f, g, factors, *draws)),
-        "moments": Case(moments.tile_moments, _moments, (g, columns[:1], weights), _first(False)),
+        "moments": Case(moments.tile_moments, _moments, (g, columns[:1], weights), _of_used),
         "whitened moments": Case(
             moments.tile_moments, _moments, (g, columns[:1], weights - 0.3), _lower_half
         ),

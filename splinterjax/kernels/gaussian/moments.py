@@ -34,28 +34,33 @@ _MAX_SPARSE_FRACTION, _SPELT_DIM = 0.5, 16
 
 
 def _summed(
-    mixture: Whitened, squares: Array, weights: Array, scatter: Callable[[Array], Array]
+    mixture: Whitened,
+    squares: Array,
+    weights: Array,
+    scatter: Callable[[Array], Array],
+    for_slopes: bool = False,
 ) -> Moments:
     """A tile's sums, given `scatter` as a function of each component's share of each row.
 
-    A component of weight zero gets the shares of a unit of weight, which its gradient needs.
+    The gradient in a weight of zero needs the shares that its component has per unit of weight.
     """
     is_used = mixture.weights[:, None] != 0
-    terms = mixture.log_terms(squares) + jnp.log(jnp.where(is_used, mixture.weights[:, None], 1))
-    peak = jnp.where(is_used, terms, -jnp.inf).max(axis=0, keepdims=True)
+    logs = jnp.log(jnp.where(is_used, mixture.weights[:, None], 1 if for_slopes else 0))
+    terms = mixture.log_terms(squares) + logs
+    peak = (jnp.where(is_used, terms, -jnp.inf) if for_slopes else terms).max(0, keepdims=True)
     scaled = jnp.exp(jnp.minimum(terms - peak, formulas.largest_exponent(terms.dtype)))
-    density = jnp.where(is_used, scaled, 0).sum(axis=0, keepdims=True)
+    density = (jnp.where(is_used, scaled, 0) if for_slopes else scaled).sum(0, keepdims=True)
     shares = scaled * (weights[None] / density)
     log_likelihood = jnp.sum(weights[None] * (peak + jnp.log(density)))
     return Moments(shares.sum(axis=1), scatter(shares), log_likelihood, weights.sum())
 
 
 def _by_products(
-    mixture: Whitened, expansion: diagonal.Expansion, rows: Array, weights: Array
+    for_slopes: bool, mixture: Whitened, expansion: diagonal.Expansion, rows: Array, weights: Array
 ) -> Moments:
     points = diagonal.powers(expansion, rows)
     scatter = partial(diagonal.scatter, expansion, points)
-    return _summed(mixture, diagonal.squares(expansion, points), weights, scatter)
+    return _summed(mixture, diagonal.squares(expansion, points), weights, scatter, for_slopes)
 
 
 def _in_bands(mixture: Whitened, cut: bands.Bands, rows: Array, weights: Array) -> Moments:
@@ -72,40 +77,41 @@ def _in_bands(mixture: Whitened, cut: bands.Bands, rows: Array, weights: Array) 
     return _summed(mixture, bands.squares(cut, rows), weights, scatter)
 
 
-def _by_offsets(whiten: bool, mixture: Whitened, columns: Array, weights: Array) -> Moments:
+def _by_offsets(for_slopes: bool, mixture: Whitened, columns: Array, weights: Array) -> Moments:
     offsets = mixture.offsets(columns)
-    if not whiten:
-        scatter = partial(formulas.scatter, offsets, is_diagonal=mixture.is_diagonal)
-        return _summed(mixture, offset_squares(mixture, offsets, _SPELT_DIM), weights, scatter)
-    whitened = mixture.whiten(offsets)
-    scatter = partial(formulas.scatter, offsets, whitened=whitened)
-    return _summed(mixture, jnp.sum(whitened**2, axis=1), weights, scatter)
+    scatter = partial(formulas.scatter, offsets, is_diagonal=mixture.is_diagonal)
+    if for_slopes and not mixture.is_diagonal:
+        whitened = mixture.whiten(offsets)
+        squares, scatter = jnp.sum(whitened**2, axis=1), partial(scatter, whitened=whitened)
+    else:
+        squares = offset_squares(mixture, offsets, _SPELT_DIM)
+    return _summed(mixture, squares, weights, scatter, for_slopes)
 
 
 @kernel(_by_offsets)
-def tile_moments(whiten: bool, mixture: Whitened, columns: Array, weights: Array) -> Moments:
-    """One tile's sums. With `whiten`, `scatter` is the whitened one, on and below its diagonal."""
+def tile_moments(for_slopes: bool, mixture: Whitened, columns: Array, weights: Array) -> Moments:
+    """One tile's sums. `for_slopes` whitens a full `scatter`, of which it needs the lower half."""
     args, rows = (mixture, columns, weights), columns.shape[-1]
     if suits_lanes(mixture, rows, batch_length(args)):
         from splinterjax.kernels.mosaic import row_kernels
 
         item_bytes = max(rows * row_bytes(mixture, True), row_kernels.partial_sum_bytes(mixture))
-        return batch_in_tiles(partial(row_kernels.moments, whiten), args, item_bytes)
-    form = partial(each_item, partial(_by_offsets, whiten))
+        return batch_in_tiles(partial(row_kernels.moments, for_slopes), args, item_bytes)
+    form = partial(each_item, partial(_by_offsets, for_slopes))
     return batch_in_tiles(form, args, rows * row_bytes(mixture))
 
 
-def _directly(whiten: bool, mixture: Whitened, rows: Array, weights: Array) -> Moments:
-    return tile_moments(whiten, mixture, as_columns(rows), materialise(weights))
+def _directly(for_slopes: bool, mixture: Whitened, rows: Array, weights: Array) -> Moments:
+    return tile_moments(for_slopes, mixture, as_columns(rows), materialise(weights))
 
 
 @per_device
-def _tuned_sums(whiten: bool, mixture: Whitened, items: Rows) -> Moments:
+def _tuned_sums(for_slopes: bool, mixture: Whitened, items: Rows) -> Moments:
     def local(items: Rows, mixture: Whitened) -> Moments:
-        form: Callable[..., Moments] = partial(_directly, whiten, mixture)
-        in_bands = suits_bands(mixture) and not whiten
+        form: Callable[..., Moments] = partial(_directly, for_slopes, mixture)
+        in_bands = suits_bands(mixture) and not for_slopes
         if suits_products(mixture):
-            form = partial(_by_products, mixture, diagonal.expand(*mixture[:3]))
+            form = partial(_by_products, for_slopes, mixture, diagonal.expand(*mixture[:3]))
         elif in_bands:
             form = partial(_in_bands, mixture, bands.cut_bands(*mixture[:3]))
         return sum_tiles(form, *items, row_tile_length(mixture, len(items[0]), in_bands))
@@ -155,7 +161,7 @@ def density_slopes(mixture: Whitened, rows: Float[Array, "n p"], weights: Array)
 
     Full matrices use Σ r·z·dᵀ. In Σ r·d·dᵀ, a thin direction would be rounded away.
     """
-    sums = _tuned_sums(not mixture.is_diagonal, mixture, (rows, weights))
+    sums = _tuned_sums(True, mixture, (rows, weights))
     totals, scatter = _of_used(mixture, sums.totals), _of_used(mixture, sums.scatter)
     whiteners, first = mixture.whiteners, scatter[:, -1]
     if mixture.is_diagonal:
