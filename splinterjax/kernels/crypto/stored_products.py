@@ -1,4 +1,4 @@
-"""A batch of ciphertexts times stored polynomials, in two passes over them for any batch.
+"""A batch of ciphertexts times stored polynomials, in at most two passes over them.
 
 The reference sums the exact products over the chunks, and keeps the top 32 of each 48 bits. It
 all runs in float64.
@@ -37,24 +37,39 @@ def arrange_spectra(
     return in_tiles(of_chunks, chunks, tile_length(chunks, 8 * rows * degree, multiple=1), axis=2)
 
 
+def arrange_ciphertexts(
+    masks: Int[Array, "chunks n"], bodies: Int[Array, "queries chunks n"], width: int
+) -> tuple[Array, Array | None]:
+    """The left-hand factors: a matrix for each frequency, and one for each set of aliases.
+
+    The first holds the masks. One query's bodies join them there, which saves the second pass.
+    """
+    is_single = len(bodies) == 1
+    first = arrange_spectra(jnp.vstack([masks[None], bodies]) if is_single else masks[None], width)
+    by_frequency = first.reshape(-1, *first.shape[2:]).mT
+    if is_single:
+        return by_frequency, None
+    second = arrange_spectra(bodies, width)
+    return by_frequency, (second.reshape(len(second), -1, second.shape[-1]) / second.shape[1]).mT
+
+
 def multiply_stored(
-    table: Array, masks: Array, bodies: Array, width: int
+    table: Array, by_frequency: Array, by_aliases: Array | None, width: int
 ) -> tuple[UInt32[Array, "blocks n"], UInt32[Array, "blocks queries block"]]:
     """Each block's whole product with the masks, and every `width`-th coefficient of the others.
 
-    All three arrays are from `arrange_spectra`. The table is the right-hand factor of both matrix
-    products, which a CPU then reads in the order that it is stored.
+    The `table` is from `arrange_spectra`. It is the right-hand factor of both matrix products,
+    which a CPU then reads in the order that it is stored.
     """
-    frequencies, aliases = table.shape[:2]
+    frequencies, aliases, _, parts = table.shape
 
-    def product(ciphertexts: Array, batch: int) -> Array:
-        left, right = (each.reshape(batch, -1, each.shape[-1]) for each in (ciphertexts, table))
-        return sum_of_products(materialise(left.mT), right).swapaxes(0, 1)
+    def product(left: Array) -> Array:
+        return sum_of_products(left, table.reshape(len(left), -1, parts)).swapaxes(0, 1)
 
     def top_words(spectra: Array, every: int) -> Array:
         return drop_bits(from_spectrum(materialise(spectra), every), MODULUS_BITS - 32)
 
-    whole = product(masks, frequencies * aliases).reshape(-1, frequencies, aliases)
-    whole = top_words(whole.mT.reshape(len(whole), -1), 1)
-    scores = top_words(product(bodies, frequencies) * (1 / aliases), width // aliases)
-    return whole.astype(jnp.uint32), scores.astype(jnp.uint32)
+    first = product(by_frequency).reshape(parts // 2, -1, frequencies, aliases)
+    summed = first[:, 1:].mean(axis=-1) if by_aliases is None else product(by_aliases)
+    masks = top_words(first[:, 0].mT.reshape(len(first), -1), 1)
+    return masks.astype(jnp.uint32), top_words(summed, width // aliases).astype(jnp.uint32)

@@ -18,7 +18,11 @@ from jaxtyping import Int, Int16, UInt32
 from splinterjax.core.integers import ceil_div
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.kernels.crypto.ring import MODULUS_BITS, drop_bits
-from splinterjax.kernels.crypto.stored_products import arrange_spectra, multiply_stored
+from splinterjax.kernels.crypto.stored_products import (
+    arrange_ciphertexts,
+    arrange_spectra,
+    multiply_stored,
+)
 from splinterjax.kernels.runtime.float64 import float64_program
 from splinterjax.kernels.runtime.padding import padded_size, resize
 from splinterjax.kernels.runtime.threads import side_by_side
@@ -112,16 +116,16 @@ def cut_into_strips(grid: Grid, words: Int[np.ndarray, "rows words"]) -> tuple[S
 
 
 @float64_program
-def _receive(seed: Array, bodies: Array, *, width: int) -> tuple[Array, Array]:
+def _receive(seed: Array, bodies: Array, *, width: int) -> tuple[Array, Array | None]:
     queries, chunks, _ = bodies.shape
     masks = ring.unpack(ring.random_words(seed, jnp.arange(chunks, dtype=jnp.int32)))
     bodies = ring.unpack(bodies.reshape(queries * chunks, -1)).reshape(queries, chunks, -1)
-    return arrange_spectra(masks[None], width), arrange_spectra(bodies, width)
+    return arrange_ciphertexts(masks, bodies, width)
 
 
 @float64_program
-def _answer_strip(spectra: Array, masks: Array, bodies: Array, *, width: int) -> tuple[Array, ...]:
-    masks, scores = multiply_stored(spectra, masks, bodies, width)
+def _answer_strip(spectra: Array, operands: tuple[Array, Array | None], *, width: int) -> tuple[Array, ...]:
+    masks, scores = multiply_stored(spectra, *operands, width)
     return _pack_masks(masks), scores.swapaxes(0, 1).reshape(scores.shape[1], -1)
 
 
@@ -135,7 +139,7 @@ def answer_rows(
 
     def of_strip(strip: Strip) -> tuple[Array, ...]:
         packed = strip if strip.width == packing.width else Strip(strip.words, packing.width)
-        return _answer_strip(packed.spectra, *operands, width=packing.width)
+        return _answer_strip(packed.spectra, operands, width=packing.width)
 
     masks, bodies = zip(*side_by_side(of_strip, [(strip,) for strip in strips]), strict=True)
     return np.vstack(masks)[: packing.blocks], np.hstack(bodies)[:queries, : grid.words]

@@ -66,15 +66,15 @@ def traced_answer(queries):
 
     def answer(words, bodies):
         operands = rows._receive(np.zeros(8, np.uint32), bodies, width=width)
-        return rows._answer_strip(rows._transform_strip(words, width=width), *operands, width=width)
+        return rows._answer_strip(rows._transform_strip(words, width=width), operands, width=width)
 
     with jax.enable_x64(True):
         return jax.jit(answer).trace(strip.words, bodies)
 
 
-@pytest.mark.parametrize("queries", [1, 32])
-def test_any_batch_takes_two_products_with_the_table(queries):
-    assert traced_answer(queries).lower().as_text().count("stablehlo.dot_general") == 2
+@pytest.mark.parametrize("queries", [1, 2, 32])
+def test_any_batch_takes_at_most_two_products_with_the_table(queries):
+    assert traced_answer(queries).lower().as_text().count("stablehlo.dot_general") == min(queries, 2)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
