@@ -124,7 +124,9 @@ def _receive(seed: Array, bodies: Array, *, width: int) -> tuple[Array, Array | 
 
 
 @float64_program
-def _answer_strip(spectra: Array, operands: tuple[Array, Array | None], *, width: int) -> tuple[Array, ...]:
+def _answer_strip(
+    spectra: Array, operands: tuple[Array, Array | None], *, width: int
+) -> tuple[Array, ...]:
     masks, scores = multiply_stored(spectra, *operands, width)
     return _pack_masks(masks), scores.swapaxes(0, 1).reshape(scores.shape[1], -1)
 

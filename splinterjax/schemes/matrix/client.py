@@ -14,10 +14,11 @@ from splinterjax.core.checks import raise_if, require_known_shape
 from splinterjax.core.pytrees import pytree
 from splinterjax.kernels.linalg.dense import nan_unless
 from splinterjax.kernels.runtime.loops import vary_together
+from splinterjax.kernels.runtime.meshes import over_batch
 from splinterjax.keys import require_secret_key
 from splinterjax.schemes.matrix.masks import Masks, mask
 from splinterjax.schemes.matrix.messages import MatrixReply, MatrixSplinters
-from splinterjax.schemes.matrix.numerics import over_batch, refine
+from splinterjax.schemes.matrix.numerics import refine
 from splinterjax.schemes.matrix.rotations import rotate
 from splinterjax.schemes.matrix.scaling import Scaling
 from splinterjax.schemes.matrix.verification import Operator, verify

@@ -9,9 +9,9 @@ from jaxtyping import Bool, Float
 from splinterjax.core.arrays import matmul
 from splinterjax.core.pytrees import pytree
 from splinterjax.kernels.linalg.dense import minus_product, thin_product
+from splinterjax.kernels.runtime.meshes import over_batch
 from splinterjax.keys import bind_key
 from splinterjax.schemes.matrix.messages import MatrixSplinters
-from splinterjax.schemes.matrix.numerics import over_batch
 from splinterjax.schemes.matrix.rotations import Rotation, normals_needed, rotate, rotation_from
 from splinterjax.schemes.matrix.scaling import Scaling, scaling_for
 from splinterjax.schemes.matrix.verification import PROBES, probes_from

@@ -2,35 +2,17 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
 from splinterjax.kernels.linalg.dense import iterate
+from splinterjax.kernels.runtime.meshes import over_batch as over_batch
 
 Linear = Callable[[Array], Array]
 
 _MAX_REFINEMENTS = 30
-
-
-def over_batch(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
-    """`jax.vmap` over each of the first `axes` axes. The results are sharded as the batch is."""
-    for _ in range(axes):
-        function = jax.vmap(function)
-
-    def call(*arguments: Any) -> Any:
-        shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(arguments)]
-        if not (explicit := [each for each in shardings if each.mesh.explicit_axes]):
-            return function(*arguments)
-        # On automatic axes the compiler decides how each step is split.
-        with jax.sharding.use_abstract_mesh(explicit[0].mesh):
-            batch = jax.P(*explicit[0].spec[:axes])
-            return jax.sharding.auto_axes(function, out_sharding=batch)(*arguments)
-
-    return call
 
 
 def refine(

@@ -74,7 +74,9 @@ def traced_answer(queries):
 
 @pytest.mark.parametrize("queries", [1, 2, 32])
 def test_any_batch_takes_at_most_two_products_with_the_table(queries):
-    assert traced_answer(queries).lower().as_text().count("stablehlo.dot_general") == min(queries, 2)
+    assert traced_answer(queries).lower().as_text().count("stablehlo.dot_general") == min(
+        queries, 2
+    )
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
