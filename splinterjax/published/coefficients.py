@@ -20,5 +20,5 @@ def draw_coefficients(key: Array, shape: tuple[int, ...], bits: int, dtype: Any)
         raise ValueError("`bits=64` needs float64 input, with jax_enable_x64 on.")
     octave, fraction = jax.random.uniform(key, (2, *shape), dtype)
     steps = 2.0 ** _FRACTION_BITS[bits]
-    scale = jnp.array([-1, -0.5, 0.5, 1], dtype)[(4 * octave).astype(jnp.int32)]
+    scale = jnp.where(octave < 0.5, -1, 1) * jnp.where((octave < 0.25) | (octave >= 0.75), 1, 0.5)
     return scale * (1 + jnp.floor(fraction * steps) / steps)

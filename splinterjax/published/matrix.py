@@ -9,11 +9,11 @@ from jaxtyping import Float
 from splinterjax.core.arrays import ArrayLike, as_floats, matmul
 from splinterjax.core.checks import raise_if, require_count
 from splinterjax.core.pytrees import pytree
+from splinterjax.kernels.runtime.meshes import over_batch
 from splinterjax.keys import bind_key, require_secret_key
 from splinterjax.published.coefficients import draw_coefficients
 from splinterjax.schemes.matrix import MatrixReply, MatrixSplinters, woodbury
 from splinterjax.schemes.matrix.client import require_reply, require_square
-from splinterjax.schemes.matrix.numerics import over_batch
 from splinterjax.schemes.matrix.verification import PROBES, probes_from
 from splinterjax.schemes.protocol import Secret
 

@@ -342,7 +342,9 @@ def test_a_column_only_a_few_float_steps_wide_is_certified(target, float_steps):
         assert true_distance(narrow, run.mixture) < run.tv_bound <= 0.05
 
 
-@pytest.mark.parametrize("options", [{}, {"start": "cold"}, {"objective": squared_gap}])
+@pytest.mark.parametrize(
+    "options", [{}, {"start": "cold"}, {"components": 2}, {"objective": squared_gap}]
+)
 def test_a_target_may_lie_on_a_mesh_with_explicit_axes(target, options):
     mesh = jax.make_mesh((1,), ("parts",), (jax.sharding.AxisType.Explicit,))
     placed = jax.device_put(target, jax.NamedSharding(mesh, jax.P()))
