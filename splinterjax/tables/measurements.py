@@ -21,7 +21,7 @@ _TRIPLE_SIDE = 6
 # Tables are compared at these sizes, and then measured in more detail where they are worse.
 _COMPARED_CELLS = {2: 64, 3: 125}
 _FEWEST_CELLS = {2: 9, 3: 27}
-_PENALTY = 0.5  # the deviations of misfit that each cell of a table must make up for
+_PENALTY = 0.4  # the deviations of misfit that each cell of a table must make up for
 _SHORTLIST = 4  # triples that are compared, for each that may be measured
 
 

@@ -52,7 +52,7 @@ class Plan(NamedTuple):
 
     def target_share(self, columns: int) -> float:
         """The share of what is then left that fits a Gaussian target to so many columns."""
-        return 0.25 * columns / self.columns
+        return 0.14 * columns / self.columns
 
     @property
     def target_chance(self) -> float:
@@ -67,7 +67,7 @@ class Plan(NamedTuple):
     @property
     def rounds(self) -> int:
         """How often tables are chosen, measured and trained on."""
-        return 4 if self.strength > _STRONG else 2
+        return 2 + (self.strength > _STRONG) + (self.strength > 3 * _STRONG)
 
     @property
     def tables_a_round(self) -> int:
@@ -83,7 +83,7 @@ class Plan(NamedTuple):
     @property
     def pull(self) -> float:
         """How strongly training holds each component to its start, and so ignores noise."""
-        return 1.9 * math.sqrt(self.rows * math.sqrt(self.signal))
+        return 2.6 * math.sqrt(self.rows * math.sqrt(self.signal))
 
     def components(self, bins: int) -> int:
         """The size of the final mixture. A larger table may take longer."""

@@ -8,7 +8,7 @@ from scipy.special import ndtr, ndtri
 from splinterjax.tables.columns.column import Column, bin_spans
 from splinterjax.tables.target import GaussianTarget, draw_scores
 
-_WIDTH = 0.35  # of a bump, in deviations of its column's scores
+_WIDTH = 0.5  # of a bump, in deviations of its column's scores
 _FLOOR = 0.02  # the share of a bump that is spread over the whole column
 _LEANING = 1.5  # the scale of the Gumbel noise on the logits of other columns
 _BALANCING_ROUNDS = 8
