@@ -127,7 +127,7 @@ def test_the_table_counts_failures_and_compilation():
     text = str(Comparison(options, {}, {"cores": 2, "cpu": "a CPU"}, tuple(runs)))
     assert [" ".join(line.split()) for line in text.splitlines()[-6:]] == [
         "Powell 1 of 2 0.020 12 s 1",
-        "Stuck 0 of 2 0.020 none in 1 s at most 4",
+        "Stuck 0 of 2 0.020 none in 1 s at most 7",
         "L-BFGS 2 of 2 0.020 12 ms 300",
         "Copy 2 of 2 0.020 0.1 ms never",
         "fit_decoy 2 of 2 0.020 4 ms 3 s",

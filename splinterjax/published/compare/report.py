@@ -94,17 +94,17 @@ def _summary(timings: list[Timing]) -> _Summary:
 
 def _wins_from(baseline: _Summary, ours: list[_Summary]) -> str:
     """The least count of decoys for which one of ours is sooner, compilation included."""
-    # A baseline that certified nothing is credited with a success just after its last run.
-    each = baseline.seconds / max(baseline.certified, 1)
+    # A baseline's failed run might have succeeded a moment later, so it counts as a success here.
+    each, has_failed = baseline.seconds / baseline.decoys, baseline.certified < baseline.decoys
     counts = [
         max(row.batch, math.ceil(row.compilation / (each - row.each)))
         for row in ours
         if row.each < each
     ]
     if counts:
-        return f"{'' if baseline.certified or min(counts) == 1 else 'at most '}{min(counts):,}"
+        return f"{'at most ' if has_failed and min(counts) > 1 else ''}{min(counts):,}"
     if baseline.certified:
-        return "never"
+        return "unknown" if has_failed else "never"
     return "only it certifies" if any(row.certified for row in ours) else "neither certifies"
 
 
@@ -167,13 +167,15 @@ class Comparison:
         from matplotlib.figure import Figure
 
         problems, counts = self._summaries(), np.geomspace(1, 1e5, 100)
+        methods = list(dict.fromkeys(run.method for run in self.runs))
         figure = Figure(figsize=(4 * len(problems), 4), layout="constrained")
         panels = figure.subplots(1, len(problems), sharey=True, squeeze=False)[0]
         for axes, (problem, summaries) in zip(panels, problems.items(), strict=True):
             for row in summaries:
                 seconds = row.compilation + np.maximum(counts, row.batch) * row.each
                 label = row.method if row.certified else f"{row.method}: none certified"
-                axes.plot(counts, seconds, "-" if row.is_ours else "--", label=label)
+                style = f"C{methods.index(row.method)}{'-' if row.is_ours else '--'}"
+                axes.plot(counts, seconds, style, label=label)
             axes.set(xscale="log", yscale="log", xlabel="Certified decoys", title=problem)
             axes.legend(fontsize=8)
         panels[0].set(ylabel="Seconds, with compilation")
