@@ -16,7 +16,8 @@ from splinterjax.kernels.linalg.covariances import traces
 
 def test_tuning_stays_in_the_kernels():
     """Other packages call operations, and know nothing of devices, tiles or lanes."""
-    modules = r"kernels\.(mosaic|\w+(\.| import )(devices|dispatch|elimination|lanes|tiles))\b"
+    files = "devices|dispatch|elimination|lane_algebra|mosaic_support|row_tiles|tiles"
+    modules = rf"kernels\.(mosaic|\w+(\.| import )({files}))\b"
     tricks = "custom_vmap|sequential_vmap|shard_map|platform_dependent|optimization_barrier|pallas"
     package = Path(sj.__file__).parent
     for file in package.rglob("*.py"):
