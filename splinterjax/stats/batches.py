@@ -1,4 +1,4 @@
-"""Running a function of one mixture over a batch of them, which has leading axes on every leaf."""
+"""Broadcasting a batch of mixtures, which has leading axes on every leaf, against points."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,13 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-
-
-def over_batch(function: Callable[..., Any], batch: tuple[int, ...]) -> Callable[..., Any]:
-    """`function`, mapped over the leading axes that all of its arguments share."""
-    for _ in batch:
-        function = jax.vmap(function)
-    return function
 
 
 def over_batch_and_points(

@@ -23,6 +23,7 @@ def sklearn_model(weights: Array, means: Array, covariances: Array, whiteners: A
     from sklearn.mixture import GaussianMixture
 
     spreads, roots = np.array(covariances, float), np.array(whiteners, float)
+    part: Any
     if spreads.ndim == 2:
         is_round = spreads.shape[1] > 1 and (spreads == spreads[:, :1]).all()
         kind, part = ("spherical", np.s_[:, 0]) if is_round else ("diag", np.s_[:, :])

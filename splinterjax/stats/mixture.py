@@ -22,9 +22,10 @@ from splinterjax.kernels.gaussian.point_density import Point, point_density, sui
 from splinterjax.kernels.gaussian.sampling import draw, draw_normals
 from splinterjax.kernels.linalg.covariances import factor_and_whitener, gram
 from splinterjax.kernels.linalg.triangles import invert_lower, lower_factor
+from splinterjax.kernels.runtime.meshes import over_batch
 from splinterjax.keys import require_key
 from splinterjax.stats import conversions, faults, summaries
-from splinterjax.stats.batches import over_batch, over_batch_and_points
+from splinterjax.stats.batches import over_batch_and_points
 from splinterjax.stats.covariances import as_matrices, symmetric, times
 from splinterjax.stats.unconstrained import constrained, unconstrained
 
@@ -355,7 +356,7 @@ def require_mixture(mixture: Any, name: str, dim: int | None = None) -> Mixture:
 def valid_weights(mixture: Mixture) -> Array:
     """Weights that are not negative and sum to 1, even if an optimiser has moved the leaves."""
     if isinstance(mixture, FactoredMixture):
-        return mixture.weights
+        return jax.nn.softmax(mixture.logits)
     weights = jnp.where(mixture.weights < 0, 0, mixture.weights)
     return weights / weights.sum(axis=-1, keepdims=True)
 
@@ -395,7 +396,7 @@ def _from_factors(logits: Array, means: Array, factors: Array) -> tuple[Mixture,
 
 @jax.jit(static_argnums=0)
 def _build_each(build: Callable[..., Any], *parts: Array) -> tuple[Mixture, faults.Faults]:
-    return over_batch(build, parts[0].shape[:-1])(*parts)
+    return over_batch(build, parts[0].ndim - 1)(*parts)
 
 
 def _built(build: Callable[..., Any], **given: ArrayLike) -> Mixture:
@@ -429,7 +430,7 @@ _at_points = jax.jit(over_batch_and_points, static_argnums=0)
 @jax.jit(static_argnums=0)
 def _summary(function: Callable[..., Array], mixtures: Mixture) -> Array:
     parts = valid_weights(mixtures), mixtures.means, mixtures.covariances
-    return over_batch(function, mixtures.batch_shape)(*parts)
+    return over_batch(function, len(mixtures.batch_shape))(*parts)
 
 
 @jax.jit(static_argnums=2)
@@ -439,7 +440,7 @@ def _sample(key: Array, mixtures: Mixture, shape: tuple[int, ...]) -> Array:
         return draw(key, weights, mixture.means, mixture.factorise()[0], math.prod(shape))
 
     batch = mixtures.batch_shape
-    rows = over_batch(of_one, batch)(jax.random.split(key, batch) if batch else key, mixtures)
+    rows = over_batch(of_one, len(batch))(jax.random.split(key, batch) if batch else key, mixtures)
     return jnp.moveaxis(rows, -2, 0).reshape(*shape, *batch, mixtures.dim)
 
 

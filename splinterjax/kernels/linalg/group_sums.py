@@ -38,8 +38,8 @@ class Tile(NamedTuple):
 
 def _runs_in_tile(rows: Any, copies: int) -> int:
     dim = rows.shape[1]
-    row_bytes = max(2 * copies * dim * rows.dtype.itemsize, _LEAST_ROW_BYTES)
-    run_bytes = row_bytes * max(MOST_TERMS, 2 * dim)
+    row_bytes = max(copies * dim * rows.dtype.itemsize, _LEAST_ROW_BYTES)
+    run_bytes = row_bytes * max(MOST_TERMS, 4 * dim)
     return tile_length(_MOST_RUNS, run_bytes, multiple=1, fit=SHARED_CACHE)
 
 

@@ -98,9 +98,9 @@ def _start(options: _Options, key: Array, digest: Array, region: Region, signal:
     if covariance not in DIAGONAL_TYPES:
         spreads, factors, whiteners = map(as_matrices, (spreads, factors, whiteners))
     weights = jnp.zeros(shape[:2], dtype).at[:, 0].set(1)
-    shared = jax.tree.map(lambda x: jnp.broadcast_to(x, (classes, dim)), (region, units))
+    region, units = jax.tree.map(lambda x: jnp.broadcast_to(x, (classes, dim)), (region, units))
     radii = jnp.full(shape, usual_radius(dim), dtype)
-    frames = Frame(*shared, jnp.log(weights), means, factors, whiteners, radii)
+    frames = Frame(region, units, jnp.log(weights), means, factors, whiteners, radii)
     counts, zero = jnp.zeros(classes, dtype), jnp.zeros((), dtype)
     estimates = Mixture(weights, means, spreads)
     spending = jnp.int32(0), signal, signal, jnp.ones((), dtype)

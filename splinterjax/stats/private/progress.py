@@ -57,8 +57,8 @@ def schedule(classes: int, components: int, finds_rows: bool = True) -> Schedule
     finding = finds_rows * min(classes, 2)
     places = np.arange(finding + len(sizes))
     return Schedule(
-        np.int32([1] * finding + sizes),
-        np.float32([_FINDING_SHARE] * finding + list(shares)),
+        np.array([1] * finding + sizes, np.int32),
+        np.array([_FINDING_SHARE] * finding + list(shares), np.float32),
         places < finding,
         places < finding - 1,
     )

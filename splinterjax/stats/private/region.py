@@ -63,7 +63,8 @@ def region_from(bounds: Any, norm: Any, dim: int, dtype: Any) -> Region:
         message = "`bounds` must be finite, with lower below upper, and are not for column {index}."
     # Numbers stay on the host, where they have all their digits and compile nothing.
     xp, wide = (np, float) if is_concrete(sides) else (jnp, dtype)
-    given = Region(*(xp.full(dim, side, wide) for side in sides), bounds is None)
+    lower, upper = (xp.full(dim, side, wide) for side in sides)
+    given = Region(lower, upper, bounds is None)
     with np.errstate(invalid="ignore"):
         centre, radii = given.centre, given.radii
     bad = ~((radii > 0) & (radii < np.inf))
