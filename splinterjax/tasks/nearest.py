@@ -58,8 +58,8 @@ def _forward(k: int, most: int, *given: Any) -> tuple[Any, Any]:
 
 
 def _backward(k: int, most: int, kept: Any, cotangents: Any) -> tuple[None, Array, None]:
-    given, indices = kept
-    return None, pull_back(*given, cotangents[1], indices, most), None
+    (key, queries, exchange), indices = kept
+    return None, pull_back(key, queries, exchange, cotangents[1], indices, most), None
 
 
 _layer = jax.custom_vjp(_search, nondiff_argnums=(0, 1))
