@@ -192,14 +192,11 @@ CASES = {
         "secret",
         lambda a: three_steps(a.secret, sj.Inverter(), *sj.splint_matrix(a.secret, a.matrices[0])),
     ),
-}
-PUBLISHED = {
     "condition_number-convexity_condition-mixture_moments-pinsker_bound": ("f", merit),
     "init_modified_em-step_modified_em": ("key", step_modified_em),
     "modified_em": ("key", lambda a: published.modified_em(a.key, a.f, a.rows, max_steps=1).steps),
     "published-splinters": ("secret", as_printed),
 }
-CASES |= PUBLISHED
 # What takes or gives files, bytes, tables or another library's objects.
 NOT_OF_ARRAYS = {"connect", "serve", "save", "load", "load_run", "train_decoys", "secret_key"}
 NOT_OF_ARRAYS |= {"references_only", "run_job", "log10_sample_bound", "log2_guessing_odds"}
@@ -309,17 +306,11 @@ REFUSED = {
     (name, "symbolic_batch"): "must know its sizes when it is traced"
     for name in [*FITS, *QUERIES, *MATRICES, "distance_covariance", "distance_correlation"]
 }
-KNOWN_FAILURES = {
-    "explicit_sharding": ["fit_decoy-objective", "splint_matrix", "batch_of_mixtures", *PUBLISHED],
-    "strict_promotion": ["fit_mixture"],
-}
 
 
 @pytest.mark.parametrize("mode", AVAILABLE)
 @pytest.mark.parametrize("name", CASES)
-def test_cell(name, mode, request):
-    if name in KNOWN_FAILURES.get(mode, ()):
-        request.applymarker(pytest.mark.xfail(reason="not yet mended"))
+def test_cell(name, mode):
     run = functools.partial(AVAILABLE[mode], Case(*CASES[name]))
     if reason := REFUSED.get((name, mode)):
         assert reason in (Path(__file__).parents[1] / "docs/transforms.md").read_text()

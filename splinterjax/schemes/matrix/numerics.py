@@ -8,7 +8,6 @@ from jax import Array
 from jaxtyping import Float
 
 from splinterjax.kernels.linalg.dense import iterate
-from splinterjax.kernels.runtime.meshes import over_batch as over_batch
 
 Linear = Callable[[Array], Array]
 
