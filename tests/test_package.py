@@ -21,7 +21,8 @@ def test_tuning_stays_in_the_kernels():
     tricks = "custom_vmap|sequential_vmap|shard_map|platform_dependent|optimization_barrier|pallas"
     package = Path(sj.__file__).parent
     for file in package.rglob("*.py"):
-        found = re.search(f"{modules}|{tricks}", file.read_text(encoding="utf-8"))
+        code = re.sub(r"`[\w.]+`", "", file.read_text(encoding="utf-8"))  # prose may name a trick
+        found = re.search(f"{modules}|{tricks}", code)
         assert package / "kernels" in file.parents or not found, file
 
 

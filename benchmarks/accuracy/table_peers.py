@@ -79,7 +79,9 @@ def main():
             seconds[f"{name}-{method}"] = round(time.process_time() - start, 1)
             rows.to_csv(options.output / f"{name}-{method}.csv", index=False)
             times.write_text(json.dumps(seconds, indent=1))
-            print(f"{name}, {method.upper()}: {seconds[f'{name}-{method}']} CPU seconds", flush=True)
+            print(
+                f"{name}, {method.upper()}: {seconds[f'{name}-{method}']} CPU seconds", flush=True
+            )
 
 
 if __name__ == "__main__":
