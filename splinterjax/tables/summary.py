@@ -36,7 +36,8 @@ def _numbers(column: Column) -> str:
     if (lower == upper).all() and len(counts) <= 4:
         return f"{_kind(column)}: {', '.join(_shown(column, value) for value in lower)}"
     ends = np.searchsorted(counts.cumsum(), np.array([0.005, 0.995]) * counts.sum())
-    least, most = (_shown(column, (lower[end] + upper[end]) / 2) for end in ends)
+    usual = rounded((lower + upper) / 2, column.steps[int(np.argmax(column.step_shares))])
+    least, most = (_shown(column, np.where(lower == upper, lower, usual)[end]) for end in ends)
     text = f"{_kind(column)}, mostly " + (least if least == most else f"from {least} to {most}")
     exact = np.where(lower == upper, counts, 0)
     if exact.max() > counts.sum() / 10 and least != most:
