@@ -90,7 +90,9 @@ def train(logits: Logits, problem: Problem, steps: Int[Array, ""]) -> Trained:
 
     def step(_: Array, state: tuple) -> tuple:
         logits, moments = state
-        updates, moments = optimiser.update(jax.grad(loss)(logits, problem), moments)
+        slopes = jax.grad(loss)(logits, problem)
+        with jax.numpy_dtype_promotion("standard"):  # optax mixes its count with floats
+            updates, moments = optimiser.update(slopes, moments)
         return (logits + updates).clip(-_LARGEST_LOGIT, _LARGEST_LOGIT), moments
 
     logits, _ = lax.fori_loop(0, steps, step, (logits, optimiser.init(logits)))
