@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
 
 from splinterjax.core.checks import is_concrete
 from splinterjax.core.gradients import refuse_gradient
 from splinterjax.core.pytrees import batch_size, pytree, static
+from splinterjax.kernels.runtime.batching import rows_joined_under_vmap
 from splinterjax.kernels.runtime.float64 import keep_digits
 from splinterjax.kernels.runtime.padding import as_result, fits_on_host, on_host, resize_rows
 from splinterjax.keys import bind_key
@@ -117,26 +117,12 @@ def _packed_under_vmap(
     def plain(key: Array, rows: Any, exchange: Exchange) -> Any:
         return _in_slices(step, key, rows, exchange, length)
 
-    if is_concrete(rows):
-        return plain(key, rows, exchange)
-    ruled = custom_vmap(plain)
+    def packed(key: Array, rows: Any, exchange: Exchange) -> Any:
+        return _packed_under_vmap(step, key, rows, exchange, packed_length, packed_length)
 
-    @ruled.def_vmap
-    def _(size: int, varying: Any, key: Array, rows: Any, exchange: Any) -> tuple[Any, Any]:
-        if any(jax.tree.leaves((varying[0], varying[2]))):
-            axes = jax.tree.map(lambda varies: 0 if varies else None, tuple(varying))
-            result = jax.vmap(plain, axes)(key, rows, exchange)
-        else:
-            rows = jax.tree.map(
-                lambda x, varies: x if varies else lax.broadcast(x, [size]), rows, varying[1]
-            )
-            leading = jax.tree.leaves(rows)[0].shape[:2]
-            joined = jax.tree.map(lambda x: lax.collapse(x, 0, 2), rows)
-            result = _packed_under_vmap(step, key, joined, exchange, packed_length, packed_length)
-            result = jax.tree.map(lambda x: jnp.reshape(x, leading + x.shape[1:]), result)
-        return result, jax.tree.map(lambda _: True, result)
-
-    return ruled(key, rows, exchange)
+    return (plain if is_concrete(rows) else rows_joined_under_vmap(plain, packed))(
+        key, rows, exchange
+    )
 
 
 def for_each_query(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.extend.core import jaxprs_in_params
 
@@ -144,3 +144,24 @@ def when(condition: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
     """`compute()` if `condition`. Under `vmap` it is skipped unless some member needs it."""
     computed = loops.cond(_any_in_batch(condition), compute, lambda: otherwise)
     return select(condition, computed, otherwise)
+
+
+def rows_joined_under_vmap(plain: Callable[..., Any], joined: Callable[..., Any]) -> Any:
+    """`plain(key, rows, shared)`. A `vmap` over the rows alone gives all of them to `joined`."""
+    ruled = custom_vmap(plain)
+
+    @ruled.def_vmap
+    def _(size: int, varying: Any, key: Array, rows: Any, shared: Any) -> tuple[Any, Any]:
+        if any(jax.tree.leaves((varying[0], varying[2]))):
+            axes = jax.tree.map(lambda varies: 0 if varies else None, tuple(varying))
+            result = jax.vmap(plain, axes)(key, rows, shared)
+        else:
+            rows = jax.tree.map(
+                lambda x, varies: x if varies else lax.broadcast(x, [size]), rows, varying[1]
+            )
+            leading = jax.tree.leaves(rows)[0].shape[:2]
+            result = joined(key, jax.tree.map(lambda x: lax.collapse(x, 0, 2), rows), shared)
+            result = jax.tree.map(lambda x: jnp.reshape(x, leading + x.shape[1:]), result)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return ruled
