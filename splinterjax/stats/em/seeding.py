@@ -14,6 +14,7 @@ from splinterjax.kernels.gaussian.sampling import choose_components
 from splinterjax.kernels.linalg.dense import eigh
 from splinterjax.kernels.linalg.sorting import is_least
 from splinterjax.kernels.runtime import loops
+from splinterjax.kernels.runtime.batching import bounded_under_vmap
 from splinterjax.stats.covariances import DIAGONAL_TYPES, inverse_and_logdet
 from splinterjax.stats.em.columns import Columns, without_units
 from splinterjax.stats.em.moments import Shrinkage, maximise
@@ -64,8 +65,7 @@ def _whitened(rows: Float[Array, "n dim"], weights: Array) -> Float[Array, "n di
     return matmul(offsets, axes * lax.rsqrt(spreads.clip(1e3 * jnp.finfo(rows.dtype).eps))[None])
 
 
-@partial(jax.jit, static_argnums=(5, 6))
-def kmeans_start(
+def _likeliest_start(
     key: Array,
     rows: Array,
     weights: Array,
@@ -96,3 +96,18 @@ def kmeans_start(
     spots = jax.random.uniform(key, (len(views), components, trials), rows.dtype)
     starts, scores = lax.map(cluster, (spots, jnp.stack(views)))
     return starts[jnp.argmax(jnp.where(jnp.isnan(scores), -jnp.inf, scores))]
+
+
+@partial(jax.jit, static_argnums=(5, 6))
+def kmeans_start(
+    key: Array,
+    rows: Array,
+    weights: Array,
+    columns: Columns,
+    shrinkage: Shrinkage,
+    components: int,
+    covariance: str,
+) -> Mixture:
+    """A start for EM from k-means. A `vmap` takes its tables in bounded memory."""
+    start = partial(_likeliest_start, components=components, covariance=covariance)
+    return bounded_under_vmap(start)(key, rows, weights, columns, shrinkage)
