@@ -30,6 +30,11 @@ class ContentError(ValueError):
     caller with more requests to send sends them first.
     """
 
+    query: int | None = None  # the first that failed, which the message shows as {query}
+
+    def __str__(self) -> str:
+        return super().__str__().replace("{query}", str(self.query))
+
 
 class NotAllowedError(PermissionError, ValueError):
     """A request is of a kind that the owner of the data has not allowed."""

@@ -103,6 +103,7 @@ def _in_slices(step: Step, key: Array, rows: Any, exchange: Exchange, length: in
             results.append(of_slice(start // length, part))
         except ContentError as error:
             # Stopping here would show the server which slice was refused.
+            error.query = None if error.query is None else start + error.query
             refusal = refusal or error
     if refusal:
         raise refusal

@@ -144,8 +144,8 @@ def test_a_query_that_rounding_spoils_stops_no_later_slice(key, monkeypatch):
     server = Watched(sj.Database.from_records(np.eye(2), public=True))
     thin = sj.Mixture(np.ones(1), np.zeros((1, 2)), np.array([[[1, 1 - 1e-6], [1 - 1e-6, 1]]]))
     scheme = sj.Statistical(dataclasses.replace(thin, means=thin.means + 1e4))
-    with pytest.raises(ContentError, match="Rounding"):
-        sj.nearest(key, [[1, -1]] + [[1, 1]] * 95, server, 1, scheme)
+    with pytest.raises(ContentError, match="scores of query 40 by"):
+        sj.nearest(key, [[1, 1]] * 40 + [[1, -1]] + [[1, 1]] * 55, server, 1, scheme)
     assert len(server.seen) == 3
 
 

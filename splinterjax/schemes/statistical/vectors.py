@@ -103,11 +103,13 @@ class VectorSecret(Secret):
             )
         scores, spoiled = _combine(self, reply)
         if is_concrete(spoiled) and spoiled.any():
-            raise ContentError(
-                f"Rounding could move a query's scores by over {self.max_error:g} of ‖x‖‖y‖, since "
-                "it is too unlike the splinters. Use splinters that are near its size and spread "
-                "in every direction, such as random_mixture's, or float64."
+            error = ContentError(
+                f"Rounding could move the scores of query {{query}} by over {self.max_error:g} of "
+                "‖x‖‖y‖, since it is too unlike the splinters. Use splinters that are near its "
+                "size and spread in every direction, such as random_mixture's, or float64."
             )
+            error.query = int(np.argmax(spoiled))
+            raise error
         return scores
 
 
