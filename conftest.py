@@ -35,7 +35,9 @@ def pytest_collection_modifyitems(items):
     claims = set(re.findall(r"`(test_\w+)`", (root / "docs/privacy.md").read_text("utf-8")))
     for item in items:
         is_of_privacy = item.name.partition("[")[0] in claims or item.path.stem == "test_privacy"
-        if is_of_privacy or folders.intersection(item.path.parents):
+        # Optimising the interpreter's form of the widest Mosaic kernels takes minutes and 7 GB.
+        is_widest = re.fullmatch(r"test_a_mosaic_kernel_agrees.*-20]", item.name)
+        if is_of_privacy or (folders.intersection(item.path.parents) and not is_widest):
             item.add_marker("optimised")
 
 
