@@ -19,7 +19,8 @@ def file(tmp_path, rng):
     return path
 
 
-def test_it_writes_rows_and_a_decoy_that_draws_more(file, tmp_path, capsys):
+def test_it_writes_rows_and_a_decoy_that_draws_more(file, tmp_path, capsys, key, monkeypatch):
+    monkeypatch.setattr("splinterjax.cli.publish.secret_key", lambda: key)
     columns, rows, decoy = (tmp_path / name for name in ("columns.json", "rows.csv", "decoy"))
     columns.write_text(json.dumps({"age": {"bounds": [20, 80], "whole": True}}))
     publish(file, rows, columns=columns, rows=500, save=decoy, skip=1)
