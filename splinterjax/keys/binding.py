@@ -66,7 +66,7 @@ def _bind(key: Array, label: str, arrays: tuple[Array, ...]) -> Array:
     return key_from_words(_absorb(labelled, words))
 
 
-def bind_key(key: Array, label: str, *arrays: Array) -> Array:
+def bind_key(key: Array, label: str, *arrays: Array | np.ndarray) -> Array:
     """A secret key that is independent for every label and every content of `arrays`.
 
     Pass the exact integers or bits that the result will mask, and put the operation and any

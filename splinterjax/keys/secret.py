@@ -29,7 +29,8 @@ class Use(enum.IntEnum):
 
 def stream(words: Array, use: Use, count: int, data: Array | int = 0) -> UInt32[Array, " count"]:
     """Words from the stream that a key keeps for one use."""
-    nonce = np.uint32([use, 0, 0]) + jnp.asarray(data, jnp.uint32) * np.uint32([0, 1, 0])
+    fixed, place = np.array([[use, 0, 0], [0, 1, 0]], np.uint32)
+    nonce = fixed + jnp.asarray(data, jnp.uint32) * place
     return keystream(words, nonce, count)
 
 

@@ -50,7 +50,9 @@ def _checked_indices(indices: ArrayLike, count: int) -> Int[np.ndarray, " n"]:
     return places.astype(np.int64)
 
 
-def _new_parts(records: Any, bias: Any, options: Any, mesh: Any = None) -> Parts:
+def _new_parts(
+    records: Any, bias: Any, options: tuple[str, bool, bool, float, int | None], mesh: Any = None
+) -> Parts:
     centre, radius = find_centre(records) if options[0] == "l2" else (None, None)
     radius = radius if bias is None else bias_radius(records, bias)
     info, forward, is_hopeless = prepare(records, bias, centre, radius, *options, mesh)

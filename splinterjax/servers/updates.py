@@ -100,7 +100,8 @@ def updated(
 
 
 def _finished(info: DatabaseInfo, plain: Any, forward: Table) -> Parts:
-    return with_backward(*jax.tree.map(as_result, (info, plain)), forward, None)
+    info, plain = jax.tree.map(as_result, (info, plain))
+    return with_backward(info, plain, forward, None)
 
 
 def _row_arrays(info: DatabaseInfo, plain: Any) -> tuple[Any, ...]:
@@ -142,7 +143,7 @@ def renumbered(info: DatabaseInfo, indices: np.ndarray, count: int, generation: 
     is_whole = len(indices) == count
     return dataclasses.replace(
         info,
-        indices=None if is_whole else indices.astype(np.int32),
+        indices=None if is_whole else indices.astype(np.int32),  # type: ignore[arg-type]
         count=count,
         generation=generation,
         first_rows=len(indices),
@@ -170,13 +171,16 @@ def _needs_encoding(info: DatabaseInfo, records: Records, live: np.ndarray, may_
     def read(positions: np.ndarray, columns: Any) -> np.ndarray:
         return records.read(live[positions], np.arange(info.dim)[columns])
 
-    passes, is_hopeless = judge(info.encoding, read, info.exponents[live], is_decoded=True)
+    passes, is_hopeless = judge(
+        info.encoding, read, np.asarray(info.exponents)[live], is_decoded=True
+    )
     if passes > info.passes or (may_fall and passes < info.passes):
         return True
     if info.centre is None or passes == 1 or not (may_fall or is_hopeless):
         return False
     centre, radius = find_centre(read(spread_sample(len(live), _CENTRING_SAMPLE), slice(None)))
-    return bool(max(np.linalg.norm(centre - info.centre), info.radius) > _MOST_DRIFT * radius)
+    drift = np.maximum(np.linalg.norm(centre - info.centre), np.asarray(info.radius))
+    return bool(drift > _MOST_DRIFT * radius)
 
 
 def _encoded_again(info: DatabaseInfo, plain: Any, records: Records, live: np.ndarray) -> Parts:

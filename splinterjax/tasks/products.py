@@ -62,7 +62,7 @@ def _lattice_scores(key: Array, queries: Any, exchange: Exchange) -> Array:
 _layer = jax.custom_vjp(_lattice_scores)
 _layer.defvjp(
     lambda *given: (_lattice_scores(*given), given),
-    lambda given, cotangents: (None, pull_back(*given, cotangents), None),
+    lambda given, cotangents: (None, pull_back(given[0], given[1], given[2], cotangents), None),
 )
 
 

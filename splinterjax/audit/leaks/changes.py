@@ -54,7 +54,7 @@ def change_leaks(name: str, key: Array, rows: np.ndarray) -> Iterator[Leak]:
     """Remove one record at a time, and see how much of it two slots read."""
     (count, dim), rng = rows.shape, np.random.default_rng(0)
     # Turned at random, or the zeros of other records would cancel without any change.
-    records = np.float32(rows @ np.linalg.qr(rng.standard_normal((dim, dim)))[0])
+    records = (rows @ np.linalg.qr(rng.standard_normal((dim, dim)))[0]).astype(np.float32)
     database = Database.from_records(records, public=True, passes=1)
     block = min(database.info.layout("scores").packing(1).block, count)
     scaled = np.ldexp(records.astype(float), -np.asarray(database.info.exponents)[:, None])

@@ -84,7 +84,7 @@ def to_digits(values: Array) -> Digits:
 
 def rounded_down(digits: Digits, exponents: Int[Array, "..."]) -> Digits:
     """The multiples of 2^`exponents` that are next below the numbers."""
-    places = np.expand_dims(np.int32(_PLACES), tuple(range(1, digits.ndim)))
+    places = np.expand_dims(np.array(_PLACES, np.int32), tuple(range(1, digits.ndim)))
     dropped = (jnp.broadcast_to(exponents, digits.shape) - places).clip(0, 31)
     return lax.shift_left(lax.shift_right_arithmetic(carried(digits), dropped), dropped)
 

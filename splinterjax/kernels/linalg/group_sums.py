@@ -132,7 +132,11 @@ def group_sums(function: RunSums, parameters: Any, tiles: list[Tile] | Tile) -> 
     The groups lie along the axis after the digits. `function` is compiled once for equal ones.
     """
     is_stack = isinstance(tiles, Tile)
-    like = Tile(*(np.zeros((1, *x.shape[2:]), x.dtype) for x in tiles)) if is_stack else tiles[0]
+    like = (
+        jax.tree.map(lambda x: np.zeros((1, *x.shape[2:]), x.dtype), tiles)
+        if is_stack
+        else tiles[0]
+    )
     leaves, structure = jax.tree.flatten(_tile_sums.eval_shape(function, parameters, like))
     sums: Any = np.zeros((len(leaves[0]), sum(x.size // len(x) for x in leaves)), np.int32)
     if is_stack:

@@ -169,7 +169,7 @@ class Encoding(Message):
         rows = np.asarray(records, float)
         raise_if(~np.isfinite(rows).all(axis=1), "Record {index} holds NaN or infinity.")
         largest = min(float(np.finfo(float_type()).max) / 256, 2.0 ** (_LARGEST_EXPONENT - 64))
-        radius = None if self.radius_bits is None else from_bits(np.asarray(self.radius_bits))
+        radius = 1.0 if self.radius_bits is None else from_bits(np.asarray(self.radius_bits))
         if self.centre_bits is not None:
             rows = rows - from_bits(np.asarray(self.centre_bits))[None]
             largest = min(math.sqrt(largest), MOST_RADII * radius)

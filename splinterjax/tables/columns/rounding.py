@@ -41,7 +41,7 @@ def finest_step(steps: np.ndarray, counts: np.ndarray, deviation: float, size: f
         favoured = counts + 2 * deviation * (steps == 1) - deviation * (steps == 0)
         return float(steps[np.where(is_usual | (steps == 0), favoured, -np.inf).argmax()])
     # A weaker count is believed only just below a sure one.
-    near = max(is_sure.argmax() - 4, 0)
+    near = max(int(is_sure.argmax()) - 4, 0)
     return float(steps[near + (counts[near:] > 3.5 * deviation).argmax()])
 
 
