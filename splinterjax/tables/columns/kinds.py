@@ -62,7 +62,9 @@ def find_kinds(
     for place, declared in enumerate(declarations):
         if needs_votes(declared):
             tallies[place] = curator.count_texts(place, votes, len(Vote), deviation)
-    tallies[tallies < 3.5 * deviation] = 0
+    # A decimal comma that only noise voted for would turn 1.734 into 1734, so it needs more.
+    least = np.where(np.arange(len(Vote)) == Vote.COMMA_NUMBER, 5, 3.5)
+    tallies[tallies < least * deviation] = 0
     mark = (
         "comma"
         if tallies[:, Vote.COMMA_NUMBER].sum() > tallies[:, Vote.POINT_NUMBER].sum()
