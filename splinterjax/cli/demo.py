@@ -21,7 +21,7 @@ from splinterjax.cli.tables import (
     read_table,
 )
 from splinterjax.cli.train import SeedOption, TauOption
-from splinterjax.core.integers import ceil_div
+from splinterjax.core.numerics import ceil_div
 from splinterjax.decoys import Stop, fit_decoy
 from splinterjax.decoys.certificate import require_tau
 from splinterjax.decoys.runs.costs import Size, require_working_memory

@@ -71,3 +71,16 @@ def require_known_shape(array: Any, name: str) -> None:
             f"`{name}` has the symbolic shape {array.shape}, but this function must know its sizes "
             "when it is traced. Export it once for each size."
         )
+
+
+def refuse_gradient(tree: Any, message: str) -> Any:
+    """`tree` itself. Differentiating it raises, where rounding would give a silent zero."""
+    if is_concrete(tree):
+        return tree
+
+    def rule(*_: Any) -> Any:
+        raise TypeError(message)
+
+    identity = jax.custom_jvp(lambda leaf: leaf)
+    identity.defjvp(rule)
+    return jax.tree.map(lambda leaf: leaf if is_concrete(leaf) else identity(leaf), tree)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from splinterjax.core.integers import ceil_div
 from splinterjax.core.names import counted
+from splinterjax.core.numerics import ceil_div
 from splinterjax.decoys.runs.costs import Size, fits
 from splinterjax.decoys.runs.folder import RunFolder, mixture_of, moments_of
 from splinterjax.decoys.runs.progress import Progress, Report

@@ -15,8 +15,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from splinterjax.core.checks import is_concrete, require_count
-from splinterjax.core.gradients import refuse_gradient
+from splinterjax.core.checks import is_concrete, refuse_gradient, require_count
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.decoys.certificate import CHECK_EVERY, check, require_tau
 from splinterjax.decoys.results import DecoyRun, History, Stop, unmeasured

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import UInt32
 
-from splinterjax.core.integers import ceil_div
+from splinterjax.core.numerics import ceil_div
 from splinterjax.kernels.crypto.chacha import cascade
 from splinterjax.kernels.crypto.hashing import nh
 from splinterjax.keys.secret import Use, key_from_words, require_secret_key, stream

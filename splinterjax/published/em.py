@@ -13,7 +13,7 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, matmul
 from splinterjax.core.checks import require_choice, require_count
-from splinterjax.core.integers import ceil_div
+from splinterjax.core.numerics import ceil_div
 from splinterjax.core.pytrees import pytree
 from splinterjax.decoys.loop import (
     Limits,

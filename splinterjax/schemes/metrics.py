@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from splinterjax.core.arrays import as_floats, float_type
-from splinterjax.core.centring import centred, median_row
 from splinterjax.core.checks import is_concrete
+from splinterjax.core.numerics import centred, median_row
 from splinterjax.kernels.runtime.padding import on_host
 
 METRICS = ("dot", "cosine", "l2")

@@ -11,8 +11,7 @@ from jax import Array
 from jaxtyping import Float, Int, UInt32
 
 from splinterjax.core.arrays import ArrayLike, as_real
-from splinterjax.core.checks import is_concrete, require_choice, require_count
-from splinterjax.core.gradients import refuse_gradient
+from splinterjax.core.checks import is_concrete, refuse_gradient, require_choice, require_count
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.kernels.runtime.meshes import automatic, move_to, splitting_mesh
 from splinterjax.kernels.runtime.padding import as_result, on_host

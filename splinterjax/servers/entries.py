@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import UInt8
 
-from splinterjax.core.integers import ceil_div
+from splinterjax.core.numerics import ceil_div
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.schemes.lookup import oprf
 from splinterjax.schemes.lookup.entries import LENGTH_BYTES, pack_row, unpack_row

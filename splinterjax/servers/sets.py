@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import UInt8
 
-from splinterjax.core.integers import ceil_div
+from splinterjax.core.numerics import ceil_div
 from splinterjax.core.pytrees import pytree
 from splinterjax.schemes.lookup import oprf
 from splinterjax.schemes.lookup.entries import MEAN_BUCKET, locate

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from splinterjax.core.arrays import ArrayLike, as_floats, as_real, float_type
-from splinterjax.core.centring import centred, median_row
 from splinterjax.core.checks import bad_rows, raise_if, require_known_shape
+from splinterjax.core.numerics import centred, median_row
 from splinterjax.kernels.linalg.distances import Finish, distance_statistic
 from splinterjax.kernels.runtime.shards import replicated
 

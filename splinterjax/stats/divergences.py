@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from splinterjax.core.arrays import matmul
 from splinterjax.core.checks import require_choice, require_count
-from splinterjax.core.logs import log_weighted_sum
+from splinterjax.core.numerics import log_weighted_sum
 from splinterjax.kernels.gaussian.divergences import of_pairs
 from splinterjax.kernels.gaussian.pairs import Table, Tabulate
 from splinterjax.kernels.linalg.covariances import traces

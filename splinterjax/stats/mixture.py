@@ -13,9 +13,8 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, as_floats, einsum, float_type, matmul
-from splinterjax.core.checks import is_concrete, raise_if, require_count
-from splinterjax.core.gradients import refuse_gradient
-from splinterjax.core.logs import scaled_terms
+from splinterjax.core.checks import is_concrete, raise_if, refuse_gradient, require_count
+from splinterjax.core.numerics import scaled_terms
 from splinterjax.core.pytrees import pytree
 from splinterjax.kernels.gaussian.densities import Whitened, log_density, responsibilities
 from splinterjax.kernels.gaussian.point_density import Point, point_density, suits_points

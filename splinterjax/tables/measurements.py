@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from splinterjax.core.integers import ceil_div
+from splinterjax.core.numerics import ceil_div
 from splinterjax.tables.columns.column import bin_spans, merge_neighbours
 from splinterjax.tables.columns.survey import Surveyed
 from splinterjax.tables.privacy.curator import Axes, Curator, grouped

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from splinterjax.core.checks import is_concrete
-from splinterjax.core.gradients import refuse_gradient
+from splinterjax.core.checks import is_concrete, refuse_gradient
 from splinterjax.core.pytrees import batch_size, pytree, static
 from splinterjax.kernels.runtime.batching import rows_joined_under_vmap
 from splinterjax.kernels.runtime.float64 import keep_digits

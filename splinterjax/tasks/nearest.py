@@ -10,8 +10,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from splinterjax.core.arrays import ArrayLike
-from splinterjax.core.checks import bad_rows, is_concrete, raise_if, require_count
-from splinterjax.core.gradients import refuse_gradient
+from splinterjax.core.checks import bad_rows, is_concrete, raise_if, refuse_gradient, require_count
 from splinterjax.kernels.runtime.padding import fits_on_host
 from splinterjax.keys import require_secret_key
 from splinterjax.schemes.database import NO_RECORD_GRADIENT

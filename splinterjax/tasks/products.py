@@ -9,8 +9,7 @@ from jax import Array
 from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike
-from splinterjax.core.checks import is_concrete
-from splinterjax.core.gradients import refuse_gradient
+from splinterjax.core.checks import is_concrete, refuse_gradient
 from splinterjax.kernels.runtime.batching import tiled_under_vmap
 from splinterjax.kernels.runtime.padding import as_result, fits_on_host, padded_size, resize_rows
 from splinterjax.keys import require_secret_key

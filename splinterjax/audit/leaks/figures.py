@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from splinterjax.audit.leaks.leak import Leak
-from splinterjax.core.integers import ceil_div
+from splinterjax.core.numerics import ceil_div
 
 _MOST_CLASSES = 4
 

@@ -26,7 +26,7 @@ from splinterjax.audit.leaks.reconstruction import unit_rows
 from splinterjax.audit.leaks.report import LeakReport
 from splinterjax.core.arrays import ArrayLike, as_host_array
 from splinterjax.core.checks import require_count
-from splinterjax.core.integers import ceil_div
+from splinterjax.core.numerics import ceil_div
 from splinterjax.kernels.runtime.threads import side_by_side
 from splinterjax.keys import key_from_words, secret_key
 from splinterjax.published.labels import as_classes

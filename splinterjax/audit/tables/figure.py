@@ -9,7 +9,7 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
 
 from splinterjax.audit.tables import marginals
 from splinterjax.audit.tables.encoding import Scale
-from splinterjax.core.integers import ceil_div
+from splinterjax.core.numerics import ceil_div
 
 _SIDES = {"Real": "#33658a", "Synthetic": "#e8701a"}
 _PAIRS, _POINTS = 2, 5000

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from splinterjax.core.checks import require_choice, require_count
-from splinterjax.core.integers import ceil_div
+from splinterjax.core.numerics import ceil_div
 from splinterjax.decoys.certificate import CHECK_EVERY, require_tau
 from splinterjax.decoys.optimisers import Optimizer
 from splinterjax.decoys.results import Stop

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from splinterjax.core.integers import ceil_div
 from splinterjax.core.limits import memory_left, require_disk, require_memory
 from splinterjax.core.names import counted
+from splinterjax.core.numerics import ceil_div
 
 # Multiplications that one device does between checkpoints: ten seconds' worth or so on a CPU.
 _WORK = 5 * 10**10

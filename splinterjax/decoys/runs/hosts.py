@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 from jax.experimental import multihost_utils
 
-from splinterjax.core.integers import round_up
+from splinterjax.core.numerics import round_up
 from splinterjax.decoys.storage import Tensors
 
 _SHARED_ERRORS = OSError, ValueError, TypeError, Exception

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import UInt32
 
-from splinterjax.core.integers import ceil_div
+from splinterjax.core.numerics import ceil_div
 from splinterjax.kernels.linalg.lane_algebra import Lanes
 from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.batching import batch_in_tiles

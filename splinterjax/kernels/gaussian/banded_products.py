@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from splinterjax.core.arrays import einsum, matmul
-from splinterjax.core.integers import ceil_div, round_up
+from splinterjax.core.numerics import ceil_div, round_up
 from splinterjax.kernels.gaussian.diagonal import mended
 from splinterjax.kernels.linalg.sums import total
 from splinterjax.kernels.runtime import loops

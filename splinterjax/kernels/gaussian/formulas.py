@@ -8,7 +8,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from splinterjax.core.arrays import einsum, matmul
-from splinterjax.core.logs import LOG_2PI, log_weighted_sum, scaled_terms
+from splinterjax.core.numerics import LOG_2PI, log_weighted_sum, scaled_terms
 from splinterjax.core.pytrees import pytree
 
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.arrays import einsum, matmul
-from splinterjax.core.logs import LOG_2PI
+from splinterjax.core.numerics import LOG_2PI
 from splinterjax.kernels.linalg.covariances import (
     inverse_and_logdet,
     logdet_plus_mahalanobis,

@@ -15,7 +15,7 @@ from jax import Array
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.core.logs import LOG_2PI, log_weighted_sum
+from splinterjax.core.numerics import LOG_2PI, log_weighted_sum
 from splinterjax.kernels.linalg.sums import total
 from splinterjax.kernels.runtime.batching import batch_in_tiles
 from splinterjax.kernels.runtime.dispatch import batch_length, kernel

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from splinterjax.core.integers import ceil_div, round_up
+from splinterjax.core.numerics import ceil_div, round_up
 from splinterjax.kernels.gaussian import banded_products, diagonal, formulas
 from splinterjax.kernels.gaussian.formulas import Whitened
 from splinterjax.kernels.linalg.covariances import TINY_DIM

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.core.integers import ceil_div, round_up
+from splinterjax.core.numerics import ceil_div, round_up
 from splinterjax.kernels.gaussian import formulas
 from splinterjax.kernels.runtime.devices import on_cpu
 from splinterjax.kernels.runtime.dispatch import each_item, per_device

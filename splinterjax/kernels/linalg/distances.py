@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.core.integers import ceil_div, round_up
+from splinterjax.core.numerics import ceil_div, round_up
 from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.devices import on_cpu
 from splinterjax.kernels.runtime.dispatch import per_device

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.core.integers import ceil_div, round_up
+from splinterjax.core.numerics import ceil_div, round_up
 from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.devices import on_gpu
 from splinterjax.kernels.runtime.tiles import (

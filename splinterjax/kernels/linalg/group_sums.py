@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from splinterjax.core.integers import ceil_div, round_up
+from splinterjax.core.numerics import ceil_div, round_up
 from splinterjax.core.pytrees import batch_size
 from splinterjax.kernels.linalg.exact_sums import MOST_TERMS, carried
 from splinterjax.kernels.runtime import loops

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from splinterjax.core.integers import ceil_div
+from splinterjax.core.numerics import ceil_div
 from splinterjax.kernels.linalg.lane_algebra import Lanes
 from splinterjax.kernels.runtime.devices import has_mosaic
 from splinterjax.kernels.runtime.dispatch import batch_length, each_item, kernel

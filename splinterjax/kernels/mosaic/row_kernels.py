@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from splinterjax.core.integers import ceil_div
+from splinterjax.core.numerics import ceil_div
 from splinterjax.kernels.gaussian.formulas import Moments, Whitened, largest_exponent
 from splinterjax.kernels.linalg.lane_algebra import (
     Lanes,

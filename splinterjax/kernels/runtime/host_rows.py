@@ -7,8 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from splinterjax.core.centring import centred
-from splinterjax.core.integers import ceil_div
+from splinterjax.core.numerics import ceil_div, centred
 from splinterjax.kernels.runtime.devices import on_cpu
 
 T = TypeVar("T")

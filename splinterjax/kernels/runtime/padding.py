@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from splinterjax.core.checks import is_concrete
-from splinterjax.core.integers import round_up
+from splinterjax.core.numerics import round_up
 
 # A CPU computes on a NumPy array in place if it starts at a multiple of this many bytes.
 _ALIGNMENT = 64

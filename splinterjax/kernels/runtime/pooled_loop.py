@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from splinterjax.core.integers import ceil_div
+from splinterjax.core.numerics import ceil_div
 from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.batching import Leaves, flattened
 from splinterjax.kernels.runtime.dispatch import batch_length, each_item, kernel

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from splinterjax.core.integers import ceil_div, round_up
+from splinterjax.core.numerics import ceil_div, round_up
 from splinterjax.core.pytrees import batch_size
 from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.devices import on_cpu

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Shaped
 
-from splinterjax.core.integers import ceil_div
+from splinterjax.core.numerics import ceil_div
 from splinterjax.kernels.runtime.padding import padded_size
 from splinterjax.schemes.lattice.ring import DEGREE, PACKED_WORDS
 

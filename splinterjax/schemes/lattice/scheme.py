@@ -11,8 +11,7 @@ from jax import Array, lax
 from jaxtyping import Int, UInt32
 
 from splinterjax.core.arrays import float_type
-from splinterjax.core.checks import is_concrete, raise_if
-from splinterjax.core.gradients import refuse_gradient
+from splinterjax.core.checks import is_concrete, raise_if, refuse_gradient
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.kernels.crypto.ring import map_rows
 from splinterjax.kernels.runtime.float64 import (

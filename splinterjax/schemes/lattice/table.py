@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Int, UInt32
 
-from splinterjax.core.integers import round_up
+from splinterjax.core.numerics import round_up
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.kernels.crypto.ring_table import Planes, transform_table
 from splinterjax.kernels.linalg.sums import checksum

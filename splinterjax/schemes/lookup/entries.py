@@ -9,7 +9,7 @@ import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
-from splinterjax.core.integers import round_up
+from splinterjax.core.numerics import round_up
 from splinterjax.schemes.messages import ContentError
 
 MOST_BYTES = 2**31

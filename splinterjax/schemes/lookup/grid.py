@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Int
 
 from splinterjax.core.checks import require_count
-from splinterjax.core.integers import ceil_div
+from splinterjax.core.numerics import ceil_div
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.keys.secret import KEY_WORDS
 from splinterjax.schemes.lattice import Traffic, ring

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Int, Int16, UInt32
 
-from splinterjax.core.integers import ceil_div
+from splinterjax.core.numerics import ceil_div
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.kernels.crypto.ring import MODULUS_BITS, drop_bits
 from splinterjax.kernels.crypto.stored_products import (

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxtyping import Float, UInt32
 
 from splinterjax.core.arrays import matmul
-from splinterjax.core.integers import ceil_div
+from splinterjax.core.numerics import ceil_div
 from splinterjax.core.pytrees import pytree
 from splinterjax.kernels.linalg.dense import multiply_sides, qr
 from splinterjax.kernels.runtime import loops

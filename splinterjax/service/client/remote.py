@@ -13,8 +13,7 @@ import numpy as np
 from jax import Array
 from jax.lax import bitcast_convert_type
 
-from splinterjax.core.checks import is_concrete, require_choice
-from splinterjax.core.gradients import refuse_gradient
+from splinterjax.core.checks import is_concrete, refuse_gradient, require_choice
 from splinterjax.schemes.messages import Limits, require_like, size_of
 from splinterjax.service.catalogue import Catalogue
 from splinterjax.service.client.transport import Transport

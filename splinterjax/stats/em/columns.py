@@ -9,9 +9,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from splinterjax.core.centring import median_row
 from splinterjax.core.checks import is_concrete
-from splinterjax.core.integers import ceil_div
+from splinterjax.core.numerics import ceil_div, median_row
 from splinterjax.kernels.gaussian.sampling import choose_components
 from splinterjax.kernels.linalg.sorting import positive_median, sort_rows
 from splinterjax.kernels.runtime.shards import replicated

@@ -14,12 +14,12 @@ from splinterjax.core.arrays import ArrayLike, as_floats, as_real, float_type
 from splinterjax.core.checks import (
     is_concrete,
     raise_if,
+    refuse_gradient,
     require_choice,
     require_count,
     require_finite_rows,
     require_known_shape,
 )
-from splinterjax.core.gradients import refuse_gradient
 from splinterjax.core.pytrees import pytree, select, static
 from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.host_rows import HostRows, python_while

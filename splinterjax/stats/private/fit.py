@@ -16,12 +16,12 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, as_real, float_type
 from splinterjax.core.checks import (
+    refuse_gradient,
     require_choice,
     require_count,
     require_finite_rows,
     require_known_shape,
 )
-from splinterjax.core.gradients import refuse_gradient
 from splinterjax.kernels.linalg.exact_sums import exact_word_sum
 from splinterjax.kernels.linalg.group_sums import group_sums, tiles_from_host, tiles_in_place
 from splinterjax.kernels.runtime import loops
