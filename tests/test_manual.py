@@ -37,11 +37,19 @@ def run_blocks(page):
         exec(compile(block, page.name, "exec"), names)
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.relative_to(ROOT).as_posix())
 def test_a_page_runs_and_its_links_lead_somewhere(page):
     run_blocks(page)
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)[^)]*\)", page.read_text(encoding="utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+    for file, heading in links:
+        linked = page.parent / file if file else page
+        assert linked.exists()
+        assert not heading or heading in anchors(linked)
 
 
 @pytest.mark.parametrize("page", ["architecture", "contributing"])
