@@ -24,7 +24,7 @@ def plot(rows, path):
 
 
 def main():
-    subjects = [module.name for module in pkgutil.iter_modules(speed.__path__)]
+    subjects = [module.name for module in pkgutil.iter_modules(speed.__path__) if not module.ispkg]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("subjects", nargs="*", help=f"any of {', '.join(subjects)}; default all")
     parser.add_argument("--data", type=Path, help="a folder with the real data sets")
