@@ -14,7 +14,7 @@ from jaxtyping import Float
 from splinterjax.core.arrays import ArrayLike, matmul
 from splinterjax.core.checks import require_choice, require_count
 from splinterjax.core.numerics import ceil_div
-from splinterjax.core.pytrees import pytree
+from splinterjax.core.pytrees import pytree, static
 from splinterjax.decoys.loop import (
     Limits,
     Recipe,
@@ -30,15 +30,7 @@ from splinterjax.decoys.start import warm_frame
 from splinterjax.decoys.steps import EmTerm, full_loss
 from splinterjax.decoys.training import checked_em_term, checked_rows
 from splinterjax.keys import require_key
-from splinterjax.published.labels import (
-    Classes,
-    as_classes,
-    centred,
-    covariance,
-    hide_labels,
-    whiten,
-)
-from splinterjax.published.optimiser import SAMPLE_OPTIMIZER
+from splinterjax.published import labels as penalty
 from splinterjax.stats.divergences import kl_surrogate
 from splinterjax.stats.em.moments import em_loss
 from splinterjax.stats.mixture import Mixture, require_mixture
@@ -46,6 +38,34 @@ from splinterjax.stats.mixture import Mixture, require_mixture
 # Without its own component, a rare and distant one of the target's drags all the others.
 _LEAST_WEIGHT = 1e-9
 _EM_WEIGHT = 100.0
+_KINDS = ("dcor", "dcov")
+_MEMORY = 0.9  # of the optimiser's second moment
+
+
+def _scale_by_shared_rms() -> optax.GradientTransformation:
+    """Adam's scaling, with one second moment along each leaf's last axis."""
+
+    def init(parameters: Any) -> tuple[Array, Any]:
+        return jnp.zeros((), jnp.int32), jax.tree.map(lambda x: 0 * x[..., :1], parameters)
+
+    def update(gradient: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        count = state[0] + 1
+        squares = jax.tree.map(lambda x: jnp.mean(x**2, axis=-1, keepdims=True), gradient)
+        squares = optax.tree.update_moment(squares, state[1], _MEMORY, order=1)
+        unbiased = optax.tree.bias_correction(squares, _MEMORY, count)
+        scaled = jax.tree.map(lambda x, s: x / (jnp.sqrt(s) + 1e-15), gradient, unbiased)
+        return scaled, (count, squares)
+
+    return optax.GradientTransformation(init, update)
+
+
+# Plain Adam moves each entry by about its sign, which piles rows up and lets labels show again.
+# A shared moment keeps each step a linear map of the rows.
+_OPTIMIZER = optax.chain(
+    _scale_by_shared_rms(),
+    optax.ema(0.5),
+    optax.scale_by_learning_rate(optax.cosine_decay_schedule(0.1, 60, alpha=0.02)),
+)
 
 
 class Samples(NamedTuple):
@@ -58,7 +78,8 @@ class Samples(NamedTuple):
 @jax.jit
 def _as_mixture(frame: Frame, weights: Array, parameters: Samples) -> Mixture:
     means = frame.means + jnp.sum(frame.factors * parameters.means[..., None, :], axis=-1)
-    covariances = matmul(matmul(frame.factors, covariance(parameters.offsets)), frame.factors.mT)
+    whitened = penalty.sample_covariance(parameters.offsets)
+    covariances = matmul(matmul(frame.factors, whitened), frame.factors.mT)
     return Mixture(weights, means, (covariances + covariances.mT) / 2)
 
 
@@ -91,9 +112,10 @@ class SampleState:
         return _as_mixture(self.frame, self.weights, self.parameters)
 
     @property
+    @jax.jit
     def samples(self) -> Float[Array, "*batch k rows dim"]:
         """The sample matrices Z_b. Row i of each began as row i of the data."""
-        coloured = matmul(self.frame.factors, centred(self.parameters.offsets))
+        coloured = matmul(self.frame.factors, penalty.less_mean(self.parameters.offsets))
         return (self.mixture.means[..., None] + coloured).mT
 
 
@@ -102,7 +124,7 @@ def _whitened(key: Array, data: Array) -> Float[Array, "dim rows"]:
     spaced = data[:: ceil_div(len(data), 2048)]
     low, high = jnp.quantile(spaced, jnp.array([0.01, 0.99], data.dtype), axis=0)[:, :, None]
     columns = (data.T.clip(low, high) - low) / jnp.where(high > low, high - low, 1)
-    return whiten(columns + 0.02 * jax.random.normal(key, columns.shape, columns.dtype))
+    return penalty.whiten(columns + 0.02 * jax.random.normal(key, columns.shape, columns.dtype))
 
 
 @partial(jax.jit, static_argnums=(4, 5))
@@ -110,7 +132,7 @@ def _init(
     key: Array,
     target: Mixture,
     data: Array,
-    classes: Classes | None,
+    classes: penalty.Classes | None,
     components: int,
     optimizer: Optimizer,
 ) -> SampleState:
@@ -120,70 +142,52 @@ def _init(
     if classes is not None:
         # The objective sees only each Z_b's mean and covariance, and the penalty is lowered with
         # those held fixed. So it needs no weight, and is minimised once for all components.
-        columns, dependence = hide_labels(for_labels, columns, classes)
+        columns, dependence = penalty.hide_labels(for_labels, columns, classes)
     parameters = Samples(jnp.zeros_like(frame.means), jnp.stack([columns] * components))
     weights, zero = jax.nn.softmax(frame.logits), jnp.zeros((), jnp.int32)
     optimizer_state = fresh_state(optimizer, parameters)
     return SampleState(frame, weights, parameters, optimizer_state, dependence, zero, zero)
 
 
-@partial(jax.jit, static_argnames=("kind", "optimizer"))
-def _step(
-    state: SampleState,
-    target: Mixture,
-    em: EmTerm,
-    kind: str,
-    optimizer: Optimizer,
-) -> tuple[SampleState, Array]:
+@pytree
+class _Method:
+    """What stays the same in every step."""
+
+    target: Mixture
+    em: EmTerm
+    kind: str = static()
+    optimizer: Optimizer = static()
+
+    def loss(self, decoy: Mixture) -> Array:
+        return full_loss(partial(kl_surrogate, kind=self.kind), self.em, self.target, decoy)
+
+
+@jax.jit
+def _step(method: _Method, state: SampleState) -> tuple[SampleState, Array]:
     as_mixture = partial(_as_mixture, state.frame, state.weights)
-    surrogate = partial(kl_surrogate, kind=kind)
-
-    def loss(parameters: Samples) -> Array:
-        return full_loss(surrogate, em, target, as_mixture(parameters))
-
     decoy, pull_back = jax.vjp(as_mixture, state.parameters)
-    of_rows = jax.value_and_grad(em_loss)(decoy, em.rows)
-    of_target = jax.value_and_grad(surrogate, 1)(target, decoy)
-    value, slope = optax.tree.add_scale(of_target, em.weight, of_rows)
+    of_rows = jax.value_and_grad(em_loss)(decoy, method.em.rows)
+    of_target = jax.value_and_grad(kl_surrogate, 1)(method.target, decoy, kind=method.kind)
+    value, slope = optax.tree.add_scale(of_target, method.em.weight, of_rows)
     # EM's new weights n_b/N, read off the slope so that the rows are passed over once.
     weights = jnp.maximum(-state.weights * of_rows[1].weights, _LEAST_WEIGHT)
-    own = own_state(optimizer, state.parameters, state.optimizer_state)
+    own = own_state(method.optimizer, state.parameters, state.optimizer_state)
     state = dataclasses.replace(state, optimizer_state=own, weights=weights / weights.sum())
-    changes = descend(optimizer, state, (value, *pull_back(slope)), loss)
+    (gradient,) = pull_back(slope)
+    changes = descend(
+        method.optimizer, state, (value, gradient), lambda each: method.loss(as_mixture(each))
+    )
     return dataclasses.replace(state, **changes), value
 
 
-@partial(jax.jit, static_argnames=("kind", "optimizer"))
-def _train(
-    key: Array,
-    target: Mixture,
-    state: SampleState,
-    limits: Limits,
-    em: EmTerm,
-    kind: str,
-    optimizer: Optimizer,
-) -> DecoyRun:
-    step = Partial(partial(_step, kind=kind, optimizer=optimizer), target=target, em=em)
-    recipe = Recipe(step, has_users_code=optimizer is not SAMPLE_OPTIMIZER)
-    run = train_until_certified(key, target, state, recipe, limits)
-    surrogate = partial(kl_surrogate, kind=kind)
-    run = blame_objective(run, partial(full_loss, surrogate, em, target, target))
+@jax.jit
+def _train(key: Array, method: _Method, state: SampleState, limits: Limits) -> DecoyRun:
+    recipe = Recipe(Partial(_step, method), has_users_code=method.optimizer is not _OPTIMIZER)
+    run = train_until_certified(key, method.target, state, recipe, limits)
+    run = blame_objective(run, lambda: method.loss(method.target))
     shows_labels = run.converged & ~(state.label_dependence <= 1)
     stop = jnp.where(shows_labels, Stop.LABELS_SHOW.value, run.stop)
     return run._replace(converged=run.converged & ~shows_labels, stop=stop)
-
-
-def _recipe(
-    target: Mixture,
-    rows: ArrayLike,
-    name: str,
-    kind: str,
-    em_weight: float,
-    optimizer: Optimizer | None,
-) -> dict[str, Any]:
-    require_choice(kind, "kind", ("dcor", "dcov"))
-    em = checked_em_term(rows, em_weight, target, name)
-    return {"em": em, "kind": kind, "optimizer": optimizer or SAMPLE_OPTIMIZER}
 
 
 def init_modified_em(
@@ -208,13 +212,14 @@ def init_modified_em(
     Returns:
         The state at step 0.
     """
-    rows = checked_rows(data, target := require_mixture(target, "target"))
+    target = require_mixture(target, "target")
+    rows = checked_rows(data, target)
     if len(rows) < target.dim + 2:
         raise ValueError(f"`data` needs {target.dim + 2} rows for a covariance, not {len(rows)}.")
     count = require_count(target.components if components is None else components, "components")
-    classes = None if labels is None else as_classes(labels, len(rows))
+    classes = None if labels is None else penalty.as_classes(labels, len(rows))
     target, rows = without_gradient((target, rows))
-    return _init(require_key(key), target, rows, classes, count, optimizer or SAMPLE_OPTIMIZER)
+    return _init(require_key(key), target, rows, classes, count, optimizer or _OPTIMIZER)
 
 
 def step_modified_em(
@@ -242,7 +247,9 @@ def step_modified_em(
     if not isinstance(state, SampleState):
         raise TypeError(f"`state` must come from the modified EM, not be {type(state).__name__}.")
     target = require_mixture(target, "target", state.frame.means.shape[-1])
-    return _step(state, target, **_recipe(target, em_data, "em_data", kind, em_weight, optimizer))
+    require_choice(kind, "kind", _KINDS)
+    em = checked_em_term(em_data, em_weight, target, "em_data")
+    return _step(_Method(target, em, kind, optimizer or _OPTIMIZER), state)
 
 
 def modified_em(
@@ -290,8 +297,9 @@ def modified_em(
     (True, (2, 4000, 3))
     """
     target = require_mixture(target, "target")
+    require_choice(kind, "kind", _KINDS)
     rows, name = (data, "data") if em_data is None else (em_data, "em_data")
-    recipe = _recipe(target, rows, name, kind, em_weight, optimizer)
+    em = without_gradient(checked_em_term(rows, em_weight, target, name))
+    method = _Method(target, em, kind, optimizer or _OPTIMIZER)
     state = init_modified_em(key, target, data, components, labels=labels, optimizer=optimizer)
-    recipe["em"] = without_gradient(recipe["em"])
-    return run_within(partial(_train, require_key(key), target, state, **recipe), tau, max_steps)
+    return run_within(partial(_train, require_key(key), method, state), tau, max_steps)

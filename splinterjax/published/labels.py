@@ -49,19 +49,20 @@ def as_classes(labels: Any, rows: int) -> Classes:
     return Classes(codes.astype(np.int32), counts / rows)
 
 
-def centred(columns: Array) -> Array:
+def less_mean(columns: Array) -> Array:
     """Rows that are stored by column, less their mean."""
     return columns - columns.mean(axis=-1, keepdims=True)
 
 
-def covariance(columns: Array) -> Array:
+def sample_covariance(columns: Array) -> Array:
     """The covariance of rows that are stored by column."""
-    return matmul(centred(columns), centred(columns).mT) / (columns.shape[-1] - 1)
+    offsets = less_mean(columns)
+    return matmul(offsets, offsets.mT) / (columns.shape[-1] - 1)
 
 
 def whiten(columns: Float[Array, "dim rows"]) -> Float[Array, "dim rows"]:
-    """Mean 0 and covariance I."""
-    return matmul(factor_and_whitener(covariance(columns))[1], centred(columns))
+    """The rows, moved and stretched to have mean 0 and covariance I."""
+    return matmul(factor_and_whitener(sample_covariance(columns))[1], less_mean(columns))
 
 
 def _directions(key: Array, dim: int, dtype: Any) -> Float[Array, "dim dim"]:
@@ -102,5 +103,9 @@ def hide_labels(
         # One set of directions is a noisy measure, so recent ones are averaged.
         return whiten(moved), 0.8 * level + 0.2 * penalty, steps + 1
 
+    def still_shows(carry: tuple[Array, Array, Array]) -> Array:
+        _, level, steps = carry
+        return (level > _GOAL) & (steps < _MAX_STEPS)
+
     start = columns, jnp.array(2, columns.dtype), jnp.array(0)
-    return loops.while_loop(lambda c: (c[1] > _GOAL) & (c[2] < _MAX_STEPS), step, start)[:2]
+    return loops.while_loop(still_shows, step, start)[:2]

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.numpy.linalg import norm
 from jaxtyping import Float
@@ -11,7 +12,7 @@ from splinterjax.core.checks import raise_if, require_count
 from splinterjax.core.pytrees import pytree
 from splinterjax.kernels.runtime.meshes import over_batch
 from splinterjax.keys import bind_key, require_secret_key
-from splinterjax.published.coefficients import draw_coefficients
+from splinterjax.published.vectors import draw_coefficients
 from splinterjax.schemes.matrix import MatrixReply, MatrixSplinters, woodbury
 from splinterjax.schemes.matrix.client import require_reply, require_square
 from splinterjax.schemes.matrix.verification import PROBES, probes_from
@@ -59,19 +60,21 @@ def _inverses(secret: WoodburySecret, reply: MatrixReply) -> tuple[Array, Array]
     return over_batch(restore, secret.alpha.ndim)(secret, reply)
 
 
-@jax.jit(static_argnums=(3, 4, 5))
-def _splint(key: Array, matrices: Array, deviation: Array, k: int, dense: bool, bits: int) -> tuple:
+@jax.jit(static_argnames=("k", "bits"))
+def _splint(
+    key: Array, matrices: Array, deviation: Array, dense: Array, k: int, bits: int
+) -> tuple:
     def one(matrix: Array, normals: Array, alphas: Array) -> WoodburySecret:
         small, sides, probes = normals[:k, :k], normals[k:, : 2 * k], normals[k:, 2 * k :]
-        corner = jnp.eye(n, k, dtype=matrix.dtype)
-        u, v = jnp.split(sides * k**-0.5, 2, axis=1) if dense else (corner, corner)
+        corners = jnp.tile(jnp.eye(n, k, dtype=matrix.dtype), 2)
+        u, v = jnp.split(jnp.where(dense, sides * k**-0.5, corners), 2, axis=1)
         u, v = alphas[1] * u, alphas[2] * v.T
         small = small * deviation * jnp.sqrt(jnp.mean(matrix**2))
         splinters = MatrixSplinters((matrix - matmul(u, matmul(small, v))) / alphas[0], small)
         return WoodburySecret(alphas[0], u, v, splinters, matrix, probes_from(probes))
 
     (*batch, n, _), dtype = matrices.shape, matrices.dtype
-    bound = bind_key(key, f"published inverse {k} {dense} {bits}", matrices, deviation)
+    bound = bind_key(key, f"published inverse {k} {bits}", matrices, deviation, dense)
     for_normals, for_coefficients = jax.random.split(bound)
     normals = jax.random.normal(for_normals, (*batch, k + n, 2 * k + PROBES), dtype)
     alphas = draw_coefficients(for_coefficients, (*batch, 3), bits, dtype)
@@ -110,10 +113,11 @@ def splint_matrix(
     key, matrices = require_secret_key(key), lax.stop_gradient(as_floats(matrix, "matrix"))
     require_square(matrices.shape)
     n = matrices.shape[-1]
-    if (k := min(16, n) if rank is None else require_count(rank, "rank")) > n:
+    k = min(16, n) if rank is None else require_count(rank, "rank")
+    if k > n:
         raise ValueError(f"`rank` must be at most the matrix's size {n}, not {k}.")
     scale = jnp.asarray(deviation, matrices.dtype)
     raise_if(~(scale > 0), "`deviation` must be above zero.")
-    secret, not_finite = _splint(key, matrices, scale, k, bool(dense), bits)
+    secret, not_finite = _splint(key, matrices, scale, np.int32(bool(dense)), k, bits)
     raise_if(not_finite, "`matrix` holds NaN or infinity, or its mask overflows.")
     return secret.splinters, secret

@@ -17,20 +17,30 @@ from splinterjax.core.arrays import ArrayLike, as_floats
 from splinterjax.core.checks import bad_rows, raise_if, require_count
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.decoys.runs import load_run
-from splinterjax.kernels.gaussian.sampling import (
-    choose_components,
-    colour,
-    draw_noise,
-    draw_normals,
-)
+from splinterjax.kernels.gaussian.sampling import draw_normals
 from splinterjax.kernels.linalg.sorting import random_order
 from splinterjax.keys import bind_key
-from splinterjax.published.coefficients import draw_coefficients
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.statistical.vectors import VectorSecret, VectorSplinters, rounding_error
 from splinterjax.stats.mixture import Mixture
 
 _MAX_ERROR = 1e-3
+_FRACTION_BITS = {16: 10, 32: 23, 64: 52}
+
+
+def draw_coefficients(key: Array, shape: tuple[int, ...], bits: int, dtype: Any) -> Array:
+    """Secret coefficients α of `bits` bits, uniform over the floats with magnitude in [½, 2).
+
+    The paper gives no range. A wide one would overflow, or lose the query to rounding.
+    """
+    if bits not in _FRACTION_BITS:
+        raise ValueError(f"`bits` must be 16, 32 or 64, not {bits!r}.")
+    if bits > 8 * jnp.dtype(dtype).itemsize:
+        raise ValueError("`bits=64` needs float64 input, with jax_enable_x64 on.")
+    octave, fraction = jax.random.uniform(key, (2, *shape), dtype)
+    steps = 2.0 ** _FRACTION_BITS[bits]
+    scale = jnp.where(octave < 0.5, -1, 1) * jnp.where((octave < 0.25) | (octave >= 0.75), 1, 0.5)
+    return scale * (1 + jnp.floor(fraction * steps) / steps)
 
 
 class _Draws(NamedTuple):
@@ -70,7 +80,7 @@ def _splint(scheme: _Published, key: Array, queries: Array, with_norms: bool) ->
     *sets, dim = queries.shape
     rows = queries.reshape(-1, dim)
     for_draws, for_order = jax.random.split(bind_key(key, type(scheme).__name__, rows))
-    drawn, coefficients = lax.stop_gradient(scheme._draw(for_draws, rows))
+    drawn, coefficients = lax.stop_gradient(scheme)._draw(for_draws, rows)
     masks, decoys = jnp.split(drawn, [coefficients.shape[1] - 1], axis=1)
     last = (rows - jnp.sum(coefficients[:, :-1, None] * masks, axis=1)) / coefficients[:, -1:]
     vectors = jnp.concatenate([masks, last[:, None], decoys], axis=1)
@@ -139,13 +149,7 @@ def _require_batch(mixtures: Any, name: str, dim: int) -> int:
 def _sample_each(key: Array, mixtures: Mixture, rows: Array, each: int) -> Array:
     """For every query, `each` rounds of one draw from every mixture of a batch."""
     mixtures = jax.tree.map(lambda leaf: leaf.astype(rows.dtype), mixtures)
-    (members, components, dim), queries = mixtures.means.shape, len(rows)
-    uniform, normals = draw_noise(key, queries * each * members, mixtures.means)
-    chosen = jax.vmap(choose_components, (0, 1), 1)(mixtures.weights, uniform.reshape(-1, members))
-    chosen = chosen + components * jnp.arange(members)[None]
-    factors = lax.collapse(mixtures.factorise()[0], 0, 2)
-    draws = colour(mixtures.means.reshape(-1, dim), factors, chosen.reshape(-1), normals)
-    return draws.reshape(queries, each * members, dim)
+    return lax.collapse(mixtures.sample(key, (len(rows), each)), 1, 3)
 
 
 @pytree

@@ -10,9 +10,8 @@ from splinterjax.published.compare import Comparison, Timing, baselines, formula
 from splinterjax.published.compare.formulas import to_numpy
 from splinterjax.published.compare.methods import run_baseline
 from tests.mixtures import moments
-from tests.references import gaussians as reference
 
-TARGET, OTHER = (formulas.Moments(*moments(np.random.default_rng(k), k, 2)) for k in (2, 4))
+TARGET, OTHER = (formulas.NumpyMixture(*moments(np.random.default_rng(k), k, 2)) for k in (2, 4))
 ROWS = formulas.sample(TARGET, np.random.default_rng(0), 3000)
 DCOV = partial(sj.kl_surrogate, kind="dcov")
 WITH_GRADIENTS = {
@@ -29,8 +28,7 @@ def as_mixture(moments):
 
 
 def true_distance(decoy):
-    pair = reference.Moments(*TARGET), reference.Moments(*decoy)
-    return reference.total_variation(*pair, np.random.default_rng(5))
+    return formulas.total_variation(TARGET, decoy, np.random.default_rng(5))
 
 
 @pytest.mark.parametrize(
@@ -64,7 +62,7 @@ def test_the_gradients_by_hand_are_exact(ours, by_hand, rng):
         def moved(by, way=way):
             weights = OTHER.weights * np.exp(by * way[0])
             rest = OTHER.means + by * way[1], OTHER.covariances + by * way[2]
-            return by_hand(formulas.Moments(weights, *rest))[0]
+            return by_hand(formulas.NumpyMixture(weights, *rest))[0]
 
         slope = np.vdot(slopes[field], way[field])
         assert slope == pytest.approx((moved(1e-6) - moved(-1e-6)) / 2e-6, rel=1e-5)
@@ -84,10 +82,10 @@ def test_a_baseline_stops_at_a_decoy_that_is_truly_close(train):
     def watched(start, visit):
         train(start, lambda decoy: (seen.append(decoy), visit(decoy)))
 
-    outcome = run_baseline(watched, TARGET, OTHER, tau=0.07, limit=60)
-    assert outcome.certified == 1
+    certified, _, distance = run_baseline(watched, TARGET, OTHER, tau=0.07, limit=60)
+    assert certified == 1
     assert true_distance(seen[-1]) < 0.07 < true_distance(OTHER)
-    assert outcome.distance == pytest.approx(true_distance(seen[-1]), abs=0.005)
+    assert distance == pytest.approx(true_distance(seen[-1]), abs=0.005)
 
 
 def test_a_jittered_copy_is_close_but_no_copy(rng):
@@ -104,9 +102,9 @@ def test_the_certificate_in_numpy_is_as_tight_as_ours(rng):
 
 def test_powell_stops_at_its_limit():
     train = partial(powell.modified_em, powell.kl_surrogate(TARGET, OTHER), ROWS)
-    outcome = run_baseline(train, TARGET, OTHER, tau=1e-3, limit=0.2)
-    assert (outcome.certified, outcome.seconds >= 0.2) == (0, True)
-    assert outcome.distance < true_distance(OTHER)
+    certified, seconds, distance = run_baseline(train, TARGET, OTHER, tau=1e-3, limit=0.2)
+    assert (certified, seconds >= 0.2) == (0, True)
+    assert distance < true_distance(OTHER)
 
 
 def test_the_table_counts_failures_and_compilation():

@@ -5,7 +5,7 @@ from scipy import stats
 
 import splinterjax as sj
 from splinterjax.published import DecoySplinters, GaussianSplinters, MixtureSplinters
-from splinterjax.published.coefficients import draw_coefficients
+from splinterjax.published.vectors import draw_coefficients
 
 RECORDS, QUERIES = np.split(np.random.default_rng(0).standard_normal((1007, 2), np.float32), [7])
 QUERIES += np.sign(QUERIES)  # a query near zero would be refused, as lost in the masks

@@ -11,7 +11,7 @@ from splinterjax.core.numerics import ceil_div
 _MOST_CLASSES = 4
 
 
-def scores(leaks: Sequence[Leak]) -> Figure:
+def plot_scores(leaks: Sequence[Leak]) -> Figure:
     """Each score beside its chance level."""
     figure = Figure(figsize=(9, 1 + 0.22 * len(leaks)), layout="constrained")
     axes, places = figure.subplots(), np.arange(len(leaks))
@@ -27,7 +27,7 @@ def scores(leaks: Sequence[Leak]) -> Figure:
     return figure
 
 
-def estimates(vectors: dict[str, np.ndarray]) -> Figure:
+def plot_estimates(vectors: dict[str, np.ndarray]) -> Figure:
     """The first vector or image, beside estimates of it that are right up to a factor."""
     truth = next(iter(vectors.values()))
     figure = Figure(figsize=(10, 2.8 * ceil_div(len(vectors), 3)), layout="constrained")
@@ -46,7 +46,7 @@ def estimates(vectors: dict[str, np.ndarray]) -> Figure:
     return figure
 
 
-def classes(
+def plot_classes(
     data: np.ndarray, samples: np.ndarray, labels: np.ndarray, columns: np.ndarray | None = None
 ) -> Figure:
     """The commonest classes, along the column that parts them most, in the data and the samples."""

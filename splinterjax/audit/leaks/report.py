@@ -49,5 +49,8 @@ class LeakReport:
         """Matplotlib figures by name. Save each with its `savefig`. They show rows of the data."""
         from splinterjax.audit.leaks import figures
 
-        plots = {"scores": figures.scores(self.leaks), "query": figures.estimates(self.example)}
-        return plots | ({"labels": figures.classes(*self.labelled)} if self.labelled else {})
+        plots = {
+            "scores": figures.plot_scores(self.leaks),
+            "query": figures.plot_estimates(self.example),
+        }
+        return plots | ({"labels": figures.plot_classes(*self.labelled)} if self.labelled else {})

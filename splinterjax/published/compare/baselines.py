@@ -5,28 +5,29 @@ from collections.abc import Callable
 import numpy as np
 from scipy.optimize import minimize
 
-from splinterjax.published.compare.formulas import WORST, Moments, coupling, expectation, kl_table
+from splinterjax.published.compare import formulas
+from splinterjax.published.compare.formulas import WORST, NumpyMixture
 from splinterjax.published.compare.gradients import WithGradient
 
-Visit = Callable[[Moments], None]
-MOST_STEPS = 500
+Visit = Callable[[NumpyMixture], None]
+_MOST_STEPS = 500
 
 
-def lbfgs(objective: WithGradient, start: Moments, visit: Visit) -> None:
+def lbfgs(objective: WithGradient, start: NumpyMixture, visit: Visit) -> None:
     """SciPy's L-BFGS, on parameters that are scaled to have about equal curvature."""
     (count, dim), roots = start.means.shape, np.linalg.cholesky(start.covariances)
     scales = 1 / np.sqrt(np.maximum(start.weights, 1e-6))[:, None]
     rows, columns = np.tril_indices(dim)
     on_diagonal = rows == columns
 
-    def unpacked(x: np.ndarray) -> tuple[Moments, np.ndarray, np.ndarray]:
+    def unpacked(x: np.ndarray) -> tuple[NumpyMixture, np.ndarray, np.ndarray]:
         logits, means, entries = np.split(scales * x.reshape(count, -1), [1, 1 + dim], axis=1)
         entries[:, on_diagonal] = np.exp(entries[:, on_diagonal])
         changes = np.zeros_like(roots)
         changes[:, rows, columns] = entries
         weights, factors = start.weights * np.exp(logits[:, 0]), roots @ changes
         means = start.means + (roots @ means[..., None])[..., 0]
-        return Moments(weights / weights.sum(), means, factors @ factors.mT), factors, entries
+        return NumpyMixture(weights / weights.sum(), means, factors @ factors.mT), factors, entries
 
     def value_and_gradient(x: np.ndarray) -> tuple[float, np.ndarray]:
         decoy, factors, entries = unpacked(x)
@@ -47,32 +48,34 @@ def lbfgs(objective: WithGradient, start: Moments, visit: Visit) -> None:
         jac=True,
         method="L-BFGS-B",
         callback=lambda x: visit(unpacked(x)[0]),
-        options={"maxiter": MOST_STEPS, "ftol": 0, "gtol": 0},
+        options={"maxiter": _MOST_STEPS, "ftol": 0, "gtol": 0},
     )
 
 
-def match_moments(target: Moments, start: Moments, visit: Visit) -> None:
+def match_moments(target: NumpyMixture, start: NumpyMixture, visit: Visit) -> None:
     """Hershey and Olsen's update: each component takes the moments of its share of the target."""
     decoy = start
-    for _ in range(MOST_STEPS):
-        shares = coupling(target, decoy, kl_table(target, decoy))[0].T + 1e-200
+    for _ in range(_MOST_STEPS):
+        _, rounds = formulas.coupling(target, decoy, formulas.kl_table(target, decoy))
+        shares = rounds[-1].T + 1e-200
         weights = shares.sum(axis=1)
         shares /= weights[:, None]
         means = shares @ target.means
         offsets = target.means - means[:, None]
         between = (shares[..., None] * offsets).mT @ offsets
-        decoy = Moments(weights, means, np.tensordot(shares, target.covariances, 1) + between)
+        decoy = NumpyMixture(weights, means, np.tensordot(shares, target.covariances, 1) + between)
         visit(decoy)
 
 
-def plain_em(rows: np.ndarray, start: Moments, visit: Visit) -> None:
+def plain_em(rows: np.ndarray, start: NumpyMixture, visit: Visit) -> None:
     """EM on the target's draws, which is the closed form once the paper's surrogate is dropped."""
     decoy = start
-    for _ in range(MOST_STEPS):
-        visit(decoy := expectation(decoy, rows)[1])
+    for _ in range(_MOST_STEPS):
+        _, decoy = formulas.expectation(decoy, rows)
+        visit(decoy)
 
 
-def jittered_copy(target: Moments, tau: float, rng: np.random.Generator) -> Moments:
+def jittered_copy(target: NumpyMixture, tau: float, rng: np.random.Generator) -> NumpyMixture:
     """Each component twice, with its mean moved at random.
 
     It needs no check. KL is at most τ² by construction, so Pinsker's inequality certifies it.
@@ -81,4 +84,4 @@ def jittered_copy(target: Moments, tau: float, rng: np.random.Generator) -> Mome
     moves = rng.standard_normal(means.shape)
     moves *= np.sqrt(2) * tau / np.linalg.norm(moves, axis=1, keepdims=True)
     means += (np.linalg.cholesky(covariances) @ moves[..., None])[..., 0]
-    return Moments(weights / 2, means, covariances)
+    return NumpyMixture(weights / 2, means, covariances)

@@ -16,17 +16,17 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from splinterjax.core.arrays import ArrayLike, as_real
 from splinterjax.core.checks import require_choice, require_count
-from splinterjax.decoys import fit_decoy, init_decoy
+from splinterjax.decoys import DecoyRun, fit_decoy, init_decoy
 from splinterjax.decoys.certificate import BATCH_DRAWS, batches_for, require_tau
 from splinterjax.decoys.start import STARTS
 from splinterjax.published.compare import baselines, formulas, gradients, powell
-from splinterjax.published.compare.formulas import Moments, to_numpy
+from splinterjax.published.compare.formulas import NumpyMixture, to_numpy
 from splinterjax.published.compare.report import Comparison, Timing, environment
 from splinterjax.stats.divergences import kl_surrogate, kl_symmetric
 from splinterjax.stats.em.fit import fit_mixture
 from splinterjax.stats.mixture import Mixture, random_mixture
 
-Trainer = Callable[[Moments, baselines.Visit], None]
+Trainer = Callable[[NumpyMixture, baselines.Visit], None]
 
 _OBJECTIVES = {
     "symmetric": "D_avg both ways",
@@ -49,16 +49,6 @@ class _Case(NamedTuple):
     draws: Array | None
 
 
-class _Outcome(NamedTuple):
-    """The fields of a `Timing` that are measured."""
-
-    decoys: int
-    certified: int
-    seconds: float
-    distance: float
-    compilation: float = 0.0
-
-
 class _Finished(Exception):
     """Ends a baseline's training."""
 
@@ -76,7 +66,7 @@ def _typical_time(call: Callable[[], Any]) -> tuple[float, Any]:
     return statistics.median([seconds, *more]), result
 
 
-def _distance(target: Moments, decoy: Any) -> float:
+def _distance(target: NumpyMixture, decoy: Any) -> float:
     """The estimate of total variation that is shown for every method, taken off the clock."""
     rng = np.random.default_rng(1)
     with contextlib.suppress(ValueError), np.errstate(all="ignore"):  # the decoy has diverged
@@ -85,27 +75,31 @@ def _distance(target: Moments, decoy: Any) -> float:
     return 1.0
 
 
-def _certificate_time(target: Moments, decoy: Moments, tau: float, draws: int) -> float | None:
+def _certificate_time(target: NumpyMixture, decoy: NumpyMixture, tau: float) -> float | None:
     """The time of the cheaper certificate that holds: Pinsker's inequality, or one from draws."""
     began = time.perf_counter()
-    if formulas.coupling(target, decoy, formulas.kl_table(target, decoy))[1] <= 2 * tau**2:
+    if formulas.coupling(target, decoy, formulas.kl_table(target, decoy))[0] <= 2 * tau**2:
         return time.perf_counter() - began
+    draws, rng = BATCH_DRAWS * int(batches_for(tau)), np.random.default_rng(0)
     began = time.perf_counter()
-    holds = formulas.bound_from_draws(target, decoy, np.random.default_rng(0), draws) <= tau
+    holds = formulas.bound_from_draws(target, decoy, rng, draws) <= tau
     return time.perf_counter() - began if holds else None
 
 
 def run_baseline(
-    train: Trainer, target: Moments, start: Moments, tau: float, limit: float
-) -> _Outcome:
-    """Check every decoy off the clock, and charge only for the one certificate that holds."""
-    draws, seconds, last, certified = BATCH_DRAWS * int(batches_for(tau)), 0.0, start, 0
+    train: Trainer, target: NumpyMixture, start: NumpyMixture, tau: float, limit: float
+) -> tuple[int, float, float]:
+    """How many decoys `train` certified, which is one or none, its time, and its last distance.
+
+    Every decoy is checked off the clock, and only the certificate that holds is charged for.
+    """
+    seconds, last, certified = 0.0, start, 0
     began = time.perf_counter()
 
-    def visit(decoy: Moments) -> None:
+    def visit(decoy: NumpyMixture) -> None:
         nonlocal began, seconds, last, certified
         seconds, last = seconds + time.perf_counter() - began, decoy
-        if (checking := _certificate_time(target, decoy, tau, draws)) is not None:
+        if (checking := _certificate_time(target, decoy, tau)) is not None:
             seconds, certified = seconds + checking, 1
         if certified or seconds >= limit:
             raise _Finished
@@ -114,38 +108,29 @@ def run_baseline(
     with contextlib.suppress(_Finished, np.linalg.LinAlgError), np.errstate(all="ignore"):
         train(start, visit)
         seconds += time.perf_counter() - began
-    return _Outcome(1, certified, seconds, _distance(target, last))
+    return certified, seconds, _distance(target, last)
 
 
-def _trainers(objective: str, target: Moments, start: Moments, draws: Any) -> dict[str, Trainer]:
-    if objective == "paper":
-        rows = np.asarray(draws, np.float64)
-        return {
-            "Powell": partial(powell.modified_em, powell.kl_surrogate(target, start), rows),
-            "L-BFGS": partial(baselines.lbfgs, gradients.surrogate_and_em(target, rows)),
-            "Plain EM": partial(baselines.plain_em, rows),
-        }
-    name = f"kl_{objective}"
-    trainers: dict[str, Trainer] = {
-        "Powell": partial(powell.descend, getattr(powell, name)(target, start)),
-        "L-BFGS": partial(baselines.lbfgs, getattr(gradients, name)(target)),
-    }
+def _baselines(
+    objective: str, target: NumpyMixture, start: NumpyMixture, draws: Array | None
+) -> dict[str, Trainer]:
     if objective == "coupled":
-        trainers["Closed form"] = partial(baselines.match_moments, target)
-    return trainers
-
-
-def _run_baselines(
-    objective: str, start: str, case: _Case, tau: float, limit: float
-) -> Iterator[tuple[str, _Outcome]]:
-    target = to_numpy(case.target)
-    first = to_numpy(init_decoy(case.key, case.target, start=start).mixture)
-    for name, train in _trainers(objective, target, first, case.draws).items():
-        yield name, run_baseline(train, target, first, tau, limit)
-    if (objective, start) == ("coupled", "warm"):
-        rng = np.random.default_rng(0)
-        seconds, copy = _typical_time(partial(baselines.jittered_copy, target, tau, rng))
-        yield "Jittered copy", _Outcome(1, 1, seconds, _distance(target, copy))
+        return {
+            "Powell": partial(powell.by_component, powell.kl_coupled(target, start)),
+            "L-BFGS": partial(baselines.lbfgs, gradients.kl_coupled(target)),
+            "Closed form": partial(baselines.match_moments, target),
+        }
+    if objective == "symmetric":
+        return {
+            "Powell": partial(powell.by_component, powell.kl_symmetric(target, start)),
+            "L-BFGS": partial(baselines.lbfgs, gradients.kl_symmetric(target)),
+        }
+    rows = np.asarray(draws, np.float64)
+    return {
+        "Powell": partial(powell.modified_em, powell.kl_surrogate(target, start), rows),
+        "L-BFGS": partial(baselines.lbfgs, gradients.surrogate_and_em(target, rows)),
+        "Plain EM": partial(baselines.plain_em, rows),
+    }
 
 
 @contextlib.contextmanager
@@ -162,46 +147,53 @@ def _as_in_a_new_process() -> Iterator[None]:
         compilation_cache.reset_cache()
 
 
-def _run_ours(train: Callable[..., Any], cases: list[_Case]) -> list[_Outcome]:
+def _time_ours(
+    problem: str, method: str, train: Callable[..., DecoyRun], cases: list[_Case]
+) -> Iterator[Timing]:
     """Time a function of a case that calls `fit_decoy`."""
     with _as_in_a_new_process():
         first_call = _timed(partial(train, *cases[0]))[0]
-    outcomes: list[_Outcome] = []
-    for case in cases:
+    for seed, case in enumerate(cases):
         seconds, run = _typical_time(partial(train, *case))
         converged, decoy = np.asarray(run.converged), jax.device_get(run.mixture)
         distance = _distance(to_numpy(case.target), decoy[0] if converged.ndim else decoy)
-        compilation = 0.0 if outcomes else max(first_call - seconds, 0.0)
-        outcomes.append(
-            _Outcome(converged.size, int(converged.sum()), seconds, distance, compilation)
-        )
-    return outcomes
+        compilation = 0.0 if seed else max(first_call - seconds, 0.0)
+        counts = converged.size, int(converged.sum())
+        yield Timing(problem, method, seed, *counts, seconds, distance, compilation)
 
 
 def _timings(
-    objective: str, start: str, cases: list[_Case], tau: float, seconds: float, batch: int
+    objective: str, start: str, cases: list[_Case], tau: float, limit: float, batch: int
 ) -> Iterator[Timing]:
+    """Every method on one problem."""
     problem = f"{_OBJECTIVES[objective]}, {start} start"
     for seed, case in enumerate(cases):
-        for name, outcome in _run_baselines(objective, start, case, tau, seconds):
-            yield Timing(problem, name, seed, *outcome)
+        target = to_numpy(case.target)
+        first = to_numpy(init_decoy(case.key, case.target, start=start).mixture)
+        for name, train in _baselines(objective, target, first, case.draws).items():
+            yield Timing(problem, name, seed, 1, *run_baseline(train, target, first, tau, limit))
+        if (objective, start) == ("coupled", "warm"):
+            rng = np.random.default_rng(0)
+            seconds, copy = _typical_time(partial(baselines.jittered_copy, target, tau, rng))
+            yield Timing(problem, "Jittered copy", seed, 1, 1, seconds, _distance(target, copy))
 
-    def one(key: Array, target: Mixture, draws: Array | None) -> Any:
+    def one(key: Array, target: Mixture, draws: Array | None) -> DecoyRun:
         options: dict[str, Any] = {"objective": kl_symmetric} if objective == "symmetric" else {}
         if objective == "paper":
             options = {"objective": _DCOV, "data": draws, "em_weight": formulas.EM_WEIGHT}
         return fit_decoy(key, target, tau=tau, start=start, **options)
 
-    def many(key: Array, target: Mixture, draws: Array | None) -> Any:
+    def many(key: Array, target: Mixture, draws: Array | None) -> DecoyRun:
         return jax.vmap(one, (0, None, None))(jax.random.split(key, batch), target, draws)
 
-    place = "" if jax.default_backend() == "cpu" else f" on the {jax.default_backend().upper()}"
-    alone = _run_ours(one, cases)
-    yield from (Timing(problem, f"fit_decoy{place}", seed, *x) for seed, x in enumerate(alone))
+    on_cpu = jax.default_backend() == "cpu"
+    name = "fit_decoy" if on_cpu else f"fit_decoy on the {jax.default_backend().upper()}"
+    alone = list(_time_ours(problem, name, one, cases))
+    yield from alone
     # On a CPU, a decoy that is slow by itself fills the machine, and a batch would measure nothing.
-    if batch > 1 and (place or batch * statistics.mean(x.seconds for x in alone) <= seconds):
-        for seed, outcome in enumerate(_run_ours(jax.jit(many), cases)):
-            yield Timing(problem, f"fit_decoy{place}, {batch:,} at once", seed, *outcome)
+    is_slow = on_cpu and batch * statistics.mean(run.seconds for run in alone) > limit
+    if batch > 1 and not is_slow:
+        yield from _time_ours(problem, f"{name}, {batch:,} at once", jax.jit(many), cases)
 
 
 def compare(
@@ -245,7 +237,8 @@ def compare(
         raise ValueError(f"`data` must have shape (rows, dim), not {rows.shape}.")
     width = _RANDOM_DIM if rows is None else rows.shape[1]
     dim = width if dim is None else require_count(dim, "dim")
-    if dim > (most := _MOST_DIM if rows is None else min(width, _MOST_DIM)):
+    most = _MOST_DIM if rows is None else min(width, _MOST_DIM)
+    if dim > most:
         raise ValueError(f"At most {most} columns can be compared, not {dim}. Give a lower `dim`.")
     if not 0 < seconds < math.inf:
         raise ValueError(f"`seconds` must be finite and above zero, not {seconds}.")

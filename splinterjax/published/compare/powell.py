@@ -12,48 +12,38 @@ import numpy as np
 from scipy.optimize import minimize
 
 from splinterjax.decoys.start import start_draws
+from splinterjax.published.compare import formulas
 from splinterjax.published.compare.baselines import Visit
-from splinterjax.published.compare.formulas import (
-    EM_WEIGHT,
-    WORST,
-    Moments,
-    coupling,
-    expectation,
-    gap,
-    kl_table,
-    overlap_table,
-    to_numpy,
-    trace_table,
-)
+from splinterjax.published.compare.formulas import NumpyMixture, gap, kl_table, overlap_table
 
-Divergence = Callable[[Moments, int], float]
+Divergence = Callable[[NumpyMixture, int], float]
 
 _PAPER_OPTIONS = {"ftol": 1e-3, "xtol": 1e-3, "maxfev": 4000}
 
 
-def _one(mixture: Moments, b: int) -> Moments:
-    return Moments(*(leaf[b : b + 1] for leaf in mixture))
+def _one(mixture: NumpyMixture, b: int) -> NumpyMixture:
+    return NumpyMixture(*(leaf[b : b + 1] for leaf in mixture))
 
 
-def kl_coupled(target: Moments, start: Moments) -> Divergence:
+def kl_coupled(target: NumpyMixture, start: NumpyMixture) -> Divergence:
     """Hershey and Olsen's upper bound."""
     kl = kl_table(target, start)
 
-    def divergence(decoy: Moments, b: int) -> float:
+    def divergence(decoy: NumpyMixture, b: int) -> float:
         kl[:, b] = kl_table(target, _one(decoy, b))[:, 0]
-        return coupling(target, decoy, kl)[1]
+        return formulas.coupling(target, decoy, kl)[0]
 
     return divergence
 
 
-def kl_symmetric(target: Moments, start: Moments) -> Divergence:
+def kl_symmetric(target: NumpyMixture, start: NumpyMixture) -> Divergence:
     """D_avg both ways."""
     split = len(target.weights)
-    both = Moments(*map(np.concatenate, zip(target, start, strict=True)))
+    both = NumpyMixture(*map(np.concatenate, zip(target, start, strict=True)))
     kl, overlap = kl_table(both, both), overlap_table(both, both)
     f, g = slice(split), slice(split, None)
 
-    def divergence(decoy: Moments, b: int) -> float:
+    def divergence(decoy: NumpyMixture, b: int) -> float:
         moving, at = _one(decoy, b), split + b
         both.means[at], both.covariances[at] = decoy.means[b], decoy.covariances[b]
         kl[at], kl[:, at] = kl_table(moving, both)[0], kl_table(both, moving)[:, 0]
@@ -65,12 +55,12 @@ def kl_symmetric(target: Moments, start: Moments) -> Divergence:
     return divergence
 
 
-def kl_surrogate(target: Moments, start: Moments) -> Divergence:
+def kl_surrogate(target: NumpyMixture, start: NumpyMixture) -> Divergence:
     """The paper's surrogate, with DCov."""
-    kinds = trace_table, overlap_table
+    kinds = formulas.trace_table, overlap_table
     tables = [(kind(target, target), kind(target, start)) for kind in kinds]
 
-    def divergence(decoy: Moments, b: int) -> float:
+    def divergence(decoy: NumpyMixture, b: int) -> float:
         for kind, (_, across) in zip(kinds, tables, strict=True):
             across[:, b] = kind(target, _one(decoy, b))[:, 0]
         return sum(gap(target, decoy, *pair) for pair in tables) / 2
@@ -81,9 +71,9 @@ def kl_surrogate(target: Moments, start: Moments) -> Divergence:
 def _minimum(function: Callable[[np.ndarray], float], start: np.ndarray) -> np.ndarray:
     def guarded(x: np.ndarray) -> float:
         try:
-            return value if np.isfinite(value := function(x)) else WORST
+            return value if np.isfinite(value := function(x)) else formulas.WORST
         except np.linalg.LinAlgError:
-            return WORST
+            return formulas.WORST
 
     with np.errstate(all="ignore"):
         best = minimize(guarded, start, method="Powell", options=_PAPER_OPTIONS).x
@@ -91,9 +81,9 @@ def _minimum(function: Callable[[np.ndarray], float], start: np.ndarray) -> np.n
     return best
 
 
-def descend(divergence: Divergence, start: Moments, visit: Visit) -> None:
+def by_component(divergence: Divergence, start: NumpyMixture, visit: Visit) -> None:
     """Move each weight, mean and Cholesky factor, in `fit_decoy`'s kind of parameters."""
-    decoy, (count, dim) = to_numpy(start), start.means.shape
+    decoy, (count, dim) = formulas.to_numpy(start), start.means.shape
     logits, factors = np.log(start.weights), np.linalg.cholesky(start.covariances)
     below = np.tril_indices(dim, -1)
 
@@ -112,9 +102,11 @@ def descend(divergence: Divergence, start: Moments, visit: Visit) -> None:
         visit(decoy)
 
 
-def modified_em(divergence: Divergence, rows: np.ndarray, start: Moments, visit: Visit) -> None:
+def modified_em(
+    divergence: Divergence, rows: np.ndarray, start: NumpyMixture, visit: Visit
+) -> None:
     """§6.3: take EM's weights, then move each mean and each matrix of samples."""
-    decoy, dim = to_numpy(start), rows.shape[1]
+    decoy, dim = formulas.to_numpy(start), rows.shape[1]
     noise = np.random.default_rng(0).standard_normal((start_draws(dim), dim))
     white = np.linalg.qr(noise - noise.mean(axis=0))[0] * np.sqrt(len(noise) - 1)
     samples = white @ np.linalg.cholesky(start.covariances).mT
@@ -126,10 +118,10 @@ def modified_em(divergence: Divergence, rows: np.ndarray, start: Moments, visit:
         covariance = decoy.covariances[b] = np.atleast_2d(np.cov(samples[b].T))
         second = spread + np.outer(centre - mean, centre - mean)
         loss = np.linalg.slogdet(covariance)[1] + np.trace(np.linalg.solve(covariance, second))
-        return divergence(decoy, b) + EM_WEIGHT * decoy.weights[b] * loss / 2
+        return divergence(decoy, b) + formulas.EM_WEIGHT * decoy.weights[b] * loss / 2
 
     while True:
-        decoy.weights[:], centres, spreads = expectation(decoy, rows)[1]
+        decoy.weights[:], centres, spreads = formulas.expectation(decoy, rows)[1]
         for b, (centre, spread) in enumerate(zip(centres, spreads, strict=True)):
             of_both = partial(objective, b, centre, spread)
             mean = _minimum(partial(of_both, matrix=samples[b].copy()), decoy.means[b].copy())

@@ -65,31 +65,19 @@ def _duration(seconds: float) -> str:
     return f"{_rounded(seconds)} s" if seconds >= 1 else f"{_rounded(1000 * seconds)} ms"
 
 
-class _Summary(NamedTuple):
+class _Summary:
     """One method on one problem, over all the seeds."""
 
-    method: str
-    decoys: int
-    certified: int
-    seconds: float
-    distance: float
-    compilation: float
-    batch: int
-
-    @property
-    def is_ours(self) -> bool:
-        return self.method.startswith("fit_decoy")
-
-    @property
-    def each(self) -> float:
-        """The time for each certified decoy. Failed runs count towards it."""
-        return self.seconds / self.certified if self.certified else math.inf
-
-
-def _summary(timings: list[Timing]) -> _Summary:
-    _, methods, _, decoys, certified, seconds, distances, compilations = zip(*timings, strict=True)
-    totals = sum(decoys), sum(certified), sum(seconds)
-    return _Summary(methods[0], *totals, statistics.median(distances), sum(compilations), decoys[0])
+    def __init__(self, runs: list[Timing]) -> None:
+        self.method, self.batch = runs[0].method, runs[0].decoys
+        self.is_ours = self.method.startswith("fit_decoy")
+        self.decoys = sum(run.decoys for run in runs)
+        self.certified = sum(run.certified for run in runs)
+        self.seconds = sum(run.seconds for run in runs)
+        self.compilation = sum(run.compilation for run in runs)
+        self.distance = statistics.median(run.distance for run in runs)
+        # The time for each certified decoy. Failed runs count towards it.
+        self.each = self.seconds / self.certified if self.certified else math.inf
 
 
 def _wins_from(baseline: _Summary, ours: list[_Summary]) -> str:
@@ -128,7 +116,7 @@ class Comparison:
         groups: dict[str, dict[str, list[Timing]]] = {}
         for run in self.runs:
             groups.setdefault(run.problem, {}).setdefault(run.method, []).append(run)
-        return {problem: list(map(_summary, runs.values())) for problem, runs in groups.items()}
+        return {problem: list(map(_Summary, runs.values())) for problem, runs in groups.items()}
 
     def _rows(self) -> Iterator[tuple[str, ...]]:
         yield "Method", "Certified", "TV", "Time a decoy", "Compilation", "fit_decoy wins from"

@@ -24,7 +24,7 @@ STEPS = 40
 Findings = tuple[list[dict[str, Any]], Figure | None]
 
 
-class Case:
+class FittedSet:
     """One data set, the target fitted to it, and the draws that the EM loss takes."""
 
     def __init__(self, name: str, rows: np.ndarray, labels: np.ndarray, seed: int) -> None:
@@ -41,7 +41,7 @@ class Case:
         return modified_em(self.key, self.target, self.rows, **usual | options)
 
 
-def accuracy(cases: list[Case]) -> Findings:
+def accuracy(cases: list[FittedSet]) -> Findings:
     """Figure 1a to c: how well a classifier tells decoys from real splinters."""
     figure, table = Figure(figsize=(10, 3.4), layout="constrained"), []
     panels = figure.subplots(1, len(cases), sharey=True, squeeze=False)[0]
@@ -69,7 +69,7 @@ def accuracy(cases: list[Case]) -> Findings:
     return table, figure
 
 
-def divergence(cases: list[Case]) -> Findings:
+def divergence(cases: list[FittedSet]) -> Findings:
     """Figure 1d: the divergence from the target at each step."""
     figure, table = Figure(figsize=(10, 3.4), layout="constrained"), []
     panels = figure.subplots(1, 2)
@@ -100,7 +100,7 @@ def divergence(cases: list[Case]) -> Findings:
     return table, figure
 
 
-def recipes(cases: list[Case]) -> Findings:
+def recipes(cases: list[FittedSet]) -> Findings:
     """Which forms of the surrogate reach a total variation of 0.05."""
     table = []
     for case in cases:
@@ -119,7 +119,7 @@ def recipes(cases: list[Case]) -> Findings:
     return table, None
 
 
-def labels(cases: list[Case]) -> Findings:
+def labels(cases: list[FittedSet]) -> Findings:
     """Figure 3, on the last data set. Distance correlations are exact, over all the rows."""
     table = []
     for case in cases:
@@ -142,4 +142,4 @@ def labels(cases: list[Case]) -> Findings:
                 "Shuffles that score as high": f"{as_high} of {permutations}",
             }
         )
-    return table, figures.classes(case.rows, np.asarray(samples[True]), case.labels)
+    return table, figures.plot_classes(case.rows, np.asarray(samples[True]), case.labels)

@@ -45,9 +45,8 @@ def portrait(key: Array) -> Findings:
     panels = {"Portrait": image, "One splinter of 32": vectors[0]}
     panels |= {f"Coefficients to {n} decimals": alphas.round(n) @ vectors for n in (2, 3, 4, 5)}
     panels["No coefficients:\nleast singular vector"] = leaks.least_singular_vector(vectors)
-    panels["No coefficients:\nsmoothest in the span"] = leaks.smoothest_in_span(
-        vectors, image.shape
-    )
+    smoothest = leaks.smoothest_in_span(vectors, image.shape)
+    panels["No coefficients:\nsmoothest in the span"] = smoothest
     figure = Figure(figsize=(8, 4.6), layout="constrained")
     grid = figure.subplots(2, 4).T.flat
     for axes, (title, pixels) in zip(grid, panels.items(), strict=True):

@@ -10,7 +10,7 @@ import numpy as np
 from splinterjax.core.checks import require_choice, require_count
 from splinterjax.keys import secret_key
 from splinterjax.published.experiments import decoys, leaks
-from splinterjax.published.experiments.data import SOURCES, UCI, load
+from splinterjax.published.experiments.data import DATA_SETS, UCI, read_data_set
 
 _ON_DATA = {
     "accuracy": decoys.accuracy,
@@ -37,9 +37,9 @@ class Result(NamedTuple):
 
     def __str__(self) -> str:
         def cell(value: Any) -> str:
-            return (
-                f"{value:.3g}" if isinstance(value, float) else "" if value is None else str(value)
-            )
+            if value is None:
+                return ""
+            return f"{value:.3g}" if isinstance(value, float) else str(value)
 
         names = list(self.table[0])
         lines = [names, ["---"] * len(names), *(map(cell, row.values()) for row in self.table)]
@@ -50,7 +50,7 @@ def reproduce(
     data: str | os.PathLike = "data",
     *,
     parts: Sequence[str] = PARTS,
-    sets: Sequence[str] = tuple(SOURCES),
+    sets: Sequence[str] = tuple(DATA_SETS),
     seed: int = 0,
     mirror: str = UCI,
 ) -> Iterator[Result]:
@@ -72,12 +72,11 @@ def reproduce(
     for part in parts:
         require_choice(part, "parts", PARTS)
     for name in sets or [""]:
-        require_choice(name, "sets", SOURCES)
+        require_choice(name, "sets", DATA_SETS)
     key = secret_key(np.random.default_rng(require_count(seed, "seed", 0)).bytes(32))
     needed = sets if _ON_DATA.keys() & parts else ()
-    tables = {name: load(SOURCES[name], Path(data), mirror) for name in needed}
-    cases = [decoys.Case(name, *table, seed) for name, table in tables.items()]
+    tables = {name: read_data_set(DATA_SETS[name], Path(data), mirror) for name in needed}
+    cases = [decoys.FittedSet(name, *table, seed) for name, table in tables.items()]
     for part in parts:
-        yield Result(
-            part, *(_ON_DATA[part](cases) if part in _ON_DATA else _WITHOUT_DATA[part](key))
-        )
+        table, figure = _ON_DATA[part](cases) if part in _ON_DATA else _WITHOUT_DATA[part](key)
+        yield Result(part, table, figure)

@@ -34,8 +34,8 @@ def test_a_fill_value_cannot_overflow_the_decoys():
 
 def test_pictures_are_drawn_and_labels_stay_text(tmp_path):
     labels = np.array([r"$\oops$", "_b"] * 20)
-    figure = figures.classes(TABLE, TABLE, labels)
+    figure = figures.plot_classes(TABLE, TABLE, labels)
     figure.savefig(tmp_path / "labels.png")
     assert len(figure.axes[1].get_legend().texts) == 2
-    figure = figures.estimates({"row": TABLE, "estimate": -2 * TABLE})
+    figure = figures.plot_estimates({"row": TABLE, "estimate": -2 * TABLE})
     np.testing.assert_allclose(figure.axes[1].images[0].get_array(), TABLE)
