@@ -6,39 +6,14 @@ and stands beside its floor: the same work in the clear, or the least that it mu
 
 import argparse
 import json
-import warnings
-from functools import partial
 from pathlib import Path
 
-import jax
 import numpy as np
 
-import splinterjax as sj
-from benchmarks.harness import duration, environment, in_own_process, print_cells, race
-from benchmarks.speed.shapes.cases import decoys, matrices, queries, statistics
+from benchmarks.harness import duration, environment, in_own_process, print_cells
+from benchmarks.speed.shapes.cases import SHAPES, measure
 
-# Dimension, components and rows.
-SHAPES = [(1, 1, 101), (7, 200, 10_007), (23, 5, 100_003), (100, 13, 5_003), (384, 2, 1_009)]
 MODES = ["eager-float32", "jit-float32", "eager-float64", "jit-float64"]
-
-
-def measure(mode, names):
-    """Each function's rows, one for each shape."""
-    jax.config.update("jax_enable_x64", "float64" in mode)
-    warnings.simplefilter("ignore")
-    table = {}
-    for dim, components, count in SHAPES:
-        f, g = (sj.random_mixture(jax.random.key(seed), dim, components) for seed in (1, 2))
-        x = f.sample(jax.random.key(0), count)
-        jax.clear_caches()
-        for group in (statistics, decoys, queries, matrices):
-            for name, function, arguments, peer, can_jit in group(f, g, x):
-                if (names and name.rstrip("*") not in names) or ("jit" in mode and not can_jit):
-                    continue
-                ours = partial(jax.jit(function) if "jit" in mode else function, *arguments)
-                row = race(name, ours, peer and {"peer": peer}, seconds=0.2)
-                table.setdefault(name, []).append(row)
-    return table
 
 
 def print_table(mode, table):

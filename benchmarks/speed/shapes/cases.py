@@ -1,6 +1,7 @@
 """The calls to time for two mixtures f and g and rows x, each with its peer."""
 
 import tempfile
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,8 +13,11 @@ from sklearn.base import clone
 from sklearn.mixture import GaussianMixture
 
 import splinterjax as sj
+from benchmarks.harness import race
 from tests.references import gaussians as reference
 
+# Dimension, components and rows.
+SHAPES = [(1, 1, 101), (7, 200, 10_007), (23, 5, 100_003), (100, 13, 5_003), (384, 2, 1_009)]
 DIVERGENCES = ["kl_lower", "kl_upper", "kl_average", "kl_symmetric", "kl_coupled", "kl_surrogate"]
 FEW = 1009  # rows, for work that is quadratic or goes item by item
 
@@ -98,3 +102,22 @@ def matrices(f, g, x):
     yield Case("inverse*", sj.inverse, [key, matrix, sj.Inverter()], partial(np.linalg.inv, host))
     peer = partial(np.linalg.solve, host, np.asarray(x[0]))
     yield Case("solve*", sj.solve, [key, matrix, x[0], sj.Inverter()], peer)
+
+
+def measure(mode, names):
+    """Each function's rows, one for each shape."""
+    jax.config.update("jax_enable_x64", "float64" in mode)
+    warnings.simplefilter("ignore")
+    table = {}
+    for dim, components, count in SHAPES:
+        f, g = (sj.random_mixture(jax.random.key(seed), dim, components) for seed in (1, 2))
+        x = f.sample(jax.random.key(0), count)
+        jax.clear_caches()
+        for group in (statistics, decoys, queries, matrices):
+            for name, function, arguments, peer, can_jit in group(f, g, x):
+                if (names and name.rstrip("*") not in names) or ("jit" in mode and not can_jit):
+                    continue
+                ours = partial(jax.jit(function) if "jit" in mode else function, *arguments)
+                row = race(name, ours, peer and {"peer": peer}, seconds=0.2)
+                table.setdefault(name, []).append(row)
+    return table
