@@ -2,7 +2,6 @@
 
 import json
 import sys
-import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,7 +21,7 @@ from splinterjax.core.names import counted
 from splinterjax.keys import secret_key
 from splinterjax.storage import save as save_decoy
 from splinterjax.tables.files import check_writable, write_table
-from splinterjax.tables.fit import TableWarning, fit_table
+from splinterjax.tables.fitting import fit_cells
 
 
 def _declared(path: Path | None) -> Any:
@@ -80,17 +79,8 @@ def publish(
     _check_outputs([file, columns], output, save)
     declared = _declared(columns)
     cells = read_private_table(file, ignore, header, decimal, skip, encoding).cells
-    with showing_progress() as progress, warnings.catch_warnings():
-        warnings.simplefilter("ignore", TableWarning)  # the summary repeats them
-        decoy = fit_table(
-            secret_key(),
-            cells,
-            epsilon,
-            delta,
-            declared,
-            decimal=decimal,
-            progress=progress,
-        )
+    with showing_progress() as progress:
+        decoy = fit_cells(secret_key(), cells, epsilon, delta, declared, decimal, progress)
     print(decoy)
     if not any(column.value_bins for column in decoy.columns):
         raise ValueError("Nothing was written, since every column came out empty.")

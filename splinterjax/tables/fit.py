@@ -7,12 +7,10 @@ from typing import Any, Literal
 from jax import Array
 
 from splinterjax.core.checks import require_choice
-from splinterjax.decoys.runs.progress import Progress, Report
+from splinterjax.decoys.runs.progress import Report
 from splinterjax.keys import require_secret_key
 from splinterjax.stats.private.mechanism import signal_for
 from splinterjax.tables.decoy import TableDecoy
-
-MOST_COLUMNS = 256
 
 
 class TableWarning(UserWarning):
@@ -68,31 +66,17 @@ def fit_table(
     ['age', 'town']
     """
     # These load Arrow, which programs that fit no table need not wait for.
-    from splinterjax.tables.columns.declared import declarations
     from splinterjax.tables.files import read_private
-    from splinterjax.tables.fitting import fit_surveyed, survey_cells
+    from splinterjax.tables.fitting import fit_cells
 
     key = require_secret_key(secret_key, "secret_key")
     signal_for(epsilon, delta)
-    require_choice(decimal or "point", "decimal", ("point", "comma"))
+    mark = decimal or "point"
+    require_choice(mark, "decimal", ("point", "comma"))
     cells = read_private(
-        table,
-        header=header,
-        skip=skip,
-        encoding=encoding,
-        ignore=ignore,
-        decimal=decimal or "point",
+        table, header=header, skip=skip, encoding=encoding, ignore=ignore, decimal=mark
     ).cells
-    if cells.num_columns > MOST_COLUMNS:
-        raise ValueError(
-            f"The table has {cells.num_columns:,} columns, and a decoy can hold {MOST_COLUMNS}. "
-            "Leave some out. For vectors, such as embeddings, fit a private mixture."
-        )
-    declared = declarations(columns, cells.column_names)
-    report = progress or (lambda *_: None)
-    report(Progress("Finding the columns", 0, len(declared)))
-    found = survey_cells(key, cells, float(epsilon), float(delta), declared, decimal)
-    decoy = fit_surveyed(found, report)
+    decoy = fit_cells(key, cells, epsilon, delta, columns, decimal, progress or (lambda _: None))
     for warning in decoy.warnings:
         warnings.warn(warning, TableWarning, stacklevel=2)
     return decoy

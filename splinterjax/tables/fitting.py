@@ -1,8 +1,8 @@
-"""The steps of a table's private fit. They see only the curator's noisy answers."""
+"""The stages of a table's private fit. They see only the curator's noisy answers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,19 +12,20 @@ from jax import Array
 from splinterjax.core.names import listed
 from splinterjax.decoys.runs.progress import Progress, Report
 from splinterjax.tables.columns.column import Column
-from splinterjax.tables.columns.declared import Declared
+from splinterjax.tables.columns.declared import Declared, declarations
 from splinterjax.tables.columns.kinds import find_kinds
 from splinterjax.tables.columns.spread import Count, pooled
 from splinterjax.tables.columns.survey import Survey, Surveyed, searches
 from splinterjax.tables.decoy import TableDecoy
-from splinterjax.tables.files.numbers import Decimal
+from splinterjax.tables.files.spelling import DecimalMark
 from splinterjax.tables.measurements import Measurements
-from splinterjax.tables.plan import COUNT_SHARES, Plan
+from splinterjax.tables.plan import COUNT_SHARES, FitPlan
 from splinterjax.tables.privacy.curator import Curator
 from splinterjax.tables.start import starting_logits
 from splinterjax.tables.target import GaussianTarget, continuous_places, scale_of, scores
 from splinterjax.tables.training import Problem, train
 
+_MOST_COLUMNS = 256
 # The early rounds only choose tables, for which a small mixture will do.
 _EARLY_COMPONENTS, _EARLY_STEPS, _FINAL_STEPS = 1024, 60, 100
 
@@ -40,7 +41,9 @@ def _count_rows(curator: Curator) -> float:
     return max(pooled(counts).count, 1)
 
 
-def _fit_target(curator: Curator, columns: Sequence[Column], plan: Plan) -> GaussianTarget | None:
+def _fit_target(
+    curator: Curator, columns: Sequence[Column], plan: FitPlan
+) -> GaussianTarget | None:
     places = continuous_places(columns)
     if len(places) < 2:
         return None
@@ -57,7 +60,7 @@ def _train(
     curator: Curator,
     surveyed: Sequence[Surveyed],
     target: GaussianTarget | None,
-    plan: Plan,
+    plan: FitPlan,
     progress: Report,
 ) -> np.ndarray:
     """The probabilities of the final mixture, after rounds of measuring tables and training."""
@@ -84,7 +87,7 @@ def _train(
     return probabilities[: int(measured.membership.sum())]
 
 
-def _too_few_rows(plan: Plan) -> list[str]:
+def _too_few_rows(plan: FitPlan) -> list[str]:
     if plan.rows >= plan.rows_wanted:
         return []
     wanted = float(f"{plan.rows_wanted:.2g}")
@@ -98,7 +101,7 @@ class Found(NamedTuple):
     """What the survey of the columns leaves for the rest of the fit."""
 
     curator: Curator
-    plan: Plan
+    plan: FitPlan
     surveyed: list[Surveyed]
     warnings: tuple[str, ...]
 
@@ -108,15 +111,15 @@ def survey_cells(
     cells: pa.Table,
     epsilon: float,
     delta: float,
-    declarations: list[Declared],
-    decimal: Decimal | None,
+    declared: list[Declared],
+    decimal: DecimalMark | None,
 ) -> Found:
     """Hand the cells to a curator, and find the columns."""
-    options, mark = repr((declarations, decimal)), decimal or "point"
-    curator = Curator(key, cells, mark, epsilon, delta, searches(declarations), options)
-    plan = Plan(_count_rows(curator), len(declarations), curator.accountant.total)
-    verdicts = find_kinds(curator, declarations, decimal, plan.vote_deviation)
-    surveyed = Survey(curator, plan, verdicts, declarations).columns()
+    options, mark = repr((declared, decimal)), decimal or "point"
+    curator = Curator(key, cells, mark, epsilon, delta, searches(declared), options)
+    plan = FitPlan(_count_rows(curator), len(declared), curator.accountant.total)
+    verdicts = find_kinds(curator, declared, decimal, plan.vote_deviation)
+    surveyed = Survey(curator, plan, verdicts, declared).columns()
     doubts = [
         f"In {listed([column.name])}, {verdict.doubt}, since no cell tells."
         for (column, _), verdict in zip(surveyed, verdicts, strict=True)
@@ -134,3 +137,24 @@ def fit_surveyed(found: Found, progress: Report) -> TableDecoy:
     probabilities = _train(curator, surveyed, target, plan, progress)
     guarantee = accountant.epsilon, accountant.delta
     return TableDecoy(columns, probabilities, target, int(plan.rows), *guarantee, warnings)
+
+
+def fit_cells(
+    key: Array,
+    cells: pa.Table,
+    epsilon: float,
+    delta: float,
+    columns: Mapping[str, Any] | None,
+    decimal: DecimalMark | None,
+    progress: Report,
+) -> TableDecoy:
+    """`fit_table`, for cells that `read_private` has already read."""
+    if cells.num_columns > _MOST_COLUMNS:
+        raise ValueError(
+            f"The table has {cells.num_columns:,} columns, and a decoy can hold {_MOST_COLUMNS}. "
+            "Leave some out. For vectors, such as embeddings, fit a private mixture."
+        )
+    declared = declarations(columns, cells.column_names)
+    progress(Progress("Finding the columns", 0, len(declared)))
+    found = survey_cells(key, cells, float(epsilon), float(delta), declared, decimal)
+    return fit_surveyed(found, progress)

@@ -17,7 +17,7 @@ _MOST_BINS = 1536
 _WORK = 5.5e8  # multiplications in one product of a training step, for a million cells or fewer
 
 
-class Plan(NamedTuple):
+class FitPlan(NamedTuple):
     """`rows` is the noisy count of rows, and `signal` the whole budget."""
 
     rows: float

@@ -14,7 +14,7 @@ def survey(table, seed=0, epsilon=1.0, columns=None, delta=1e-6, **reading):
     cells = read_private(table, **reading).cells
     key = sj.secret_key(seed.to_bytes(32))
     declared = declarations(columns, cells.column_names)
-    return survey_cells(key, cells, epsilon, delta, declared, None)
+    return survey_cells(key, cells, epsilon, delta, declared, reading.get("decimal"))
 
 
 def redrawn(table, seed=0, rows=20_000, **options):

@@ -8,14 +8,14 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
 
 from splinterjax.audit.tables import marginals
-from splinterjax.audit.tables.encoding import Scale
+from splinterjax.audit.tables.scales import Scale
 from splinterjax.core.numerics import ceil_div
+from splinterjax.tables.columns.column import DAY
 
 _SIDES = {"Real": "#33658a", "Synthetic": "#e8701a"}
 _PAIRS, _POINTS = 2, 5000
 _HISTOGRAMS, _PER_LINE, _BINS = 15, 5, 30
 _CATEGORIES, _LETTERS = 7, 14
-_DAY = 86_400
 
 
 class _Axis(NamedTuple):
@@ -47,8 +47,8 @@ class _Axis(NamedTuple):
                 ticks.set_major_formatter(EngFormatter(sep=""))
         else:
             span = self.high - self.low
-            is_time = self.scale.kind == "time" or span < 2 * _DAY
-            part = slice(11, 16) if is_time else slice(7 if span > 200 * _DAY else 10)
+            is_time = self.scale.kind == "time" or span < 2 * DAY
+            part = slice(11, 16) if is_time else slice(7 if span > 200 * DAY else 10)
             ticks.set_ticks(self.low + span * np.array([0.2, 0.8]))
             ticks.set_major_formatter(
                 FuncFormatter(lambda t, _: str(np.datetime64(int(t), "s"))[part])
@@ -129,7 +129,7 @@ def _draw_column(panel: Any, sides: list[np.ndarray], axis: _Axis) -> None:
     panel.set_title(axis.title + note, fontsize=8.5, parse_math=False)
 
 
-def side_by_side(real: np.ndarray, synthetic: np.ndarray, scales: list[Scale]) -> Figure:
+def draw_comparison(real: np.ndarray, synthetic: np.ndarray, scales: list[Scale]) -> Figure:
     """The most dependent pairs of columns, above the histograms of the first columns."""
     axes = [_axis(real[:, c], synthetic[:, c], scale) for c, scale in enumerate(scales)]
     pairs, shown = _strongest_pairs(real, scales), min(len(scales), _HISTOGRAMS)

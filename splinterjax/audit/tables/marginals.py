@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from splinterjax.audit.tables.encoding import Scale
+from splinterjax.audit.tables.scales import Scale
 
 _MOST_TABLES = {1: math.inf, 2: 5000, 3: 500}
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from splinterjax.audit.tables.encoding import Scale
+from splinterjax.audit.tables.scales import Scale
 
 LEAST_ROWS = 20
 _MOST_TRAINING_ROWS, _MOST_DETECTION_ROWS = 20_000, 4_000

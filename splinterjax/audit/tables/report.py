@@ -9,7 +9,7 @@ from splinterjax.core.names import counted, listed
 if TYPE_CHECKING:
     import numpy as np
 
-    from splinterjax.audit.tables.encoding import Scale
+    from splinterjax.audit.tables.scales import Scale
 
 _WORST_SHOWN = 5
 
@@ -108,6 +108,6 @@ class TableReport:
 
     def plot(self) -> Any:
         """A Matplotlib figure of real rows beside synthetic ones. Save it with its `savefig`."""
-        from splinterjax.audit.tables.figure import side_by_side
+        from splinterjax.audit.tables.figure import draw_comparison
 
-        return side_by_side(*self._picture)
+        return draw_comparison(*self._picture)

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from splinterjax.audit.tables import marginals, models
-from splinterjax.audit.tables.encoding import Scale, as_unwritten, encode, find_scale
 from splinterjax.audit.tables.report import Measures, TableReport
+from splinterjax.audit.tables.scales import Scale, as_unwritten, find_scale, on_scale
 from splinterjax.core.names import find_column, listed
 from splinterjax.tables.files import read_columns
 
@@ -27,7 +27,7 @@ def _shuffled(table: dict[str, pa.ChunkedArray], scales: list[Scale], seed: int)
     """The rows as numbers. Tables of one length get one order, so a copy cannot be detected."""
     if missing := [scale.name for scale in scales if scale.name not in table]:
         raise ValueError(f"The held-out table lacks the columns {listed(missing)}.")
-    rows = np.array([encode(table[scale.name], scale) for scale in scales])
+    rows = np.array([on_scale(table[scale.name], scale) for scale in scales])
     return rows[:, np.random.default_rng(seed).permutation(rows.shape[1])].T
 
 

@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from splinterjax.tables.columns.column import Kind
 from splinterjax.tables.columns.declared import Declared
 from splinterjax.tables.columns.readings import Reading, Vote, votes
+from splinterjax.tables.files.spelling import DecimalMark
 from splinterjax.tables.privacy.curator import Curator
 
 
-class Verdict(NamedTuple):
+class KindVerdict(NamedTuple):
     """How to read a column. One that `may_be_text` is first tried as categories."""
 
     reading: Reading
@@ -17,9 +19,11 @@ class Verdict(NamedTuple):
     doubt: str = ""
 
 
-def _verdict(tally: np.ndarray, declared: Declared, decimal: str | None, mark: str) -> Verdict:
+def _verdict(
+    tally: np.ndarray, declared: Declared, decimal: DecimalMark | None, mark: DecimalMark
+) -> KindVerdict:
     numbers, dates = tally[Vote.NUMBER : Vote.DATE].sum(), tally[Vote.DATE :].sum()
-    kinds = {
+    kinds: dict[Kind, float] = {
         "boolean": tally[Vote.BOOLEAN],
         "number": numbers,
         "date": dates,
@@ -40,34 +44,28 @@ def _verdict(tally: np.ndarray, declared: Declared, decimal: str | None, mark: s
     day_first = declared.day_first
     if day_first is None:
         day_first = bool(tally[Vote.DAY_FIRST_DATE] >= tally[Vote.MONTH_FIRST_DATE])
-        if (
-            kind == "date"
-            and tally[Vote.DOUBTFUL_DATE]
-            and not tally[Vote.DAY_FIRST_DATE : Vote.DOUBTFUL_DATE].any()
-        ):
+        shows_order = tally[Vote.DAY_FIRST_DATE] or tally[Vote.MONTH_FIRST_DATE]
+        if kind == "date" and tally[Vote.DOUBTFUL_DATE] and not shows_order:
             doubt = "a date such as 01/02/2024 was read with the day first"
-    return Verdict(Reading(kind, decimal or mark, day_first), bool(may_be_text), doubt)  # type: ignore[arg-type]
+    return KindVerdict(Reading(kind, decimal or mark, day_first), bool(may_be_text), doubt)
 
 
-def needs_votes(declared: Declared) -> bool:
+def _needs_votes(declared: Declared) -> bool:
     """Whether anything about reading the column is left to find."""
     return not declared.categories and declared.kind not in ("category", "boolean", "time")
 
 
 def find_kinds(
-    curator: Curator, declarations: list[Declared], decimal: str | None, deviation: float
-) -> list[Verdict]:
+    curator: Curator, declarations: list[Declared], decimal: DecimalMark | None, deviation: float
+) -> list[KindVerdict]:
     """A verdict for each column. One that shows no decimal mark follows the others."""
     tallies = np.zeros((len(declarations), len(Vote)))
     for place, declared in enumerate(declarations):
-        if needs_votes(declared):
+        if _needs_votes(declared):
             tallies[place] = curator.count_texts(place, votes, len(Vote), deviation)
     # A decimal comma that only noise voted for would turn 1.734 into 1734, so it needs more.
     least = np.where(np.arange(len(Vote)) == Vote.COMMA_NUMBER, 5, 3.5)
     tallies[tallies < least * deviation] = 0
-    mark = (
-        "comma"
-        if tallies[:, Vote.COMMA_NUMBER].sum() > tallies[:, Vote.POINT_NUMBER].sum()
-        else "point"
-    )
+    commas, points = tallies[:, [Vote.COMMA_NUMBER, Vote.POINT_NUMBER]].sum(axis=0)
+    mark: DecimalMark = "comma" if commas > points else "point"
     return [_verdict(*each, decimal, mark) for each in zip(tallies, declarations, strict=True)]

@@ -6,11 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import csv
 
 from splinterjax.tables.columns.column import DAY, Kind
-from splinterjax.tables.files import parse_numbers
-from splinterjax.tables.files.numbers import Decimal
+from splinterjax.tables.files.spelling import MISSING, DecimalMark, matches, parse_numbers
 
 _CLOCK = (
     r"(?P<hours>\d\d?):(?P<minutes>[0-5]\d)(?::(?P<seconds>[0-5]\d(?:\.\d+)?))? ?(?P<half>[ap]m)?"
@@ -44,12 +42,8 @@ class Reading(NamedTuple):
     """How all the cells of a column are turned into numbers."""
 
     kind: Kind
-    decimal: Decimal = "point"
+    decimal: DecimalMark = "point"
     day_first: bool = True
-
-
-def _matches(texts: pa.Array, pattern: str) -> np.ndarray:
-    return np.asarray(pc.match_substring_regex(texts, pattern).fill_null(False))
 
 
 def _clock_seconds(parts: pa.StructArray) -> np.ndarray:
@@ -59,7 +53,7 @@ def _clock_seconds(parts: pa.StructArray) -> np.ndarray:
         return np.nan_to_num(parse_numbers(pc.struct_field(parts, name), "point"))
 
     hours, half = number("hours"), pc.struct_field(parts, "half")
-    hours = np.where(_matches(half, "m"), hours % 12 + 12 * _matches(half, "p"), hours)
+    hours = np.where(matches(half, "m"), hours % 12 + 12 * matches(half, "p"), hours)
     zone = number("zone_hours")
     zone += np.copysign(number("zone_minutes") / 60, zone)
     seconds = 3600 * (hours - zone) + 60 * number("minutes") + number("seconds")
@@ -75,7 +69,7 @@ def _midnights(dates: pa.Array, day_first: bool) -> np.ndarray:
         layouts[f"%b-%d-{year}"] = rf"[a-z]+-\d\d?-{digits}"
     seconds = np.full(len(dates), np.nan)
     for layout, pattern in layouts.items():
-        fits = _matches(dates, f"^{pattern}$")
+        fits = matches(dates, f"^{pattern}$")
         parsed = pc.strptime(dates.filter(fits), layout, "s", error_is_null=True)
         seconds[fits] = parsed.cast(pa.int64()).to_numpy(zero_copy_only=False)
     return seconds
@@ -93,7 +87,7 @@ def _times(texts: pa.Array) -> np.ndarray:
     return _clock_seconds(pc.extract_regex(pc.utf8_lower(texts), f"^{_CLOCK}$")) % DAY
 
 
-def _numbers(texts: pa.Array, decimal: Decimal) -> np.ndarray:
+def _numbers(texts: pa.Array, decimal: DecimalMark) -> np.ndarray:
     """A currency's sign or a percent sign is dropped."""
     values = parse_numbers(texts, decimal)
     bare = pc.replace_substring_regex(texts.filter(np.isnan(values)), _SIGNS, r"\1")
@@ -127,9 +121,9 @@ def read(texts: pa.Array, reading: Reading) -> np.ndarray:
 def _other_votes(texts: pa.Array) -> np.ndarray:
     """The votes of cells that are no numbers."""
     day_first, month_first = _dates(texts, True), _dates(texts, False)
-    is_marker = np.asarray(pc.is_in(texts, pa.array(csv.ConvertOptions().null_values)))
+    is_marker = np.asarray(pc.is_in(texts, pa.array(MISSING)))
     cases = {
-        Vote.MISSING: is_marker | ~_matches(texts, r"[\pL\pN]"),
+        Vote.MISSING: is_marker | ~matches(texts, r"[\pL\pN]"),
         Vote.BOOLEAN: ~np.isnan(_booleans(texts)),
         Vote.TIME: ~np.isnan(_times(texts)),
         Vote.TEXT: np.isnan(day_first) & np.isnan(month_first),
@@ -145,7 +139,7 @@ def votes(texts: pa.Array) -> np.ndarray:
     """Each cell's `Vote`."""
     point, comma = _numbers(texts, "point"), _numbers(texts, "comma")
     cases = {
-        Vote.TEXT: _matches(texts, r"^0\d+$"),  # a code, whose zeros a number would lose
+        Vote.TEXT: matches(texts, r"^0\d+$"),  # a code, whose zeros a number would lose
         Vote.POINT_NUMBER: np.isnan(comma),
         Vote.COMMA_NUMBER: np.isnan(point),
         Vote.DOUBTFUL_NUMBER: abs(point) > abs(comma),

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,10 +18,11 @@ from splinterjax.tables.columns.column import (
     merge_neighbours,
 )
 from splinterjax.tables.columns.declared import MOST_CATEGORIES, Declared
-from splinterjax.tables.columns.kinds import Verdict
+from splinterjax.tables.columns.kinds import KindVerdict
 from splinterjax.tables.columns.readings import Reading, read
 from splinterjax.tables.columns.spread import Count, pooled
-from splinterjax.tables.plan import Plan
+from splinterjax.tables.files.spelling import DecimalMark
+from splinterjax.tables.plan import FitPlan
 from splinterjax.tables.privacy.curator import Common, Curator
 
 # The signal of each look at a column, in the units of `numbers.WEIGHTS`.
@@ -45,7 +45,7 @@ def searches(declarations: Sequence[Declared]) -> int:
     return sum(1 if each.kind else 2 for each in known)
 
 
-def _weight(verdict: Verdict, declared: Declared) -> float:
+def _weight(verdict: KindVerdict, declared: Declared) -> float:
     """The signal that a column usually takes."""
     if declared.categories or verdict.reading.kind == "boolean":
         return _CATEGORIES if len(declared.categories) > 2 else _FLAG
@@ -54,10 +54,13 @@ def _weight(verdict: Verdict, declared: Declared) -> float:
     return sum(numbers.WEIGHTS) + _BINS + _SEARCH * verdict.may_be_text
 
 
-def _places(texts: pa.Array, categories: Sequence[Category], others: float) -> np.ndarray:
+def _places(
+    texts: pa.Array, categories: Sequence[Category], others: float, decimal: DecimalMark
+) -> np.ndarray:
     """Each cell's place among the categories, `others` if it is not one, or NaN if it is empty."""
     if categories and not isinstance(categories[0], str):
-        values = read(texts, Reading("boolean" if isinstance(categories[0], bool) else "number"))
+        kind: Kind = "boolean" if isinstance(categories[0], bool) else "number"
+        values = read(texts, Reading(kind, decimal))
         found = pc.index_in(pa.array(values + 0.0), pa.array(np.array(categories, float)))
     else:
         names = pa.array([str(each).strip() for each in categories], pa.string())
@@ -70,7 +73,11 @@ class Survey:
     """Spends the plan's share of the budget on the columns, and leaves each cell in a bin."""
 
     def __init__(
-        self, curator: Curator, plan: Plan, verdicts: list[Verdict], declarations: list[Declared]
+        self,
+        curator: Curator,
+        plan: FitPlan,
+        verdicts: list[KindVerdict],
+        declarations: list[Declared],
     ) -> None:
         self._curator, self._plan = curator, plan
         self._verdicts, self._declarations = verdicts, declarations
@@ -110,11 +117,15 @@ class Survey:
         column = column._replace(missing=float(missing.count))
         return Surveyed(column, np.append(deviations, missing.deviation))
 
+    def _read_categories(self, place: int, categories: Sequence[Category], others: float) -> None:
+        decimal = self._verdicts[place].reading.decimal
+        self._curator.read(place, lambda texts: _places(texts, categories, others, decimal))
+
     def _count(
         self, place: int, listed: Sequence[Category], others: float, weight: float
     ) -> tuple[Count, Count]:
         """The counts of the categories, and that of the missing cells."""
-        self._curator.read(place, partial(_places, categories=listed, others=others))
+        self._read_categories(place, listed, others)
         deviation = self._unit / math.sqrt(weight)
         counts, missing, _ = self._curator.count_values(place, np.int64, len(listed), deviation)
         return Count(counts, deviation), Count(missing, deviation)
@@ -131,8 +142,7 @@ class Survey:
         kind: Kind = "boolean" if isinstance(listed[0], bool) else "category"
         name, pieces = self._curator.names[place], Pieces(values, values, counts)
         rarest = categories.index(OTHER) if OTHER in categories else len(order) - 1
-        others = rarest if is_open else np.nan
-        self._curator.read(place, partial(_places, categories=categories, others=others))
+        self._read_categories(place, categories, rarest if is_open else np.nan)
         deviations = seen.deviation * np.sqrt(np.bincount(bins))
         return self._finished(
             Column(name, kind, pieces, bins, 0.0, categories), deviations, missing

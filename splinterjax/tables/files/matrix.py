@@ -1,7 +1,6 @@
 """A table's numbers as one matrix, with the labels and texts that go with its rows."""
 
 import dataclasses
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +11,15 @@ import pyarrow.compute as pc
 
 from splinterjax.core.names import counted, find_column, folded, listed
 from splinterjax.tables.files.columns import Cells, opened, parse_text_columns
-from splinterjax.tables.files.errors import TableError, naming
-from splinterjax.tables.files.layout import VECTOR
-from splinterjax.tables.files.numbers import NUMBER, Column, Decimal, is_text, parse_numbers
-from splinterjax.tables.files.stored import read_arrays
+from splinterjax.tables.files.decoding import TableError, naming
+from splinterjax.tables.files.spelling import (
+    VECTOR,
+    ArrowColumn,
+    DecimalMark,
+    is_text,
+    parse_numbers,
+)
+from splinterjax.tables.files.stored import ARRAYS, read_arrays, suffix_of
 
 _FAULTS_SHOWN = 16
 
@@ -57,54 +61,55 @@ class _Request(NamedTuple):
 
     def find(
         self, names: list[str], has_row_names: bool = False
-    ) -> tuple[list[int], int | None, list[int], list[str]]:
-        """The places of the numeric columns, the label and the texts, and a note of the rest."""
-        label = None if self.label is None else find_column(self.label, names)
-        texts = [find_column(column, names) for column in self.texts]
-        aside = {0: "row names"} if has_row_names else {}
-        aside |= {place: names[place] for place in (find_column(c, names) for c in self.ignore)}
-        aside |= {place: f"{names[place]} (text)" for place in texts}
-        aside |= {} if label is None else {label: f"{names[label]} (label)"}
-        if not (numeric := [place for place in range(len(names)) if place not in aside]):
+    ) -> tuple[list[str], str | None, list[str], list[str]]:
+        """The names of the numeric columns, the label and the texts, and a note of the rest."""
+        label = None if self.label is None else names[find_column(self.label, names)]
+        texts = [names[find_column(column, names)] for column in self.texts]
+        aside = {names[0]: "row names"} if has_row_names else {}
+        aside |= {name: name for name in (names[find_column(c, names)] for c in self.ignore)}
+        aside |= {name: f"{name} (text)" for name in texts}
+        aside |= {} if label is None else {label: f"{label} (label)"}
+        if not (numeric := [name for name in names if name not in aside]):
             raise ValueError("it has no columns of numbers left.")
-        notes = [f"set aside {listed([aside[place] for place in sorted(aside)])}"] if aside else []
-        return numeric, label, texts, notes
+        shown = listed([aside[name] for name in names if name in aside])
+        return numeric, label, texts, [f"set aside {shown}"] if aside else []
 
 
 def _from_matrix(matrix: np.ndarray, request: _Request) -> NumberTable:
+    if not len(matrix):
+        raise ValueError("it has no rows.")
     if matrix.dtype.kind not in "fiub":
         raise ValueError(f"the array must hold real numbers, not {matrix.dtype}.")
-    used, label, texts, notes = request.find([str(place) for place in range(matrix.shape[1])])
-    # A slice leaves a mapped file on the disk.
-    is_run = used[-1] - used[0] == len(used) - 1
+    names, label, texts, notes = request.find([str(place) for place in range(matrix.shape[1])])
+    used = list(map(int, names))
+    is_run = used[-1] - used[0] == len(used) - 1  # a slice leaves a mapped file on the disk
     values = matrix[:, used[0] : used[-1] + 1] if is_run else matrix[:, used]
-    labels, label_name = (None, None) if label is None else (matrix[:, label], str(label))
-    names, kept = list(map(str, used)), [matrix[:, place] for place in texts]
-    return NumberTable(values, names, labels, label_name, kept, notes, has_names=False)
+    labels = None if label is None else matrix[:, int(label)]
+    kept = [matrix[:, int(name)] for name in texts]
+    return NumberTable(values, names, labels, label, kept, notes, has_names=False)
 
 
 def _one_table(arrays: dict[str, np.ndarray], request: _Request) -> dict[str, np.ndarray]:
     """A .npz file may hold several tables of any lengths, if all but one are ignored."""
-    names = list(arrays)
-    used, label, texts, _ = request.find(names)
-    if len(tables := [names[c] for c in used if arrays[names[c]].ndim > 1]) > 1:
+    used, label, texts, _ = request.find(list(arrays))
+    if len(tables := [name for name in used if arrays[name].ndim > 1]) > 1:
         raise TableError(f"it holds several tables: {listed(tables)}.", "ignore")
-    needed, blank = {*used, label, *texts}, np.zeros(len(arrays[names[used[0]]]))
-    return {name: arrays[name] if c in needed else blank for c, name in enumerate(names)}
+    needed, blank = {*used, label, *texts}, np.zeros(len(arrays[used[0]]))
+    return {name: array if name in needed else blank for name, array in arrays.items()}
 
 
-def _stored_numbers(column: Column) -> np.ndarray:
+def _holds_vectors(column: ArrowColumn) -> bool:
+    if is_text(column):
+        return bool(VECTOR.fullmatch(column[0].as_py() or ""))
+    return isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _stored_numbers(column: ArrowColumn) -> np.ndarray:
     """Numbers keep their stored type. Any other cell becomes NaN."""
     is_real = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
     if is_real or (column.type == pa.bool_() and not column.null_count):
         return column.to_numpy(zero_copy_only=False)
     return parse_numbers(column, booleans=True)
-
-
-def _holds_vectors(column: Column) -> bool:
-    if is_text(column):
-        return bool(VECTOR.fullmatch(column[0].as_py() or ""))
-    return isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
 def _vectors(cells: Cells, name: str) -> np.ndarray:
@@ -119,21 +124,13 @@ def _vectors(cells: Cells, name: str) -> np.ndarray:
     return _stored_numbers(pc.list_flatten(column)).reshape(len(lengths), -1)
 
 
-def _require_finite(cells: Cells, parts: dict[str, np.ndarray], decimal: Decimal) -> None:
+def _require_finite(cells: Cells, parts: dict[str, np.ndarray]) -> None:
     """One error names every column that holds something else."""
-    good = {
-        name: np.isfinite(part).reshape(len(part), -1).all(axis=1) for name, part in parts.items()
-    }
-    faults = {name: int(rows.argmin()) for name, rows in good.items() if not rows.all()}
-    for name, row in faults.items():
-        cell = cells.columns[name][row].as_py()
-        if isinstance(cell, str) and NUMBER.fullmatch(cell.strip()) and "e" not in cell.lower():
-            found = cells.describe(name, row)
-            raise TableError(f"{found}, but the file's decimal mark is a {decimal}.", "decimal")
-    if faults:
-        found = "; ".join(cells.describe(*fault) for fault in list(faults.items())[:_FAULTS_SHOWN])
-        others = listed(list(faults)[_FAULTS_SHOWN:])
-        found += f"; and likewise in {others}" if others else ""
+    if faulty := [name for name, part in parts.items() if not np.isfinite(part).all()]:
+        rows = (np.argwhere(~np.isfinite(parts[name]))[0, 0] for name in faulty)
+        found = "; ".join(map(cells.describe, faulty[:_FAULTS_SHOWN], rows))
+        if others := faulty[_FAULTS_SHOWN:]:
+            found += f"; and likewise in {listed(others)}"
         raise TableError(f"{found}, where a finite number belongs.", "ignore", "label")
 
 
@@ -156,46 +153,41 @@ def _has_row_names(cells: Cells) -> bool:
     return is_unnamed and not pc.any(pc.match_substring_regex(column, r"\d[.,]\d*[1-9]")).as_py()
 
 
-def _from_cells(cells: Cells, request: _Request, decimal: Decimal | None) -> NumberTable:
+def _exact_cells(cells: Cells, name: str) -> np.ndarray:
+    column = cells.columns[name].fill_null("") if cells.layout else cells.columns[name]
+    if column.null_count:
+        raise ValueError(f"{cells.describe(name, np.argmax(column.is_null()))}.")
+    return column.to_numpy(zero_copy_only=False)
+
+
+def _from_cells(cells: Cells, request: _Request, decimal: DecimalMark | None) -> NumberTable:
     has_names = cells.layout is None or cells.layout.header_line is not None
     if not has_names:
-        by_position = {str(c): column for c, column in enumerate(cells.columns.values())}
-        cells = cells._replace(columns=by_position)
-    names, columns = list(cells.columns), list(cells.columns.values())
-    used, label, texts, notes = request.find(names, _has_row_names(cells))
-    if not len(columns[0]):
+        cells = cells._replace(columns={str(c): x for c, x in enumerate(cells.columns.values())})
+    columns = cells.columns
+    used, label, texts, notes = request.find(list(columns), _has_row_names(cells))
+    if not len(columns[used[0]]):
         raise ValueError("it has no rows.")
-    parts = {names[c]: _vectors(cells, names[c]) for c in used if _holds_vectors(columns[c])}
-    spelled = [names[c] for c in used if is_text(columns[c]) and names[c] not in parts]
-    parsed, decimal = parse_text_columns(cells, spelled, decimal, booleans=True)
-    parts |= parsed
-    parts = {
-        names[c]: parts[names[c]] if names[c] in parts else _stored_numbers(columns[c])
-        for c in used
-    }
-    _require_finite(cells, parts, decimal)
-    spread: list[str] = []
-    for name, part in parts.items():
-        spread += [name] if part.ndim == 1 else [f"{name}[{i}]" for i in range(part.shape[1])]
-
-    def as_stored(place: int) -> np.ndarray:
-        column = columns[place].fill_null("") if cells.layout else columns[place]
-        if column.null_count:
-            raise ValueError(f"{cells.describe(names[place], np.argmax(column.is_null()))}.")
-        return column.to_numpy(zero_copy_only=False)
-
-    labels, label_name = None, None
-    if label is not None:
-        given = list(map(str, as_stored(label).tolist()))
-        forms = {each: folded(each) for each in set(given)}
-        labels, label_name = np.array([forms[each] for each in given]), names[label]
-    notes = [*cells.notes, *notes, *(["decimal commas"] if decimal == "comma" else [])]
+    found = {name: _vectors(cells, name) for name in used if _holds_vectors(columns[name])}
+    spelled = [name for name in used if is_text(columns[name]) and name not in found]
+    parsed, decimal = parse_text_columns(cells, spelled, decimal)
+    found |= parsed
+    parts = {x: found[x] if x in found else _stored_numbers(columns[x]) for x in used}
+    _require_finite(cells, parts)
     values = np.column_stack(list(parts.values()))
     if cells.layout:
         _refuse_sums(cells, values)
-    return NumberTable(
-        values, spread, labels, label_name, list(map(as_stored, texts)), notes, has_names
-    )
+
+    names, labels = [], None
+    for name, part in parts.items():
+        names += [name] if part.ndim == 1 else [f"{name}[{i}]" for i in range(part.shape[1])]
+    if label is not None:
+        given = list(map(str, _exact_cells(cells, label).tolist()))
+        forms = {each: folded(each) for each in set(given)}
+        labels = np.array([forms[each] for each in given])
+    notes = [*cells.notes, *notes, *(["decimal commas"] if decimal == "comma" else [])]
+    kept = [_exact_cells(cells, name) for name in texts]
+    return NumberTable(values, names, labels, label, kept, notes, has_names)
 
 
 def read_numbers(
@@ -205,7 +197,7 @@ def read_numbers(
     ignore: Sequence[str] = (),
     texts: Sequence[str] = (),
     header: bool | None = None,
-    decimal: Decimal | None = None,
+    decimal: DecimalMark | None = None,
     skip: int = 0,
     encoding: str | None = None,
 ) -> NumberTable:
@@ -236,15 +228,10 @@ def read_numbers(
     """
     request = _Request(label, ignore, texts)
     with naming(source):
-        if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in (
-            ".npy",
-            ".npz",
-        ):
+        if suffix_of(source) in ARRAYS:
             source = read_arrays(Path(source))
             source = _one_table(source, request) if isinstance(source, dict) else source
         if isinstance(source, np.ndarray) and source.ndim == 2:
-            if not len(source):
-                raise ValueError("it has no rows.")
             return _from_matrix(source, request)
         with opened(source, header, decimal, skip, encoding) as cells:
             return _from_cells(cells, request, decimal)

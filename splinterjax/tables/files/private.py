@@ -1,31 +1,25 @@
 """Reading a table for a private fit: no row changes how another is read, or raises an error."""
 
-import dataclasses
 import itertools
 import re
 import reprlib
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from splinterjax.core.names import find_column
-from splinterjax.tables.files.delimited import ONE_COLUMN, Delimited, as_arff, read_utf8
-from splinterjax.tables.files.errors import TableError, naming
-from splinterjax.tables.files.numbers import NUMBER, Column, Decimal, is_text
-from splinterjax.tables.files.stored import (
-    WORKBOOKS,
-    is_stored,
-    read_sheet,
-    read_stored,
-    unique_names,
-)
+from splinterjax.tables.files import stored
+from splinterjax.tables.files.decoding import TableError, naming, read_utf8
+from splinterjax.tables.files.delimited import Delimited
+from splinterjax.tables.files.layout import TextLayout, arff_layout, find_separator
+from splinterjax.tables.files.spelling import NUMBER, ArrowColumn, DecimalMark, is_text, trimmed
 
 _SHAPE_LINES = 25
+_EMPTY = ",; \t\r\n"  # all that the line of an empty row holds
 
 
 class PrivateTable(NamedTuple):
@@ -43,112 +37,84 @@ class PrivateTable(NamedTuple):
     damaged_cells: int
 
 
-def _dialect(line: str, allows_spaces: bool) -> tuple[str, bool]:
-    """The separator that one line shows, and whether spaces follow it."""
-    bare = re.sub('"[^"]*"', "x", line.strip(" \r\n"))
-    # Commas also occur inside names and numbers, so they count for less.
-    best = max("\t;|,", key=lambda mark: bare.count(mark) * (1 if mark == "," else 3))
-    if best in bare:
-        return best, bare.count(f"{best} ") == bare.count(best)
-    return " " if allows_spaces and " " in bare else ONE_COLUMN, False
-
-
-def _used_width(cells: list[str], text: Delimited) -> int:
+def _width(cells: list[str], text: Delimited) -> int:
     """A sheet is as wide as its widest row, which is private, so only filled cells count."""
     filled = [place + 1 for place, cell in enumerate(cells) if cell.strip()]
-    return max(filled, default=1) if text.is_sheet else len(cells)
+    return max(filled, default=1) if text.sheet_width else len(cells)
 
 
-def _unnamed_shape(text: Delimited, skip: int, allows_spaces: bool) -> tuple[Delimited, int]:
+def _unnamed_layout(text: Delimited, allows_spaces: bool) -> TextLayout:
     """The separator and width of most of the first lines, which one odd row cannot overrule."""
-    lines = list(itertools.islice(filter(str.strip, text.lines(skip)), _SHAPE_LINES))
-    if not text.is_sheet and lines:
-        separator, is_padded = statistics.mode(_dialect(line, allows_spaces) for line in lines)
-        text = dataclasses.replace(text, separator=separator, is_padded=is_padded)
-    alone = (dataclasses.replace(text, data=line.encode()) for line in lines)
-    widths = [_used_width(cells, text) for each in alone for _, cells in each.records()]
-    if not widths:
+    lines = list(itertools.islice(filter(str.strip, text.lines()), _SHAPE_LINES))
+    if lines and not text.sheet_width:
+        text = text.parted_by(statistics.mode(find_separator(x, allows_spaces) for x in lines))
+    alone = (Delimited(line.encode()).parted_by(text.separator) for line in lines)
+    if not (widths := [_width(cells, text) for each in alone for _, cells in each.records()]):
         raise ValueError("it has neither a header nor rows.")
-    return text, statistics.mode(widths)
+    return TextLayout(text, [""] * statistics.mode(widths), None, 0)
 
 
-def _read_header(
-    text: Delimited, skip: int, is_sure: bool, allows_spaces: bool
-) -> tuple[Delimited, list[str], int]:
-    """The text with its separator, the names, and the count of lines above the rows."""
-    filled = (pair for pair in enumerate(text.lines(skip), skip + 1) if pair[1].strip(",; \t\r\n"))
+def _named_layout(text: Delimited, is_sure: bool, allows_spaces: bool) -> TextLayout:
+    """The separator and names of the first line. Unless it `is_sure` to be the header, a line that
+    may be a title or a row is refused."""
+    filled = (pair for pair in enumerate(text.lines(), 1) if pair[1].strip(_EMPTY))
     number, line = next(filled, (0, ""))
     if not number:
         raise ValueError("it has no header.")
     if "\ufffd" in line or "\0" in line:
         raise TableError(f"line {number} holds bytes that are not text.", "encoding")
     if re.fullmatch(r"sep=.\s*", line):  # Excel's way to state the separator
-        return _read_header(text, number, is_sure, allows_spaces)
-    if not text.is_sheet:
-        separator, is_padded = _dialect(line, allows_spaces and is_sure)
-        text = dataclasses.replace(text, separator=separator, is_padded=is_padded)
+        return _named_layout(text.skipping(number), is_sure, allows_spaces)
+    if not text.sheet_width:
+        text = text.parted_by(find_separator(line, allows_spaces and is_sure))
     # A name may hold a line break, but an unclosed quote would make names of rows.
-    is_long = (is_sure or text.is_sheet) and line.count('"') % 2
-    first = (
-        text if is_long else dataclasses.replace(text, data=b"\n" * (number - 1) + line.encode())
-    )
+    is_long = (is_sure or text.sheet_width) and line.count('"') % 2
+    alone = Delimited(b"\n" * (number - 1) + line.encode()).parted_by(text.separator)
     try:
-        _, cells = next(first.records(number - 1, strict=True), (0, [""]))
+        _, cells = next((text if is_long else alone).records(number - 1, strict=True), (0, [""]))
     except ValueError as error:
         raise TableError(str(error), "header", "skip") from None
-    last = number + sum(len(re.findall(r"\r\n?|\n", cell)) for cell in cells)
-    names = [cell.strip() for cell in cells[: _used_width(cells, text)]]
-    given, shown = list(filter(None, names)), reprlib.repr(line.strip(",; \t\r\n"))
+    names = [cell.strip() for cell in cells[: _width(cells, text)]]
+    given, shown = list(filter(None, names)), reprlib.repr(line.strip(_EMPTY))
     if not is_sure and len(given) == 1 and (len(names) > 2 or " " in given[0]):
         raise TableError(f"line {number}, {shown}, looks like a title.", "skip", "header")
     if not is_sure and any(map(NUMBER.fullmatch, given)):
-        raise TableError(
-            f"line {number} holds a number, so it may be a row and not the columns' names, "
-            "which are public.",
-            "header",
-            "skip",
-        )
-    return text, names[names[0] == "#" and text.separator == " " :], last
+        doubt = "holds a number, so it may be a row and not the columns' names, which are public"
+        raise TableError(f"line {number} {doubt}.", "header", "skip")
+    names = names[1:] if names[0] == "#" and text.separator == " " else names  # as NumPy writes
+    breaks = sum(len(re.findall(r"\r\n?|\n", cell)) for cell in cells)
+    return TextLayout(text, names, number, number + breaks)
 
 
-def _read_file(
-    path: Path, header: bool | None, skip: int, encoding: str | None, decimal: Decimal
-) -> tuple[dict[str, Column], int]:
-    if path.suffix.lower() in WORKBOOKS:
-        text = read_sheet(path, decimal)[0]
+def _find_layout(
+    path: Path, header: bool | None, skip: int, encoding: str | None, decimal: DecimalMark
+) -> TextLayout:
+    if stored.suffix_of(path) in stored.WORKBOOKS:
+        text = stored.read_sheet(path, decimal)[0]
     else:
         text = Delimited(read_utf8(path, encoding, private=True)[0])
     suffixes = {suffix.lower() for suffix in path.suffixes}
     allows_spaces = not suffixes & {".csv", ".tsv"}
-    if (header is not False or ".arff" in suffixes) and (arff := as_arff(text)):
-        text, names, skip = arff
-    elif header is False:
-        text, width = _unnamed_shape(text, skip, allows_spaces)
-        names = [""] * width
-    else:
-        text, names, skip = _read_header(text, skip, bool(header), allows_spaces)
-    width = len(next(text.records())[1]) if text.is_sheet else len(names)
-    columns, ragged_rows = text.parse(skip, width)
-    return dict(zip(unique_names(names), columns, strict=False)), ragged_rows
+    if (header is not False or ".arff" in suffixes) and (layout := arff_layout(text)):
+        return layout
+    if header is False:
+        return _unnamed_layout(text.skipping(skip), allows_spaces)
+    return _named_layout(text.skipping(skip), bool(header), allows_spaces)
 
 
-def _flat_columns(name: str, column: Column) -> list[tuple[str, Column]]:
+def _flattened(name: str, column: ArrowColumn) -> Iterator[tuple[str, ArrowColumn]]:
     """The column with its text trimmed, or a column for each entry of its vectors."""
     if pa.types.is_fixed_size_list(column.type):
-        entries = (
-            (f"{name}[{i}]", pc.list_element(column, i)) for i in range(column.type.list_size)
-        )
-        return [pair for entry in entries for pair in _flat_columns(*entry)]
-    if pa.types.is_nested(column.type):
+        for place in range(column.type.list_size):
+            yield from _flattened(f"{name}[{place}]", pc.list_element(column, place))
+    elif pa.types.is_nested(column.type):
         raise TableError(
             f"column {name!r} is of type {column.type}, so only its rows could tell its width. "
             "Store vectors as a matrix, or as lists of a fixed size.",
             "ignore",
         )
-    if is_text(column):
-        column = pc.utf8_trim_whitespace(column)
-        column = pc.if_else(pc.equal(column, ""), None, column)
-    return [(name, column)]
+    else:
+        yield name, trimmed(column) if is_text(column) else column
 
 
 def read_private(
@@ -158,7 +124,7 @@ def read_private(
     skip: int = 0,
     encoding: str | None = None,
     ignore: Sequence[str] = (),
-    decimal: Decimal = "point",
+    decimal: DecimalMark = "point",
 ) -> PrivateTable:
     """Read a table's cells without guessing anything from its rows.
 
@@ -183,18 +149,16 @@ def read_private(
     {'age': ['39', 'n/a', None]}
     """
     with naming(source):
-        if is_stored(source):
-            columns, ragged_rows = read_stored(source, decimal), 0
+        if stored.is_stored(source):
+            columns, ragged_rows = stored.read_stored(source, decimal), 0
         else:
-            columns, ragged_rows = _read_file(Path(source), header, skip, encoding, decimal)
-        names = list(columns)
-        ignored = {names[find_column(column, names)] for column in ignore}
-        pairs = [
-            p for name in names if name not in ignored for p in _flat_columns(name, columns[name])
-        ]
-        if not pairs:
+            layout = _find_layout(Path(source), header, skip, encoding, decimal)
+            parsed, ragged_rows = layout.text.parse(layout.lines_above, len(layout.names))
+            columns = dict(zip(stored.unique_names(layout.names), parsed, strict=True))
+        ignored = {find_column(column, list(columns)) for column in ignore}
+        kept = (pair for place, pair in enumerate(columns.items()) if place not in ignored)
+        if not (flat := [each for pair in kept for each in _flattened(*pair)]):
             raise ValueError("it has no columns left.")
-    cells = pa.table([column for _, column in pairs], unique_names(name for name, _ in pairs))
-    texts = filter(is_text, cells.columns)
-    damaged = [pc.sum(pc.match_substring(text, "\ufffd"), min_count=0).as_py() for text in texts]
-    return PrivateTable(cells, ragged_rows, int(np.sum(damaged)))
+    cells = pa.table([column for _, column in flat], stored.unique_names(name for name, _ in flat))
+    damaged = (pc.match_substring(text, "\ufffd") for text in filter(is_text, cells.columns))
+    return PrivateTable(cells, ragged_rows, sum(pc.sum(each).as_py() or 0 for each in damaged))

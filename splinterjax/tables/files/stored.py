@@ -5,7 +5,6 @@ import csv
 import io
 import os
 import zipfile
-import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,17 +15,21 @@ import pyarrow.compute as pc
 
 from splinterjax.core.limits import require_memory
 from splinterjax.tables.files.delimited import Delimited
-from splinterjax.tables.files.numbers import Column, Decimal
-from splinterjax.tables.files.spelling import cell_text, objects_as_text
+from splinterjax.tables.files.spelling import ArrowColumn, DecimalMark, cell_text, objects_as_text
 
-WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-_STORED = (".npy", ".npz", ".parquet", ".pq")
+WORKBOOKS = ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"
+ARRAYS = ".npy", ".npz"
 _TICKS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+
+def suffix_of(source: Any) -> str | None:
+    """A path's suffix in lower case, or None for a table in memory."""
+    return Path(source).suffix.lower() if isinstance(source, str | os.PathLike) else None
 
 
 def is_stored(source: Any) -> bool:
     """Whether `read_stored` opens it. Otherwise it is a text file or a workbook."""
-    return not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() in _STORED
+    return suffix_of(source) in (None, ".parquet", ".pq", *ARRAYS)
 
 
 def unique_names(names: Iterable[Any]) -> list[str]:
@@ -41,7 +44,7 @@ def unique_names(names: Iterable[Any]) -> list[str]:
     return taken
 
 
-def _plain(column: Column, decimal: Decimal) -> Column:
+def _plain(column: ArrowColumn, decimal: DecimalMark) -> ArrowColumn:
     """The column as strings, numbers, booleans, dates, times, or something nested."""
     kind = column.type
     if pa.types.is_dictionary(kind):
@@ -63,9 +66,9 @@ def _plain(column: Column, decimal: Decimal) -> Column:
     return objects_as_text(column.to_pylist(), decimal)
 
 
-def _to_arrow(values: Any, decimal: Decimal) -> Column:
+def _to_arrow(values: Any, decimal: DecimalMark) -> ArrowColumn:
     """One column. Python's objects have no type in common, so each becomes text by itself."""
-    if isinstance(values, Column):
+    if isinstance(values, ArrowColumn):
         return _plain(values, decimal)
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise TypeError(f"A column must be a sequence of cells, not {type(values).__name__}.")
@@ -73,39 +76,32 @@ def _to_arrow(values: Any, decimal: Decimal) -> Column:
     if isinstance(values, np.ndarray) and values.ndim > 1:
         if values.ndim > 2 or not values.shape[1]:
             raise ValueError(f"a table has rows and columns, but one has shape {values.shape}.")
-        return pa.FixedSizeListArray.from_arrays(
-            _to_arrow(values.ravel(), decimal), values.shape[1]
-        )
+        entries = _to_arrow(values.ravel(), decimal)
+        return pa.FixedSizeListArray.from_arrays(entries, values.shape[1])
     if isinstance(dtype, np.dtype) and dtype.kind in "biuf" and dtype.itemsize <= 8:
         return pa.array(np.asanyarray(values, dtype.newbyteorder("=")))
     if hasattr(values, "to_arrow") and not dtype.is_object():
         return _plain(values.to_arrow(), decimal)  # Polars
-    is_typed = (
-        getattr(dtype, "kind", "") in tuple("biufMm") or getattr(dtype, "storage", "") == "pyarrow"
-    )
-    # Arrow lacks a few types, such as sparse columns and NumPy's months.
-    with contextlib.suppress(pa.ArrowTypeError, pa.ArrowNotImplementedError):
-        if is_typed:
+    if getattr(dtype, "kind", "") in tuple("biufMm") or getattr(dtype, "storage", "") == "pyarrow":
+        # Arrow lacks a few types, such as sparse columns and NumPy's months.
+        with contextlib.suppress(pa.ArrowTypeError, pa.ArrowNotImplementedError):
             return _plain(pa.array(values), decimal)
     return objects_as_text(values.tolist() if hasattr(values, "tolist") else values, decimal)
 
 
 def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
     """The matrix of a .npy or .npz file, or its named arrays. A .npy file is mapped, not loaded."""
-    try:
-        if path.suffix.lower() == ".npy":
-            array: np.ndarray = np.lib.format.open_memmap(path, mode="r")
-        else:
-            with zipfile.ZipFile(path) as members:
-                size = sum(member.file_size for member in members.infolist())
-            require_memory(2 * size, "unpacking it", "Save it as .npy.")
-            with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-                arrays = {name: np.atleast_1d(array) for name, array in archive.items()}
-            if len(arrays) != 1:
-                return arrays
-            (array,) = arrays.values()
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise ValueError(f"it is not a whole {path.suffix} file ({error}).") from None
+    if path.suffix.lower() == ".npy":
+        array: np.ndarray = np.lib.format.open_memmap(path, mode="r")
+    else:
+        with zipfile.ZipFile(path) as members:
+            size = sum(member.file_size for member in members.infolist())
+        require_memory(2 * size, "unpacking it", "Save it as .npy.")
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            arrays = {name: np.atleast_1d(array) for name, array in archive.items()}
+        if len(arrays) != 1:
+            return arrays
+        (array,) = arrays.values()
     if array.dtype.names:
         return {name: array[name] for name in array.dtype.names}
     if array.ndim not in (1, 2):
@@ -128,11 +124,10 @@ def _read_parquet(path: Path) -> pa.Table:
     return table.drop_columns([n for n in table.column_names if n.startswith("__index_level_")])
 
 
-def read_stored(source: Any, decimal: Decimal) -> dict[str, Column]:
+def read_stored(source: Any, decimal: DecimalMark) -> dict[str, ArrowColumn]:
     """The columns of a frame, an Arrow table, a mapping, a matrix, or a file of one of those."""
-    if isinstance(source, str | os.PathLike):
-        path = Path(source)
-        source = read_arrays(path) if path.suffix.lower() in _STORED[:2] else _read_parquet(path)
+    if suffix := suffix_of(source):
+        source = read_arrays(Path(source)) if suffix in ARRAYS else _read_parquet(Path(source))
     if isinstance(source, np.ndarray) and source.ndim == 2:
         require_memory(2 * source.nbytes, "parting it into columns", "Use fewer rows.")
         pairs = [("", column) for column in source.T]
@@ -157,7 +152,7 @@ def read_stored(source: Any, decimal: Decimal) -> dict[str, Column]:
     return dict(zip(unique_names(name for name, _ in pairs), columns, strict=True))
 
 
-def read_sheet(path: Path, decimal: Decimal) -> tuple[Delimited, str, int]:
+def read_sheet(path: Path, decimal: DecimalMark) -> tuple[Delimited, str, int]:
     """The first visible sheet that holds anything, as text; its name; and the count of sheets."""
     import python_calamine as calamine
 
@@ -177,4 +172,4 @@ def read_sheet(path: Path, decimal: Decimal) -> tuple[Delimited, str, int]:
     for row in rows:
         cells = [c.value if isinstance(c, calamine.CellError) else c for c in row]
         writer.writerow([] if row == [""] else [cell_text(cell, decimal) for cell in cells])
-    return Delimited(text.getvalue().encode(), ",", is_sheet=True), sheet.name, len(names)
+    return Delimited(text.getvalue().encode(), ",", len(rows[0])), sheet.name, len(names)

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from splinterjax.core.files import atomically
-from splinterjax.tables.files.numbers import NUMBER, Column
+from splinterjax.tables.files.spelling import NUMBER
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None, ".pq": None}
 _BLOCK_CELLS = 2**20
@@ -41,7 +41,7 @@ def check_writable(path: str | os.PathLike) -> None:
         raise PermissionError(f"Cannot write {path}: its folder is read-only.")
 
 
-def without_formulas(text: Column) -> Column:
+def _without_formulas(text: pa.Array) -> pa.Array:
     """Strings with an apostrophe before each one that a spreadsheet would run."""
     matches = pc.match_substring_regex
     is_formula = pc.and_not(matches(text, _FORMULA), matches(text, _HARMLESS))
@@ -70,7 +70,7 @@ def _cells(column: pa.Array) -> pa.Array:
             column = column.cast(pa.time32("s") if is_time else pa.timestamp("s", column.type.tz))
     if pa.types.is_primitive(column.type):
         return column.cast(pa.string())
-    text = without_formulas(column.cast(pa.string()))
+    text = _without_formulas(column.cast(pa.string()))
     quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
     return pc.if_else(pc.match_substring_regex(text, '[",;|\t\r\n]|^ '), quoted, text)
 

@@ -18,8 +18,7 @@ from jax import Array
 from splinterjax.keys import secret_key
 from splinterjax.stats.mixture import Mixture
 from splinterjax.stats.private import fit_standardised
-from splinterjax.tables.files import as_text
-from splinterjax.tables.files.numbers import Decimal
+from splinterjax.tables.files.spelling import DecimalMark, as_text
 from splinterjax.tables.privacy.accountant import Accountant
 
 Judge = Callable[[Any], Any]
@@ -45,10 +44,10 @@ class Common(NamedTuple):
 class _Cells:
     """One column, as its distinct cells and each row's place among them."""
 
-    def __init__(self, column: pa.ChunkedArray, decimal: Decimal) -> None:
+    def __init__(self, column: pa.ChunkedArray, decimal: DecimalMark) -> None:
         # One cell can change a column's stored type, so every cell is judged as text.
         distinct = column.combine_chunks().dictionary_encode("encode")
-        self.texts = pc.utf8_trim_whitespace(as_text(distinct.dictionary, decimal).fill_null(""))
+        self.texts = as_text(distinct.dictionary, decimal).fill_null("")
         self.places = np.asarray(distinct.indices)
         self.repeats = np.bincount(self.places, minlength=len(self.texts))
         self.values = np.zeros(0)
@@ -72,15 +71,15 @@ def _seed(key: Array, columns: list[_Cells], options: str) -> bytes:
 class Curator:
     """Holds the rows of `table`, and releases noisy facts about them within one (ε, δ).
 
-    `decimal` is the mark that the table was read with, `options` names every other public choice
-    of the fit, and `searches` is as for `Accountant`.
+    `table` is what `read_private` gave, and `decimal` the mark that it was read with. `options`
+    names every other public choice of the fit, and `searches` is as for `Accountant`.
     """
 
     def __init__(
         self,
         key: Array,
         table: pa.Table,
-        decimal: Decimal,
+        decimal: DecimalMark,
         epsilon: float,
         delta: float,
         searches: int,
@@ -102,15 +101,21 @@ class Curator:
         cells, purpose = self._columns[column], f"the kinds of cell in {self.names[column]}"
         return self.accountant.release(purpose, cells.count(judge(cells.texts), size), deviation)
 
+    def _search(
+        self, purpose: str, cells: _Cells, listed: pa.Array, values: pa.Array, deviation: float
+    ) -> Common:
+        """The `listed` values, whose first stands for missing, and the common ones of `values`."""
+        distinct = pa.concat_arrays([listed, values]).dictionary_encode("encode")
+        counts = cells.count(np.asarray(distinct.indices)[len(listed) :], len(distinct.dictionary))
+        places, noisy = self.accountant.search(purpose, counts, len(listed), deviation)
+        found = distinct.dictionary.take(places[1:]).to_numpy(zero_copy_only=False)
+        order = np.argsort(found)  # the order in which values first appear is private
+        return Common(found[order], Histogram(noisy[1:][order], noisy[0], deviation))
+
     def common_texts(self, column: int, deviation: float) -> Common:
         """The texts that many cells hold."""
         cells, purpose = self._columns[column], f"the categories of {self.names[column]}"
-        texts = pa.concat_arrays([pa.array([""]), cells.texts]).dictionary_encode()
-        counts = cells.count(np.asarray(texts.indices)[1:], len(texts.dictionary))
-        places, noisy = self.accountant.search(purpose, counts, 1, deviation)
-        found = np.array(texts.dictionary.take(places[1:]).to_pylist(), object)
-        order = np.argsort(found)  # the order in which texts first appear is private
-        return Common(found[order], Histogram(noisy[1:][order], noisy[0], deviation))
+        return self._search(purpose, cells, pa.array([""]), cells.texts, deviation)
 
     def read(self, column: int, judge: Judge) -> None:
         """From now on, each cell has the value that `judge` gives its text. NaN is missing."""
@@ -120,15 +125,9 @@ class Curator:
     def common_values(self, column: int, listed: np.ndarray, deviation: float) -> Common:
         """All the `listed` values, which are in order, and any others that many cells hold."""
         cells, purpose = self._columns[column], f"the common values of {self.names[column]}"
-        values = pa.array(np.concatenate([[np.nan], listed, cells.values]), from_pandas=True)
-        distinct = values.dictionary_encode("encode")
-        counts = cells.count(
-            np.asarray(distinct.indices)[len(listed) + 1 :], len(distinct.dictionary)
-        )
-        places, noisy = self.accountant.search(purpose, counts, len(listed) + 1, deviation)
-        found = np.asarray(distinct.dictionary.take(places[1:]))
-        order = np.argsort(found)
-        return Common(found[order], Histogram(noisy[1:][order], noisy[0], deviation))
+        known = pa.array(np.append(np.nan, listed), from_pandas=True)
+        values = pa.array(cells.values, from_pandas=True)
+        return self._search(purpose, cells, known, values, deviation)
 
     def count_values(self, column: int, judge: Judge, size: int, deviation: float) -> Histogram:
         """How many values `judge` puts in each of `size` classes. The class −1 is not counted."""

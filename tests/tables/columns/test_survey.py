@@ -119,6 +119,12 @@ def test_declared_categories_are_kept_however_rare_and_no_others(rng):
     assert rows["b"].type == pa.int64()
 
 
+def test_declared_numbers_are_found_with_a_decimal_comma():
+    columns = {"size": {"categories": [1.5, 2.5]}}
+    rows = redrawn({"size": ["1,5", "2,5"] * 2000}, columns=columns, decimal="comma")
+    assert set(rows["size"].to_pylist()) == {1.5, 2.5}
+
+
 def test_declared_dates_bound_the_draws(rng):
     days = np.datetime64("2020-01-01") + rng.integers(0, 900, ROWS)
     drawn = redrawn({"day": days}, columns={"day": {"bounds": ["2020-06-01", "2021-12-31"]}})["day"]

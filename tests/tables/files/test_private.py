@@ -79,6 +79,8 @@ def test_it_counts_what_it_could_not_read(read):
         ('\ufeffa, b\n"é", "2"\n', {}),
         ("Sales in May\n\na,b\né,2\n", {"skip": 1}),
         ('a,"b\n"\né,2\n', {"header": True}),
+        ('"a","x;y","b"\né,7,2\n', {"ignore": ["x;y"]}),
+        ('a,b\né, "2"\n', {}),
         ("a,id,b\né,7,2\n", {"ignore": ["ID"]}),
         ("# a b\n  é   2 \n", {"header": True, "name": "t.txt"}),
         ("% x\n@relation r\n@attribute a string\n@attribute b real\n@data\n%\n'é', 2\n", {}),

@@ -7,8 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from splinterjax.tables.columns.readings import Reading, read
-from splinterjax.tables.files import parse_numbers
-from splinterjax.tables.files.layout import MISSING
+from splinterjax.tables.files.spelling import MISSING, parse_numbers
 
 _MOST_CATEGORIES = 100  # the rarer ones share a code
 _MOST_LEVELS = 20
@@ -84,7 +83,7 @@ def find_scale(name: str, column: pa.ChunkedArray) -> Scale | str:
     return Scale(name, "category", tuple(texts.take(commonest).to_pylist()))
 
 
-def encode(column: pa.ChunkedArray, scale: Scale) -> np.ndarray:
+def on_scale(column: pa.ChunkedArray, scale: Scale) -> np.ndarray:
     """Each cell's number or category code, with NaN for one that is missing or of another kind."""
     if scale.kind == "number" and _is_numeric(column):
         return parse_numbers(column)
