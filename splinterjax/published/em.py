@@ -15,14 +15,7 @@ from splinterjax.core.arrays import ArrayLike, matmul
 from splinterjax.core.checks import require_choice, require_count
 from splinterjax.core.numerics import ceil_div
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.decoys.loop import (
-    Limits,
-    Recipe,
-    blame_objective,
-    run_within,
-    train_until_certified,
-    without_gradient,
-)
+from splinterjax.decoys import loop
 from splinterjax.decoys.optimisers import Optimizer, descend, fresh_state, own_state
 from splinterjax.decoys.parameters import Frame
 from splinterjax.decoys.results import DecoyRun, Stop
@@ -181,10 +174,10 @@ def _step(method: _Method, state: SampleState) -> tuple[SampleState, Array]:
 
 
 @jax.jit
-def _train(key: Array, method: _Method, state: SampleState, limits: Limits) -> DecoyRun:
-    recipe = Recipe(Partial(_step, method), has_users_code=method.optimizer is not _OPTIMIZER)
-    run = train_until_certified(key, method.target, state, recipe, limits)
-    run = blame_objective(run, lambda: method.loss(method.target))
+def _train(key: Array, method: _Method, state: SampleState, limits: loop.Limits) -> DecoyRun:
+    recipe = loop.Recipe(Partial(_step, method), has_users_code=method.optimizer is not _OPTIMIZER)
+    run = loop.train_until_certified(key, method.target, state, recipe, limits)
+    run = loop.blame_objective(run, lambda: method.loss(method.target))
     shows_labels = run.converged & ~(state.label_dependence <= 1)
     stop = jnp.where(shows_labels, Stop.LABELS_SHOW.value, run.stop)
     return run._replace(converged=run.converged & ~shows_labels, stop=stop)
@@ -218,7 +211,7 @@ def init_modified_em(
         raise ValueError(f"`data` needs {target.dim + 2} rows for a covariance, not {len(rows)}.")
     count = require_count(target.components if components is None else components, "components")
     classes = None if labels is None else penalty.as_classes(labels, len(rows))
-    target, rows = without_gradient((target, rows))
+    target, rows = loop.without_gradient((target, rows))
     return _init(require_key(key), target, rows, classes, count, optimizer or _OPTIMIZER)
 
 
@@ -299,7 +292,7 @@ def modified_em(
     target = require_mixture(target, "target")
     require_choice(kind, "kind", _KINDS)
     rows, name = (data, "data") if em_data is None else (em_data, "em_data")
-    em = without_gradient(checked_em_term(rows, em_weight, target, name))
+    em = loop.without_gradient(checked_em_term(rows, em_weight, target, name))
     method = _Method(target, em, kind, optimizer or _OPTIMIZER)
     state = init_modified_em(key, target, data, components, labels=labels, optimizer=optimizer)
-    return run_within(partial(_train, require_key(key), method, state), tau, max_steps)
+    return loop.run_within(partial(_train, require_key(key), method, state), tau, max_steps)

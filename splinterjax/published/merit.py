@@ -25,14 +25,16 @@ _SLACK = 1e-3  # for rounding in a closed-form bound
 
 @jax.jit(static_argnums=2)
 def _condition_number(key: Array, mixture: Mixture, draws: int) -> Array:
+    def component(index: Array) -> Mixture:
+        means, covariances = mixture.means[index][None], mixture.covariances[index][None]
+        return Mixture(jnp.ones_like(mixture.weights[:1]), means, covariances)
+
     def lower(least: Array, pair: tuple[Array, Array, Array]) -> tuple[Array, None]:
-        one, floor = jnp.ones_like(mixture.weights[:1]), pair[2]
-        f, g = (
-            Mixture(one, mixture.means[i][None], mixture.covariances[i][None]) for i in pair[:2]
-        )
+        a, b, floor = pair
 
         def estimate() -> Array:
-            return jnp.minimum(least, total_variation(key, f, g, draws=draws).estimate)
+            distance = total_variation(key, component(a), component(b), draws=draws)
+            return jnp.minimum(least, distance.estimate)
 
         return loops.cond(floor > least, lambda: least, estimate), None
 
@@ -88,15 +90,9 @@ def log10_sample_bound(
     if not (0 < epsilon < 1 and 0 < delta < 1 and exponent > 0):
         raise ValueError("`epsilon` and `delta` must lie in (0, 1), and `exponent` be positive.")
     rest = math.log10(require_count(dim, "dim")) - math.log10(epsilon) - math.log10(delta)
-    bound, bad = _sample_bound(as_floats(condition, "condition"), rest, exponent)
-    raise_if(bad, "`condition` must be at least 1.")
-    return bound
-
-
-@jax.jit
-def _sample_bound(kappa: Array, rest: float, exponent: float) -> tuple[Array, Array]:
-    bad = ~(kappa >= 1)
-    return jnp.where(bad, jnp.nan, exponent * (jnp.log10(kappa) + rest)), bad
+    kappa = as_floats(condition, "condition")
+    raise_if(~(kappa >= 1), "`condition` must be at least 1.")
+    return jnp.where(kappa >= 1, exponent * (jnp.log10(kappa) + rest), jnp.nan)
 
 
 def log2_guessing_odds(splinters: int, decoys: int, bits: int) -> float:
@@ -132,15 +128,10 @@ def pinsker_bound(kl: ArrayLike) -> Array:
     >>> float(pinsker_bound(0.5))
     0.5
     """
-    bound, bad = _pinsker_bound(as_floats(kl, "kl"))
-    raise_if(bad, "`kl` is negative or NaN, so it bounds no divergence. Use kl_coupled.")
-    return bound
-
-
-@jax.jit
-def _pinsker_bound(kl: Array) -> tuple[Array, Array]:
-    bad = ~(kl >= -1e-4)
-    return jnp.where(bad, jnp.nan, jnp.sqrt(jnp.clip(kl / 2, 0, 1))), bad
+    kl = as_floats(kl, "kl")
+    is_bound = kl >= -1e-4
+    raise_if(~is_bound, "`kl` is negative or NaN, so it bounds no divergence. Use kl_coupled.")
+    return jnp.where(is_bound, jnp.sqrt(jnp.clip(kl / 2, 0, 1)), jnp.nan)
 
 
 def mixture_moments(mixture: Mixture) -> tuple[Float[Array, " dim"], Float[Array, "dim dim"]]:

@@ -5,13 +5,12 @@ The query lies in the span of what is sent, decoys or not. `splinterjax.audit` f
 
 import abc
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike, as_floats
 from splinterjax.core.checks import bad_rows, raise_if, require_count
@@ -43,17 +42,15 @@ def draw_coefficients(key: Array, shape: tuple[int, ...], bits: int, dtype: Any)
     return scale * (1 + jnp.floor(fraction * steps) / steps)
 
 
-class _Draws(NamedTuple):
-    """For each query, the real splinters that do not depend on it, then decoys; and every α."""
-
-    vectors: Float[Array, "queries drawn dim"]
-    coefficients: Float[Array, "queries real"]
-
-
 class _Published(abc.ABC):
     @abc.abstractmethod
-    def _draw(self, key: Array, rows: Array) -> _Draws:
-        """Check the options, and draw all that does not depend on the queries."""
+    def _draw(self, key: Array, rows: Array) -> tuple[Array, Array]:
+        """Check the options, and draw all that does not depend on the queries.
+
+        Returns:
+            For each query, the random real splinters followed by the decoys, of shape
+            (queries, drawn, dim), and the α of every real splinter, of shape (queries, real).
+        """
 
     def splint(
         self, key: Array, queries: Array, info: DatabaseInfo
@@ -120,7 +117,7 @@ class GaussianSplinters(_Published):
     decoys: int = static(default=0)
     bits: int = static(default=32)
 
-    def _draw(self, key: Array, rows: Array) -> _Draws:
+    def _draw(self, key: Array, rows: Array) -> tuple[Array, Array]:
         (queries, dim), masks = rows.shape, require_count(self.splinters, "splinters", 2) - 1
         drawn = masks + require_count(self.decoys, "decoys", 0)
         deviations = as_floats(self.deviation, "deviation").astype(rows.dtype)
@@ -134,7 +131,7 @@ class GaussianSplinters(_Published):
         alphas = draw_coefficients(for_coefficients, (queries, drawn + 1), self.bits, rows.dtype)
         normals = draw_normals(for_draws, (queries, drawn, dim), rows.dtype)
         real = jnp.concatenate([alphas[:, :masks], alphas[:, -1:]], axis=1)
-        return _Draws(normals * deviations[None] / alphas[:, :-1, None], real)
+        return normals * deviations[None] / alphas[:, :-1, None], real
 
 
 def _require_batch(mixtures: Any, name: str, dim: int) -> int:
@@ -164,7 +161,7 @@ class MixtureSplinters(_Published):
     mixtures: Mixture
     bits: int = static(default=32)
 
-    def _draw(self, key: Array, rows: Array) -> _Draws:
+    def _draw(self, key: Array, rows: Array) -> tuple[Array, Array]:
         return DecoySplinters(self.mixtures, self.mixtures, 0, 0, self.bits)._draw(key, rows)
 
 
@@ -205,7 +202,7 @@ class DecoySplinters(_Published):
         copies = jax.tree.map(lambda leaf: leaf[None].repeat(masks, axis=0), run.target)
         return cls(copies, run.decoys[members], **options)
 
-    def _draw(self, key: Array, rows: Array) -> _Draws:
+    def _draw(self, key: Array, rows: Array) -> tuple[Array, Array]:
         masks = _require_batch(self.mixtures, "mixtures", rows.shape[1])
         if (given := _require_batch(self.decoys, "decoys", rows.shape[1])) != masks:
             raise ValueError(f"`decoys` must hold {masks} mixtures like `mixtures`, not {given}.")
@@ -215,4 +212,4 @@ class DecoySplinters(_Published):
         if require_count(self.tagged, "tagged", 0):
             drawn.append(_sample_each(for_tagged, self.decoys, rows, self.tagged))
         alphas = draw_coefficients(for_coefficients, (len(rows), masks + 1), self.bits, rows.dtype)
-        return _Draws(jnp.concatenate(drawn, axis=1), alphas)
+        return jnp.concatenate(drawn, axis=1), alphas

@@ -11,7 +11,7 @@ from splinterjax.published.compare.formulas import to_numpy
 from splinterjax.published.compare.methods import run_baseline
 from tests.mixtures import moments
 
-TARGET, OTHER = (formulas.NumpyMixture(*moments(np.random.default_rng(k), k, 2)) for k in (2, 4))
+TARGET, OTHER = (formulas.Mixture64(*moments(np.random.default_rng(k), k, 2)) for k in (2, 4))
 ROWS = formulas.sample(TARGET, np.random.default_rng(0), 3000)
 DCOV = partial(sj.kl_surrogate, kind="dcov")
 WITH_GRADIENTS = {
@@ -62,7 +62,7 @@ def test_the_gradients_by_hand_are_exact(ours, by_hand, rng):
         def moved(by, way=way):
             weights = OTHER.weights * np.exp(by * way[0])
             rest = OTHER.means + by * way[1], OTHER.covariances + by * way[2]
-            return by_hand(formulas.NumpyMixture(weights, *rest))[0]
+            return by_hand(formulas.Mixture64(weights, *rest))[0]
 
         slope = np.vdot(slopes[field], way[field])
         assert slope == pytest.approx((moved(1e-6) - moved(-1e-6)) / 2e-6, rel=1e-5)

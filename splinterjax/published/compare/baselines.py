@@ -6,28 +6,28 @@ import numpy as np
 from scipy.optimize import minimize
 
 from splinterjax.published.compare import formulas
-from splinterjax.published.compare.formulas import WORST, NumpyMixture
+from splinterjax.published.compare.formulas import WORST, Mixture64
 from splinterjax.published.compare.gradients import WithGradient
 
-Visit = Callable[[NumpyMixture], None]
+Visit = Callable[[Mixture64], None]
 _MOST_STEPS = 500
 
 
-def lbfgs(objective: WithGradient, start: NumpyMixture, visit: Visit) -> None:
+def lbfgs(objective: WithGradient, start: Mixture64, visit: Visit) -> None:
     """SciPy's L-BFGS, on parameters that are scaled to have about equal curvature."""
     (count, dim), roots = start.means.shape, np.linalg.cholesky(start.covariances)
     scales = 1 / np.sqrt(np.maximum(start.weights, 1e-6))[:, None]
     rows, columns = np.tril_indices(dim)
     on_diagonal = rows == columns
 
-    def unpacked(x: np.ndarray) -> tuple[NumpyMixture, np.ndarray, np.ndarray]:
+    def unpacked(x: np.ndarray) -> tuple[Mixture64, np.ndarray, np.ndarray]:
         logits, means, entries = np.split(scales * x.reshape(count, -1), [1, 1 + dim], axis=1)
         entries[:, on_diagonal] = np.exp(entries[:, on_diagonal])
         changes = np.zeros_like(roots)
         changes[:, rows, columns] = entries
         weights, factors = start.weights * np.exp(logits[:, 0]), roots @ changes
         means = start.means + (roots @ means[..., None])[..., 0]
-        return NumpyMixture(weights / weights.sum(), means, factors @ factors.mT), factors, entries
+        return Mixture64(weights / weights.sum(), means, factors @ factors.mT), factors, entries
 
     def value_and_gradient(x: np.ndarray) -> tuple[float, np.ndarray]:
         decoy, factors, entries = unpacked(x)
@@ -52,7 +52,7 @@ def lbfgs(objective: WithGradient, start: NumpyMixture, visit: Visit) -> None:
     )
 
 
-def match_moments(target: NumpyMixture, start: NumpyMixture, visit: Visit) -> None:
+def match_moments(target: Mixture64, start: Mixture64, visit: Visit) -> None:
     """Hershey and Olsen's update: each component takes the moments of its share of the target."""
     decoy = start
     for _ in range(_MOST_STEPS):
@@ -63,11 +63,11 @@ def match_moments(target: NumpyMixture, start: NumpyMixture, visit: Visit) -> No
         means = shares @ target.means
         offsets = target.means - means[:, None]
         between = (shares[..., None] * offsets).mT @ offsets
-        decoy = NumpyMixture(weights, means, np.tensordot(shares, target.covariances, 1) + between)
+        decoy = Mixture64(weights, means, np.tensordot(shares, target.covariances, 1) + between)
         visit(decoy)
 
 
-def plain_em(rows: np.ndarray, start: NumpyMixture, visit: Visit) -> None:
+def plain_em(rows: np.ndarray, start: Mixture64, visit: Visit) -> None:
     """EM on the target's draws, which is the closed form once the paper's surrogate is dropped."""
     decoy = start
     for _ in range(_MOST_STEPS):
@@ -75,7 +75,7 @@ def plain_em(rows: np.ndarray, start: NumpyMixture, visit: Visit) -> None:
         visit(decoy)
 
 
-def jittered_copy(target: NumpyMixture, tau: float, rng: np.random.Generator) -> NumpyMixture:
+def jittered_copy(target: Mixture64, tau: float, rng: np.random.Generator) -> Mixture64:
     """Each component twice, with its mean moved at random.
 
     It needs no check. KL is at most τ² by construction, so Pinsker's inequality certifies it.
@@ -84,4 +84,4 @@ def jittered_copy(target: NumpyMixture, tau: float, rng: np.random.Generator) ->
     moves = rng.standard_normal(means.shape)
     moves *= np.sqrt(2) * tau / np.linalg.norm(moves, axis=1, keepdims=True)
     means += (np.linalg.cholesky(covariances) @ moves[..., None])[..., 0]
-    return NumpyMixture(weights / 2, means, covariances)
+    return Mixture64(weights / 2, means, covariances)

@@ -11,7 +11,7 @@ _COUPLING_ROUNDS = 24  # as in `kl_coupled`
 _BLOCK_ROWS = 1024  # whose offsets from every mean stay in the cache
 
 
-class NumpyMixture(NamedTuple):
+class Mixture64(NamedTuple):
     """A mixture with full covariances, in arrays that may be changed in place."""
 
     weights: np.ndarray
@@ -19,14 +19,12 @@ class NumpyMixture(NamedTuple):
     covariances: np.ndarray
 
 
-Moments = NumpyMixture
+Moments = Mixture64
 
 
-def to_numpy(mixture: Any) -> NumpyMixture:
+def to_numpy(mixture: Any) -> Mixture64:
     """A copy of the mixture in float64, with full covariances."""
-    f = NumpyMixture(
-        *(np.array(getattr(mixture, name), np.float64) for name in NumpyMixture._fields)
-    )
+    f = Mixture64(*(np.array(getattr(mixture, name), np.float64) for name in Mixture64._fields))
     if f.covariances.ndim > f.means.ndim:
         return f
     return f._replace(covariances=f.covariances[..., None] * np.eye(f.means.shape[-1]))
@@ -40,7 +38,7 @@ def log_sum(terms: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return np.log(np.exp(terms - peak).sum(axis=-1)) + peak[..., 0]
 
 
-def _whitened_blocks(f: NumpyMixture, x: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _whitened_blocks(f: Mixture64, x: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Rows whitened by each component, as (k, dim, rows), and each weighted log density."""
     (count, dim), factors = f.means.shape, np.linalg.cholesky(f.covariances)
     whiteners, logdets = np.linalg.inv(factors), np.log(np.diagonal(factors, 0, 1, 2)).sum(axis=1)
@@ -62,17 +60,17 @@ def _normalised(terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.log(totals) + peaks, shares / totals
 
 
-def log_prob(f: NumpyMixture, x: np.ndarray) -> np.ndarray:
+def log_prob(f: Mixture64, x: np.ndarray) -> np.ndarray:
     """The log density at each row."""
     return np.concatenate([_normalised(terms)[0] for _, terms in _whitened_blocks(f, x)])
 
 
-def responsibilities(f: NumpyMixture, x: np.ndarray) -> np.ndarray:
+def responsibilities(f: Mixture64, x: np.ndarray) -> np.ndarray:
     """Each component's share of each row."""
     return np.hstack([_normalised(terms)[1] for _, terms in _whitened_blocks(f, x)]).T
 
 
-def expectation(f: NumpyMixture, x: np.ndarray) -> tuple[float, NumpyMixture]:
+def expectation(f: Mixture64, x: np.ndarray) -> tuple[float, Mixture64]:
     """The rows' mean log density, and the moments of each component's share of them."""
     total, counts, sums, squares = 0.0, *map(np.zeros_like, f)
     for whitened, terms in _whitened_blocks(f, x):
@@ -83,40 +81,36 @@ def expectation(f: NumpyMixture, x: np.ndarray) -> tuple[float, NumpyMixture]:
     factors, centres = np.linalg.cholesky(f.covariances), (sums / counts[:, None])[..., None]
     spreads = squares / counts[:, None, None] - centres * centres.mT + 1e-9 * np.eye(x.shape[1])
     means = f.means + (factors @ centres)[..., 0]
-    return total / len(x), NumpyMixture(counts / len(x), means, factors @ spreads @ factors.mT)
+    return total / len(x), Mixture64(counts / len(x), means, factors @ spreads @ factors.mT)
 
 
-def sample(f: NumpyMixture, rng: np.random.Generator, n: int) -> np.ndarray:
+def sample(f: Mixture64, rng: np.random.Generator, n: int) -> np.ndarray:
     """`n` draws, in the order of their components."""
     counts = rng.multinomial(n, f.weights / f.weights.sum())
     parts = zip(counts, f.means, np.linalg.cholesky(f.covariances), strict=True)
     return np.vstack([m + rng.standard_normal((c, len(m))) @ factor.T for c, m, factor in parts])
 
 
-def _shortfalls(
-    f: NumpyMixture, g: NumpyMixture, rng: np.random.Generator, draws: int
-) -> np.ndarray:
+def _shortfalls(f: Mixture64, g: Mixture64, rng: np.random.Generator, draws: int) -> np.ndarray:
     x = sample(f, rng, draws)
     return 1 - np.exp(np.minimum(log_prob(g, x) - log_prob(f, x), 0))
 
 
 def total_variation(
-    f: NumpyMixture, g: NumpyMixture, rng: np.random.Generator, draws: int = 50_000
+    f: Mixture64, g: Mixture64, rng: np.random.Generator, draws: int = 50_000
 ) -> float:
     """An estimate from draws of f."""
     return float(_shortfalls(f, g, rng, draws).mean())
 
 
-def bound_from_draws(
-    f: NumpyMixture, g: NumpyMixture, rng: np.random.Generator, draws: int
-) -> float:
+def bound_from_draws(f: Mixture64, g: Mixture64, rng: np.random.Generator, draws: int) -> float:
     """The library's certificate: a bound on total variation that fails once in a million."""
     stakes = np.geomspace(0.01, 0.98, 8)
     growth = np.log1p(-stakes[:, None] * _shortfalls(f, g, rng, draws)).mean(axis=1)
     return float(np.min(-np.expm1(growth - np.log(len(stakes) / 1e-6) / draws) / stakes))
 
 
-def kl_table(f: NumpyMixture, g: NumpyMixture) -> np.ndarray:
+def kl_table(f: Mixture64, g: Mixture64) -> np.ndarray:
     """KL(f_a‖g_b) for each pair of components."""
     precisions, offsets = np.linalg.inv(g.covariances), f.means - g.means[:, None]
     logdets = np.linalg.slogdet(g.covariances)[1] - np.linalg.slogdet(f.covariances)[1][:, None]
@@ -125,7 +119,7 @@ def kl_table(f: NumpyMixture, g: NumpyMixture) -> np.ndarray:
     return (logdets + traces + squares - f.means.shape[1]) / 2
 
 
-def coupling(f: NumpyMixture, g: NumpyMixture, kl: np.ndarray) -> tuple[float, list[np.ndarray]]:
+def coupling(f: Mixture64, g: Mixture64, kl: np.ndarray) -> tuple[float, list[np.ndarray]]:
     """Hershey and Olsen's bound on KL, and the shares that it finds in each round.
 
     Entry (a, b) of a round is the weight that f's component a passes to g's component b.
@@ -141,14 +135,14 @@ def coupling(f: NumpyMixture, g: NumpyMixture, kl: np.ndarray) -> tuple[float, l
     return float(np.sum(u * (least + np.log(scales)))), rounds
 
 
-def overlap_table(f: NumpyMixture, g: NumpyMixture) -> np.ndarray:
+def overlap_table(f: Mixture64, g: Mixture64) -> np.ndarray:
     """log N(μ_a; μ_b, Σ_a + Σ_b) for each pair of components."""
     sums, offsets = f.covariances[:, None] + g.covariances, f.means[:, None] - g.means
     squares = (np.linalg.solve(sums, offsets[..., None])[..., 0] * offsets).sum(axis=-1)
     return -(np.linalg.slogdet(2 * np.pi * sums)[1] + squares) / 2
 
 
-def trace_table(f: NumpyMixture, g: NumpyMixture, kind: str = "dcov") -> np.ndarray:
+def trace_table(f: Mixture64, g: Mixture64, kind: str = "dcov") -> np.ndarray:
     """tr(Σ_a·Σ_b) for each pair of components, which "dcor" divides by both norms."""
     first, second = (m.covariances.reshape(len(m.means), -1) for m in (f, g))
     if kind == "dcor":
@@ -156,6 +150,6 @@ def trace_table(f: NumpyMixture, g: NumpyMixture, kind: str = "dcov") -> np.ndar
     return first @ second.T
 
 
-def gap(f: NumpyMixture, g: NumpyMixture, within: np.ndarray, across: np.ndarray) -> float:
+def gap(f: Mixture64, g: Mixture64, within: np.ndarray, across: np.ndarray) -> float:
     """How much closer f's components are to f than to g, by two tables of log closeness."""
     return f.weights @ (log_sum(within, f.weights) - log_sum(across, g.weights))

@@ -6,18 +6,18 @@ import numpy as np
 
 from splinterjax.published.compare import formulas
 from splinterjax.published.compare.formulas import (
-    NumpyMixture,
+    Mixture64,
     kl_table,
     overlap_table,
     trace_table,
 )
 
 # The value for a decoy, and its slopes in the log weights, the means and the covariances.
-WithGradient = Callable[[NumpyMixture], tuple[float, NumpyMixture]]
+WithGradient = Callable[[Mixture64], tuple[float, Mixture64]]
 Slopes = tuple[np.ndarray, np.ndarray]
 
 
-def _kl_in_second(f: NumpyMixture, g: NumpyMixture, pull: np.ndarray) -> Slopes:
+def _kl_in_second(f: Mixture64, g: Mixture64, pull: np.ndarray) -> Slopes:
     """The slopes of Σ pull_ab·KL(f_a‖g_b) in g's means and covariances."""
     precisions, offsets = np.linalg.inv(g.covariances), f.means - g.means[:, None]
     weighted = pull.T[..., None] * offsets
@@ -27,7 +27,7 @@ def _kl_in_second(f: NumpyMixture, g: NumpyMixture, pull: np.ndarray) -> Slopes:
     return means, (totals * precisions - precisions @ spreads @ precisions) / 2
 
 
-def _kl_in_first(g: NumpyMixture, f: NumpyMixture, pull: np.ndarray) -> Slopes:
+def _kl_in_first(g: Mixture64, f: Mixture64, pull: np.ndarray) -> Slopes:
     """The slopes of Σ pull_ba·KL(g_b‖f_a) in g's means and covariances."""
     precisions, offsets = np.linalg.inv(f.covariances), g.means - f.means[:, None]
     own = pull.sum(axis=1)[:, None, None] * np.linalg.inv(g.covariances)
@@ -35,7 +35,7 @@ def _kl_in_first(g: NumpyMixture, f: NumpyMixture, pull: np.ndarray) -> Slopes:
     return means, (np.tensordot(pull, precisions, 1) - own) / 2
 
 
-def _overlap_in_second(f: NumpyMixture, g: NumpyMixture, pull: np.ndarray) -> Slopes:
+def _overlap_in_second(f: Mixture64, g: Mixture64, pull: np.ndarray) -> Slopes:
     """The slopes of Σ pull_ab·log N(μ_a; μ_b, Σ_a + Σ_b) in g's means and covariances."""
     inverses = np.linalg.inv(f.covariances[:, None] + g.covariances)
     solved = inverses @ (f.means[:, None] - g.means)[..., None]
@@ -43,7 +43,7 @@ def _overlap_in_second(f: NumpyMixture, g: NumpyMixture, pull: np.ndarray) -> Sl
     return np.einsum("ab,abi->bi", pull, solved[..., 0]), covariances
 
 
-def _closeness(f: NumpyMixture, g: NumpyMixture, *tables: np.ndarray) -> tuple[np.ndarray, ...]:
+def _closeness(f: Mixture64, g: Mixture64, *tables: np.ndarray) -> tuple[np.ndarray, ...]:
     """u_a·log Σ_b v_b·exp(table_ab) for each a, added over the tables, and each table's pull.
 
     A pull is the slope of the whole sum in that table's entries. u and v are the weights.
@@ -54,10 +54,10 @@ def _closeness(f: NumpyMixture, g: NumpyMixture, *tables: np.ndarray) -> tuple[n
     return f.weights * sums.sum(axis=0), *(f.weights[:, None] * shares)
 
 
-def kl_coupled(f: NumpyMixture) -> WithGradient:
+def kl_coupled(f: Mixture64) -> WithGradient:
     """Hershey and Olsen's upper bound from the target f, differentiated back through each round."""
 
-    def objective(g: NumpyMixture) -> tuple[float, NumpyMixture]:
+    def objective(g: Mixture64) -> tuple[float, Mixture64]:
         value, rounds = formulas.coupling(f, g, kl_table(f, g))
         # `slopes` is in the log shares. Each round scaled their rows, and the next their columns.
         slopes = -rounds.pop()
@@ -66,16 +66,16 @@ def kl_coupled(f: NumpyMixture) -> WithGradient:
             slopes -= shares * (slopes.sum(axis=0) / shares.sum(axis=0))
             slopes -= shares * (slopes.sum(axis=1) / f.weights)[:, None]
             total += slopes
-        return value, NumpyMixture(total.sum(axis=0), *_kl_in_second(f, g, -total))
+        return value, Mixture64(total.sum(axis=0), *_kl_in_second(f, g, -total))
 
     return objective
 
 
-def kl_symmetric(f: NumpyMixture) -> WithGradient:
+def kl_symmetric(f: Mixture64) -> WithGradient:
     """D_avg both ways, between the target f and a decoy."""
     constant = _closeness(f, f, -kl_table(f, f), overlap_table(f, f))[0].sum()
 
-    def objective(g: NumpyMixture) -> tuple[float, NumpyMixture]:
+    def objective(g: Mixture64) -> tuple[float, Mixture64]:
         overlaps = overlap_table(f, g)
         forth, kl_fg, overlap_fg = _closeness(f, g, -kl_table(f, g), overlaps)
         back, kl_gf, overlap_gf = _closeness(g, f, -kl_table(g, f), overlaps.T)
@@ -93,16 +93,16 @@ def kl_symmetric(f: NumpyMixture) -> WithGradient:
             _overlap_in_second(g, g, overlap_gg + overlap_gg.T),
         )
         means, covariances = (np.sum(each, axis=0) for each in zip(*parts, strict=True))
-        return value / 2, NumpyMixture(weights / 2, means / 2, covariances / 2)
+        return value / 2, Mixture64(weights / 2, means / 2, covariances / 2)
 
     return objective
 
 
-def surrogate_and_em(f: NumpyMixture, rows: np.ndarray) -> WithGradient:
+def surrogate_and_em(f: Mixture64, rows: np.ndarray) -> WithGradient:
     """The paper's surrogate with DCov, plus the weighted mean negative log-likelihood of `rows`."""
     constant = _closeness(f, f, trace_table(f, f), overlap_table(f, f))[0].sum()
 
-    def objective(g: NumpyMixture) -> tuple[float, NumpyMixture]:
+    def objective(g: Mixture64) -> tuple[float, Mixture64]:
         forth, trace_pull, overlap_pull = _closeness(f, g, trace_table(f, g), overlap_table(f, g))
         means, covariances = _overlap_in_second(f, g, -overlap_pull / 2)
         covariances -= np.tensordot(trace_pull.T, f.covariances, 1) / 2
@@ -112,6 +112,6 @@ def surrogate_and_em(f: NumpyMixture, rows: np.ndarray) -> WithGradient:
         em_means, em_covariances = _kl_in_second(shares, g, np.diag(em_pull))
         value = (constant - forth.sum()) / 2 - formulas.EM_WEIGHT * log_likelihood
         weights = -(trace_pull + overlap_pull).sum(axis=0) / 2 - em_pull
-        return value, NumpyMixture(weights, means + em_means, covariances + em_covariances)
+        return value, Mixture64(weights, means + em_means, covariances + em_covariances)
 
     return objective

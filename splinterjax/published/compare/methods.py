@@ -20,13 +20,13 @@ from splinterjax.decoys import DecoyRun, fit_decoy, init_decoy
 from splinterjax.decoys.certificate import BATCH_DRAWS, batches_for, require_tau
 from splinterjax.decoys.start import STARTS
 from splinterjax.published.compare import baselines, formulas, gradients, powell
-from splinterjax.published.compare.formulas import NumpyMixture, to_numpy
+from splinterjax.published.compare.formulas import Mixture64, to_numpy
 from splinterjax.published.compare.report import Comparison, Timing, environment
 from splinterjax.stats.divergences import kl_surrogate, kl_symmetric
 from splinterjax.stats.em.fit import fit_mixture
 from splinterjax.stats.mixture import Mixture, random_mixture
 
-Trainer = Callable[[NumpyMixture, baselines.Visit], None]
+Trainer = Callable[[Mixture64, baselines.Visit], None]
 
 _OBJECTIVES = {
     "symmetric": "D_avg both ways",
@@ -66,7 +66,7 @@ def _typical_time(call: Callable[[], Any]) -> tuple[float, Any]:
     return statistics.median([seconds, *more]), result
 
 
-def _distance(target: NumpyMixture, decoy: Any) -> float:
+def _distance(target: Mixture64, decoy: Any) -> float:
     """The estimate of total variation that is shown for every method, taken off the clock."""
     rng = np.random.default_rng(1)
     with contextlib.suppress(ValueError), np.errstate(all="ignore"):  # the decoy has diverged
@@ -75,7 +75,7 @@ def _distance(target: NumpyMixture, decoy: Any) -> float:
     return 1.0
 
 
-def _certificate_time(target: NumpyMixture, decoy: NumpyMixture, tau: float) -> float | None:
+def _certificate_time(target: Mixture64, decoy: Mixture64, tau: float) -> float | None:
     """The time of the cheaper certificate that holds: Pinsker's inequality, or one from draws."""
     began = time.perf_counter()
     if formulas.coupling(target, decoy, formulas.kl_table(target, decoy))[0] <= 2 * tau**2:
@@ -87,7 +87,7 @@ def _certificate_time(target: NumpyMixture, decoy: NumpyMixture, tau: float) -> 
 
 
 def run_baseline(
-    train: Trainer, target: NumpyMixture, start: NumpyMixture, tau: float, limit: float
+    train: Trainer, target: Mixture64, start: Mixture64, tau: float, limit: float
 ) -> tuple[int, float, float]:
     """How many decoys `train` certified, which is one or none, its time, and its last distance.
 
@@ -96,7 +96,7 @@ def run_baseline(
     seconds, last, certified = 0.0, start, 0
     began = time.perf_counter()
 
-    def visit(decoy: NumpyMixture) -> None:
+    def visit(decoy: Mixture64) -> None:
         nonlocal began, seconds, last, certified
         seconds, last = seconds + time.perf_counter() - began, decoy
         if (checking := _certificate_time(target, decoy, tau)) is not None:
@@ -112,7 +112,7 @@ def run_baseline(
 
 
 def _baselines(
-    objective: str, target: NumpyMixture, start: NumpyMixture, draws: Array | None
+    objective: str, target: Mixture64, start: Mixture64, draws: Array | None
 ) -> dict[str, Trainer]:
     if objective == "coupled":
         return {

@@ -14,36 +14,36 @@ from scipy.optimize import minimize
 from splinterjax.decoys.start import start_draws
 from splinterjax.published.compare import formulas
 from splinterjax.published.compare.baselines import Visit
-from splinterjax.published.compare.formulas import NumpyMixture, gap, kl_table, overlap_table
+from splinterjax.published.compare.formulas import Mixture64, gap, kl_table, overlap_table
 
-Divergence = Callable[[NumpyMixture, int], float]
+Divergence = Callable[[Mixture64, int], float]
 
 _PAPER_OPTIONS = {"ftol": 1e-3, "xtol": 1e-3, "maxfev": 4000}
 
 
-def _one(mixture: NumpyMixture, b: int) -> NumpyMixture:
-    return NumpyMixture(*(leaf[b : b + 1] for leaf in mixture))
+def _one(mixture: Mixture64, b: int) -> Mixture64:
+    return Mixture64(*(leaf[b : b + 1] for leaf in mixture))
 
 
-def kl_coupled(target: NumpyMixture, start: NumpyMixture) -> Divergence:
+def kl_coupled(target: Mixture64, start: Mixture64) -> Divergence:
     """Hershey and Olsen's upper bound."""
     kl = kl_table(target, start)
 
-    def divergence(decoy: NumpyMixture, b: int) -> float:
+    def divergence(decoy: Mixture64, b: int) -> float:
         kl[:, b] = kl_table(target, _one(decoy, b))[:, 0]
         return formulas.coupling(target, decoy, kl)[0]
 
     return divergence
 
 
-def kl_symmetric(target: NumpyMixture, start: NumpyMixture) -> Divergence:
+def kl_symmetric(target: Mixture64, start: Mixture64) -> Divergence:
     """D_avg both ways."""
     split = len(target.weights)
-    both = NumpyMixture(*map(np.concatenate, zip(target, start, strict=True)))
+    both = Mixture64(*map(np.concatenate, zip(target, start, strict=True)))
     kl, overlap = kl_table(both, both), overlap_table(both, both)
     f, g = slice(split), slice(split, None)
 
-    def divergence(decoy: NumpyMixture, b: int) -> float:
+    def divergence(decoy: Mixture64, b: int) -> float:
         moving, at = _one(decoy, b), split + b
         both.means[at], both.covariances[at] = decoy.means[b], decoy.covariances[b]
         kl[at], kl[:, at] = kl_table(moving, both)[0], kl_table(both, moving)[:, 0]
@@ -55,12 +55,12 @@ def kl_symmetric(target: NumpyMixture, start: NumpyMixture) -> Divergence:
     return divergence
 
 
-def kl_surrogate(target: NumpyMixture, start: NumpyMixture) -> Divergence:
+def kl_surrogate(target: Mixture64, start: Mixture64) -> Divergence:
     """The paper's surrogate, with DCov."""
     kinds = formulas.trace_table, overlap_table
     tables = [(kind(target, target), kind(target, start)) for kind in kinds]
 
-    def divergence(decoy: NumpyMixture, b: int) -> float:
+    def divergence(decoy: Mixture64, b: int) -> float:
         for kind, (_, across) in zip(kinds, tables, strict=True):
             across[:, b] = kind(target, _one(decoy, b))[:, 0]
         return sum(gap(target, decoy, *pair) for pair in tables) / 2
@@ -81,7 +81,7 @@ def _minimum(function: Callable[[np.ndarray], float], start: np.ndarray) -> np.n
     return best
 
 
-def by_component(divergence: Divergence, start: NumpyMixture, visit: Visit) -> None:
+def by_component(divergence: Divergence, start: Mixture64, visit: Visit) -> None:
     """Move each weight, mean and Cholesky factor, in `fit_decoy`'s kind of parameters."""
     decoy, (count, dim) = formulas.to_numpy(start), start.means.shape
     logits, factors = np.log(start.weights), np.linalg.cholesky(start.covariances)
@@ -102,9 +102,7 @@ def by_component(divergence: Divergence, start: NumpyMixture, visit: Visit) -> N
         visit(decoy)
 
 
-def modified_em(
-    divergence: Divergence, rows: np.ndarray, start: NumpyMixture, visit: Visit
-) -> None:
+def modified_em(divergence: Divergence, rows: np.ndarray, start: Mixture64, visit: Visit) -> None:
     """§6.3: take EM's weights, then move each mean and each matrix of samples."""
     decoy, dim = formulas.to_numpy(start), rows.shape[1]
     noise = np.random.default_rng(0).standard_normal((start_draws(dim), dim))
