@@ -7,16 +7,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from splinterjax.cli import tables
 from splinterjax.cli.plots import require_plot_path, save_plot
-from splinterjax.cli.tables import (
-    DecimalOption,
-    EncodingOption,
-    HeaderOption,
-    IgnoreOption,
-    LabelOption,
-    SkipOption,
-    read_table,
-)
 from splinterjax.core.files import atomically
 from splinterjax.decoys.runs.folder import file_digest
 from splinterjax.published import compare as comparing
@@ -25,18 +17,14 @@ from splinterjax.published import compare as comparing
 def compare(
     file: Annotated[
         Path | None,
-        typer.Argument(
-            exists=True,
-            dir_okay=False,
-            help="A table to fit targets to. Without one they are random.",
-        ),
+        typer.Argument(exists=True, dir_okay=False, help="A table to fit, or else random targets."),
     ] = None,
-    label: LabelOption = None,
-    ignore: IgnoreOption = None,
-    header: HeaderOption = None,
-    decimal: DecimalOption = None,
-    skip: SkipOption = 0,
-    encoding: EncodingOption = None,
+    label: tables.LabelOption = None,
+    ignore: tables.IgnoreOption = None,
+    header: tables.HeaderOption = None,
+    decimal: tables.DecimalOption = None,
+    skip: tables.SkipOption = 0,
+    encoding: tables.EncodingOption = None,
     dim: Annotated[
         int | None, typer.Option(help="Take this many columns: all of FILE's, or else 10.")
     ] = None,
@@ -73,8 +61,9 @@ def compare(
         reached = f"{run.certified} of {run.decoys} in {run.seconds:.3g} s"
         print(f"{run.problem}, seed {run.seed}: {run.method}: {reached}", file=sys.stderr)
 
+    table = file and tables.read_table(file, label, ignore, header, decimal, skip, encoding)
     found = comparing.compare(
-        read_table(file, label, ignore, header, decimal, skip, encoding).values if file else None,
+        table.values if table else None,
         dim=dim,
         components=components,
         objective=objective,

@@ -3,7 +3,7 @@
 from splinterjax.audit.leaks.chance import PermutationTest, cosine_test, label_test, pairing_test
 from splinterjax.audit.leaks.classifier import ClassifierTest, classifier_test
 from splinterjax.audit.leaks.items import items_read
-from splinterjax.audit.leaks.leak import Leak
+from splinterjax.audit.leaks.matrices import rotation_test
 from splinterjax.audit.leaks.queries import seen_vectors
 from splinterjax.audit.leaks.reconstruction import (
     drop_top_singular_values,
@@ -13,8 +13,7 @@ from splinterjax.audit.leaks.reconstruction import (
     smoothest_in_span,
     spectrum,
 )
-from splinterjax.audit.leaks.report import LeakReport
-from splinterjax.audit.leaks.rotations import rotation_test
+from splinterjax.audit.leaks.report import Leak, LeakReport
 from splinterjax.audit.leaks.table import audit_leaks
 
 __all__ = [

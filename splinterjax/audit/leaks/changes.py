@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from splinterjax.audit.leaks.leak import Leak
+from splinterjax.audit.leaks.report import Leak
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.lattice import LatticeReply, LatticeSplinters, ring
 from splinterjax.schemes.lattice.table import RECORD_BITS

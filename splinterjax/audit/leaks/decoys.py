@@ -6,9 +6,10 @@ from jax import Array
 
 from splinterjax.audit.leaks.chance import label_test
 from splinterjax.audit.leaks.classifier import classifier_test
-from splinterjax.audit.leaks.leak import Leak
-from splinterjax.decoys import DecoyRun, fit_decoy, init_decoy
+from splinterjax.audit.leaks.report import Leak
+from splinterjax.decoys import DecoyRun, fit_decoy
 from splinterjax.published import modified_em
+from splinterjax.published.compare import formulas
 from splinterjax.stats.em.fit import fit_mixture
 from splinterjax.stats.mixture import Mixture
 
@@ -27,24 +28,29 @@ def decoy_leaks(
     key: Array, rows: np.ndarray, labels: np.ndarray | None
 ) -> tuple[list[Leak], np.ndarray]:
     """The classifier test of each trainer, and the label test. Also the modified EM's samples."""
-    for_fit, for_training, for_em, for_real, for_decoys = jax.random.split(key, 5)
+    for_fit, for_training, for_draws = jax.random.split(key, 3)
     target = fit_mixture(for_fit, rows, _COMPONENTS).mixture
-    real = target.sample(for_real, _DRAWS)
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(for_draws)))
+
+    def draw(mixture: Mixture, count: int) -> np.ndarray:
+        # JAX would take far longer to compile for each shape than NumPy takes to draw.
+        return formulas.sample(formulas.to_numpy(mixture), rng, count)
 
     def told_apart(name: str, decoy: Mixture) -> Leak:
-        test = classifier_test(real, decoy.sample(for_decoys, _DRAWS), confidence=0.998)
+        test = classifier_test(real, draw(decoy, _DRAWS), confidence=0.998)
         # A certified decoy may still be told apart this often.
-        found = test.accuracy, 0.5, test.low > (1 + _TAU) / 2
-        return Leak(name, "server", "which draws are decoys", "accuracy", *found)
+        score, broken = test.accuracy, test.low > (1 + _TAU) / 2
+        return Leak(name, "server", "which draws are decoys", "accuracy", score, 0.5, broken)
 
-    draws = target.sample(for_em, _EM_DRAWS)
+    real, draws = draw(target, _DRAWS), draw(target, _EM_DRAWS).astype(rows.dtype)
+    untrained = fit_decoy(for_training, target, tau=_TAU, max_steps=0)
+    trained = fit_decoy(for_training, target, tau=_TAU)
     run = modified_em(
         for_training, target, rows, tau=_TAU, labels=labels, em_data=draws, max_steps=100
     )
-    samples = np.asarray(run.state.samples[run.mixture.weights.argmax()])
-    trained = fit_decoy(for_training, target, tau=_TAU)
+    samples = np.asarray(run.state.samples)[np.asarray(run.mixture.weights).argmax()]
     leaks = [
-        told_apart("Untrained decoys", init_decoy(for_training, target).mixture),
+        told_apart("Untrained decoys", untrained.mixture),
         told_apart(_titled("Decoys of fit_decoy", trained), trained.mixture),
         told_apart(_titled("Paper §6.3, modified EM", run), run.mixture),
     ]

@@ -3,17 +3,28 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from jax import Array
 
-from splinterjax.audit.leaks.leak import Leak
-from splinterjax.audit.leaks.recording import Recording
+from splinterjax.audit.leaks.report import Leak
 from splinterjax.schemes.lookup.entries import name_of, unpack_row, unseal
 from splinterjax.schemes.lookup.rows import read_rows, splint_rows
 from splinterjax.schemes.protocol import Server, ask
 from splinterjax.servers.items import ItemTable
 from splinterjax.tasks.lookup import evaluate
+
+
+class _Metered:
+    """Passes requests on to `server`, and adds up the slots that they would cost."""
+
+    def __init__(self, server: Server) -> None:
+        self.server, self.info, self.slots = server, server.info, 0
+
+    def respond(self, key: Array, splinters: Any) -> Any:
+        self.slots += splinters.slots
+        return self.server.respond(key, splinters)
 
 
 def _every_row(key: Array, server: Server) -> list[bytes]:
@@ -33,7 +44,7 @@ def items_read(key: Array, table: Server, items: Sequence[bytes]) -> tuple[int, 
 
     It takes every row, asks for one item's key, and tries that key and no key on every entry.
     """
-    server, info = Recording(table), table.info
+    server, info = _Metered(table), table.info
     rows = _every_row(key, server)
     keys = [None, *([] if info.public else evaluate(key, server, info, [name_of(0)]))]
     entries = {entry for row in rows for entry in unpack_row(row).values()}
@@ -42,7 +53,7 @@ def items_read(key: Array, table: Server, items: Sequence[bytes]) -> tuple[int, 
         with contextlib.suppress(ValueError):
             seen.append(unseal(entry, item_key) or b"")
     everything = b"".join(seen)
-    return sum(item in everything for item in items), sum(r.slots for r in server.requests)
+    return sum(item in everything for item in items), server.slots
 
 
 def item_leaks(key: Array, rows: np.ndarray) -> Iterator[Leak]:

@@ -1,6 +1,6 @@
 """Running the query schemes on a table, and measuring what each side then holds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -9,10 +9,12 @@ import numpy as np
 from jax import Array
 
 from splinterjax.audit.leaks.chance import cosine_test, label_test, pairing_test
-from splinterjax.audit.leaks.leak import Leak
+from splinterjax.audit.leaks.changes import change_leaks
 from splinterjax.audit.leaks.reconstruction import every_estimate, unit_rows
+from splinterjax.audit.leaks.report import Leak
 from splinterjax.kernels.crypto.ring import centred
 from splinterjax.kernels.runtime.float64 import in_float64
+from splinterjax.keys import key_from_words
 from splinterjax.published import DecoySplinters, GaussianSplinters, MixtureSplinters
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.lattice import LatticeSplinters, Layout, ring
@@ -27,9 +29,10 @@ from splinterjax.stats.mixture import Mixture, random_mixture
 # The paper asks for masks of large variance. This is in deviations of the data.
 _MASK_DEVIATION = 100.0
 _ROUNDING = 1e-4
-QUERIES = 200
+QUERIES, RECORDS = 200, 256
 # Above this many columns, the schemes' cubic steps outweigh compiling.
 _WIDE = 128
+_WIDE_STATISTICAL_QUERIES = 32
 
 
 def real_splinters(dim: int) -> int:
@@ -37,11 +40,11 @@ def real_splinters(dim: int) -> int:
     return int(np.clip((dim - 1) // 2, 2, 4))
 
 
-def query_schemes(key: Array, dim: int) -> dict[str, Any]:
+def _schemes(key: Array, dim: int) -> dict[str, Any]:
     """Every scheme by name. Decoys come from the real mixtures, as if perfectly trained."""
     masks = real_splinters(dim) - 1
-    unit = jax.vmap(random_mixture, (0, None, None))(jax.random.split(key, masks), dim, 4)
-    scale = _MASK_DEVIATION
+    keys, scale = jax.random.split(key, masks), _MASK_DEVIATION
+    unit = jax.device_get(jax.vmap(random_mixture, (0, None, None))(keys, dim, 4))
     mixtures = Mixture(unit.weights, scale * unit.means, scale**2 * unit.covariances)
     return {
         "Lattice (default)": Lattice(),
@@ -81,11 +84,6 @@ def seen_vectors(splinters: Any) -> np.ndarray:
     return np.asarray(_lattice_vectors(splinters), np.float64)
 
 
-def trials(scheme: Any, dim: int) -> int:
-    """How many queries to send. Each set of statistical splinters takes time cubic in `dim`."""
-    return 32 if isinstance(scheme, Statistical) and dim > _WIDE else QUERIES
-
-
 def server_views(
     scheme: Any, keys: list[Array], queries: np.ndarray, info: DatabaseInfo
 ) -> Iterator[np.ndarray]:
@@ -96,7 +94,7 @@ def server_views(
     return (seen_vectors(splint(keys[i], x, info, scheme)[0]) for i, x in enumerate(queries))
 
 
-def server_leaks(
+def _server_leaks(
     name: str,
     views: Iterator[np.ndarray],
     queries: np.ndarray,
@@ -129,7 +127,7 @@ def _share_recovered(vectors: np.ndarray, products: np.ndarray, records: np.ndar
     return float(1 - np.mean(np.sum(missed**2, axis=1) / np.sum(records**2, axis=1)))
 
 
-def client_leaks(name: str, scheme: Any, key: Array, database: Database) -> list[Leak]:
+def _client_leaks(name: str, scheme: Any, key: Array, database: Database) -> list[Leak]:
     """What a client that follows the protocol learns of the records, beyond one answer."""
     records, dim = np.asarray(database.records, np.float64), database.info.dim
     queries = np.linalg.qr(np.random.default_rng(0).standard_normal((dim, dim), np.float32))[0]
@@ -158,3 +156,35 @@ def client_leaks(name: str, scheme: Any, key: Array, database: Database) -> list
         norm_leak = Leak.of(name, "records' norms, from info", "ratio", test)
         leaks.append(norm_leak._replace(party="client", by_design=True))
     return leaks
+
+
+def query_leaks(
+    key: Array,
+    plain_key: Array,
+    rows: np.ndarray,
+    labels: np.ndarray | None,
+    shape: tuple[int, ...],
+    progress: Callable[[str], object],
+) -> tuple[list[Leak], dict[str, np.ndarray]]:
+    """Run each scheme, with the first rows as queries and the last as records.
+
+    It also returns the first query, and the server's best estimate of it under each scheme.
+    """
+    dim, records = rows.shape[1], rows[-RECORDS:]
+    # Further passes are further ciphertexts of the same kind, so one pass stands for them.
+    database = Database.from_records(records, public=True, passes=1)
+    # Split on the host, since indexing an array of keys is a program of its own.
+    words = np.asarray(jax.random.key_data(jax.random.split(key, QUERIES)))
+    keys = list(map(key_from_words, words))
+    leaks, example = [], {"A row of the table": rows[0].reshape(shape)}
+    for name, scheme in _schemes(plain_key, dim).items():
+        progress(name)
+        is_slow = isinstance(scheme, Statistical) and dim > _WIDE
+        count = _WIDE_STATISTICAL_QUERIES if is_slow else QUERIES
+        queries, marks = rows[:count], None if labels is None else labels[:count]
+        views = server_views(scheme, keys, queries, database.info)
+        found, example[name] = _server_leaks(name, views, queries, marks, shape)
+        leaks += found + _client_leaks(name, scheme, key, database)
+        if isinstance(scheme, Lattice):
+            leaks += change_leaks(name, key, records)
+    return leaks, example

@@ -1,12 +1,54 @@
-"""What a leak audit found, as a table and as JSON."""
+"""What a leak audit found: each finding, and all of them as a table or as JSON."""
 
 import dataclasses
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from splinterjax.audit.leaks.leak import Leak
+from splinterjax.audit.leaks.chance import PermutationTest
+
+
+class Leak(NamedTuple):
+    """How well one party recovers one thing under one scheme.
+
+    Attributes:
+        scheme: The scheme's name.
+        party: "server" or "client".
+        recovers: What the party is after, and by which method.
+        measure: The kind of score, such as "cosine".
+        score: What the method achieved.
+        chance: What it would achieve if nothing leaked.
+        broken: Whether the score shows a leak.
+        by_design: Whether the scheme never claims to hide this.
+        p_value: That of the test, if it has one.
+    """
+
+    scheme: str
+    party: str
+    recovers: str
+    measure: str
+    score: float
+    chance: float
+    broken: bool
+    by_design: bool = False
+    p_value: float | None = None
+
+    @classmethod
+    def of(cls, scheme: str, recovers: str, measure: str, test: PermutationTest) -> "Leak":
+        """A server's result in a permutation test."""
+        found = test.score, test.chance, test.broken, False, test.p_value
+        return cls(scheme, "server", recovers, measure, *found)
+
+    @classmethod
+    def of_labels(cls, scheme: str, recovers: str, test: PermutationTest) -> list["Leak"]:
+        """A label test's result, or none if nearly all the rows that it took were of one class."""
+        return [cls.of(scheme, recovers, "distance corr.", test)] if test.conclusive else []
+
+    @property
+    def verdict(self) -> str:
+        """These tests can show a leak, and never that there is none."""
+        return "broken" if self.broken else "not broken by these tests"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +91,8 @@ class LeakReport:
         """Matplotlib figures by name. Save each with its `savefig`. They show rows of the data."""
         from splinterjax.audit.leaks import figures
 
-        plots = {
-            "scores": figures.plot_scores(self.leaks),
-            "query": figures.plot_estimates(self.example),
-        }
-        return plots | ({"labels": figures.plot_classes(*self.labelled)} if self.labelled else {})
+        plots = {"scores": figures.plot_scores(self.leaks)}
+        plots["query"] = figures.plot_estimates(self.example)
+        if self.labelled:
+            plots["labels"] = figures.plot_classes(*self.labelled)
+        return plots

@@ -8,36 +8,23 @@ import jax
 import numpy as np
 
 from splinterjax.audit.inputs import as_matrix
-from splinterjax.audit.leaks.changes import change_leaks
 from splinterjax.audit.leaks.decoys import decoy_leaks
 from splinterjax.audit.leaks.items import item_leaks
-from splinterjax.audit.leaks.leak import Leak
 from splinterjax.audit.leaks.matrices import gram_matrices, matrix_leaks
-from splinterjax.audit.leaks.queries import (
-    QUERIES,
-    client_leaks,
-    query_schemes,
-    real_splinters,
-    server_leaks,
-    server_views,
-    trials,
-)
+from splinterjax.audit.leaks.queries import QUERIES, RECORDS, query_leaks, real_splinters
 from splinterjax.audit.leaks.reconstruction import unit_rows
 from splinterjax.audit.leaks.report import LeakReport
 from splinterjax.core.arrays import ArrayLike, as_host_array
 from splinterjax.core.checks import require_count
 from splinterjax.core.numerics import ceil_div
 from splinterjax.kernels.runtime.threads import side_by_side
-from splinterjax.keys import key_from_words, secret_key
+from splinterjax.keys import secret_key
 from splinterjax.published.labels import as_classes
-from splinterjax.schemes.lattice.scheme import Lattice
-from splinterjax.servers.database import Database
 
 _LEAST_ROWS = 32
 _MOST_ROWS = 16_384
 _MOST_COLUMNS = 1024
 _DECOY_COLUMNS = 16
-_RECORDS = 256
 _MOST_CLASSES = 16
 _FARTHEST = 1e9  # deviations; the square of a fill value such as 1e30 would overflow
 
@@ -82,7 +69,11 @@ def audit_leaks(
     Returns:
         A report to print, plot or save as JSON.
 
-    >>> print(audit_leaks(np.random.default_rng(0).normal(size=(500, 20))))  # doctest: +SKIP
+    >>> from sklearn.datasets import load_wine
+    >>> report = audit_leaks(*load_wine(return_X_y=True))
+    >>> broken = {leak.scheme for leak in report.leaks if leak.broken and not leak.by_design}
+    >>> "Paper §3, Gaussian" in broken, "Lattice (default)" in broken
+    (True, False)
     """
     values = as_matrix(table, "table", None)
     if len(values) < _LEAST_ROWS or not 2 <= values.shape[1] <= _MOST_COLUMNS:
@@ -98,9 +89,8 @@ def audit_leaks(
         raise ValueError(f"`labels` must have shape ({count},), not {np.shape(labels)}.")
     rng = np.random.default_rng(require_count(seed, "seed", 0))
     chosen = rng.choice(count, min(count, _MOST_ROWS), replace=False)
-    rows = _standardised(values[chosen].astype(np.float64), image_shape is not None).astype(
-        np.float32
-    )
+    rows = _standardised(values[chosen].astype(np.float64), as_images=image_shape is not None)
+    rows = rows.astype(np.float32)
     # A row of zeros has no direction to recover.
     chosen, rows = chosen[rows.any(axis=1)], rows[rows.any(axis=1)]
     # Estimates are right up to a factor, so on multiples of one row a leak would score as chance.
@@ -109,14 +99,9 @@ def audit_leaks(
             f"`table` needs {_LEAST_ROWS} rows that are not all alike, nor all on one line, as "
             "they are if one column varies and the others repeat it or are constant."
         )
-    classes = (
-        None if labels is None else _pooled(as_host_array(labels, "labels")[chosen].astype(str))
-    )
-    from threadpoolctl import threadpool_limits
-
-    # On busy cores, threads make the many small decompositions a hundred times slower.
-    with threadpool_limits(1, "blas"):
-        return _audit(count, rows, classes, shape, rng, progress)
+    if labels is not None:
+        labels = _pooled(as_host_array(labels, "labels")[chosen].astype(str))
+    return _audit(count, rows, labels, shape, rng, progress)
 
 
 def _audit(
@@ -127,48 +112,33 @@ def _audit(
     rng: np.random.Generator,
     progress: Callable[[str], object],
 ) -> LeakReport:
+    from threadpoolctl import threadpool_limits
+
     # Mixtures hide nothing, and an ordinary key compiles faster.
     key, plain_key = secret_key(rng.bytes(32)), jax.random.key(int(rng.integers(2**31)))
     dim, varying = rows.shape[1], np.flatnonzero(np.ptp(rows, axis=0))
-    # Further passes are further ciphertexts of the same kind, so one pass stands for them.
-    database = Database.from_records(rows[-_RECORDS:], public=True, passes=1)
-    words = np.asarray(jax.random.key_data(jax.random.split(key, min(len(rows), QUERIES))))
-    keys, example = list(map(key_from_words, words)), {"A row of the table": rows[0].reshape(shape)}
     columns = varying[:: ceil_div(len(varying), _DECOY_COLUMNS)]
     narrow, matrices = rows[:, columns], gram_matrices(rows, rng)
-
-    def query_leaks() -> list[Leak]:
-        leaks = []
-        for name, scheme in query_schemes(plain_key, dim).items():
-            progress(name)
-            queries = rows[: trials(scheme, dim)]
-            marks = None if classes is None else classes[: len(queries)]
-            seen = server_views(scheme, keys, queries, database.info)
-            found, example[name] = server_leaks(name, seen, queries, marks, shape)
-            leaks += found + client_leaks(name, scheme, key, database)
-            if isinstance(scheme, Lattice):
-                leaks += change_leaks(name, key, rows[-_RECORDS:])
-        progress("Items")
-        return [*leaks, *item_leaks(key, rows[:_RECORDS])]
+    parts = {
+        "Decoys": lambda: decoy_leaks(plain_key, narrow, classes),
+        "Queries": lambda: query_leaks(key, plain_key, rows, classes, shape, progress),
+        "Matrices": lambda: list(matrix_leaks(key, matrices)),
+        "Items": lambda: list(item_leaks(key, rows[:RECORDS])),
+    }
 
     def run(name: str, part: Callable[[], Any]) -> Any:
         progress(name)
         return part()
 
-    # Most of the time goes to compiling, which takes one core for each program.
-    (of_decoys, samples), of_queries, of_matrices = side_by_side(
-        run,
-        [
-            ("Decoys", lambda: decoy_leaks(plain_key, narrow, classes)),
-            ("Queries", query_leaks),
-            ("Matrices", lambda: list(matrix_leaks(key, matrices))),
-        ],
-    )
-    leaks = *of_queries, *of_matrices, *of_decoys
-    real = real_splinters(dim)
+    # Most of the time goes to compiling, which takes one core for each program. On busy cores,
+    # BLAS's own threads make the many small decompositions a hundred times slower.
+    with threadpool_limits(1, "blas"):
+        found = side_by_side(run, list(parts.items()))
+    (of_decoys, samples), (of_queries, example), of_matrices, of_items = found
+    leaks, real = (*of_queries, *of_items, *of_matrices, *of_decoys), real_splinters(dim)
     notes: tuple[str, ...] = (
-        f"Measured on up to {len(keys)} queries, {database.info.count} records, and decoys for "
-        f"{narrow.shape[1]} columns. The paper's schemes sent {real} splinters, and §5 "
+        f"Measured on up to {min(len(rows), QUERIES)} queries, {min(len(rows), RECORDS)} records, "
+        f"and decoys for {len(columns)} columns. The paper's schemes sent {real} splinters, and §5 "
         f"{real - 1} more as decoys.",
         "A server's chance is the score with rows shuffled; a client's, what one answer gives.",
         "A scheme that is not broken by these tests may be broken by another.",

@@ -10,10 +10,15 @@ from splinterjax.audit.recovery.bounds import (
     signal_to_noise,
 )
 from splinterjax.audit.recovery.budget import audit_budget
-from splinterjax.audit.recovery.decode import basis_pursuit, subspace_pursuit
 from splinterjax.audit.recovery.denoise import grid_likelihood, minimum_distance
 from splinterjax.audit.recovery.joint import joint_fit
-from splinterjax.audit.recovery.labelled import least_squares, packing, sparse_recovery
+from splinterjax.audit.recovery.labelled import (
+    basis_pursuit,
+    least_squares,
+    packing,
+    sparse_recovery,
+    subspace_pursuit,
+)
 from splinterjax.audit.recovery.oracle import Oracle
 from splinterjax.audit.recovery.report import BudgetReport, Finding
 

@@ -6,9 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from splinterjax.audit.recovery.bounds import row_count
-from splinterjax.audit.recovery.decode import basis_pursuit
 from splinterjax.audit.recovery.denoise import denoise
-from splinterjax.audit.recovery.labelled import signs
+from splinterjax.audit.recovery.labelled import basis_pursuit, signs
 from splinterjax.audit.recovery.oracle import Client, Failure
 
 _ANCHOR_TRIES = 50
@@ -84,10 +83,8 @@ def _arrange(names: np.ndarray, scores: np.ndarray, sums: np.ndarray) -> np.ndar
     """The one order of each row of scores that adds to `names` to give its sums, or NaN."""
     orders = scores[:, list(itertools.permutations(range(len(names))))]
     fits = (np.sort(names + orders) == sums[:, None]).all(axis=2, keepdims=True)
-    low, high = (
-        orders.min(1, where=fits, initial=np.inf),
-        orders.max(1, where=fits, initial=-np.inf),
-    )
+    low = orders.min(axis=1, where=fits, initial=np.inf)
+    high = orders.max(axis=1, where=fits, initial=-np.inf)
     return np.where((low == high).all(axis=1, keepdims=True), low, np.nan)
 
 

@@ -2,19 +2,17 @@
 
 import copy
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
 from splinterjax.audit.inputs import as_matrix
-from splinterjax.audit.recovery.attempts import Attempt, Method, attempt
+from splinterjax.audit.recovery.attempts import Attempt, attempt
 from splinterjax.audit.recovery.bounds import paper_bound
-from splinterjax.audit.recovery.lattice import LatticeOracle
-from splinterjax.audit.recovery.oracle import Oracle
-from splinterjax.audit.recovery.plans import plans
+from splinterjax.audit.recovery.oracle import LatticeOracle, Oracle
 from splinterjax.audit.recovery.report import BudgetReport, Finding
+from splinterjax.audit.recovery.strategies import Strategy, strategies
 from splinterjax.core.arrays import ArrayLike
 from splinterjax.core.checks import require_count
 from splinterjax.servers.disclosure import rebuilt_cosines, sample_size, slots_for_exact
@@ -62,9 +60,7 @@ def audit_budget(
     1
     """
     if not 0 <= tolerance < 1:
-        raise ValueError(
-            f"`tolerance` must be a relative error from 0 to below 1, not {tolerance}."
-        )
+        raise ValueError(f"`tolerance` must be a relative error in [0, 1), not {tolerance}.")
     require_count(max_queries, "max_queries")
     rng = np.random.default_rng(require_count(seed, "seed", 0))
     rows = as_matrix(records, "records", None)
@@ -78,49 +74,47 @@ def audit_budget(
         )
     # Labelled replies treat each record alone, so a sample stands for them all.
     sample = _sample(rng, rows, min(max(2e9 // dim**2, 32), 10_000))
-    plain = Oracle(
-        sample if mode == "labelled" else rows, mode, noise=noise, grid=grid, cap=cap, seed=seed
-    )
+    asked = sample if mode == "labelled" else rows
+    plain = Oracle(asked, mode, noise=noise, grid=grid, cap=cap, seed=seed)
     lattice = LatticeOracle(sample, noise, grid, seed)
     prior = plain.prior
     if cap is not None:
         # Queries at the cap are unit queries under less noise.
         plain.prior = dataclasses.replace(prior, noise=prior.noise / cap, cap=1)
 
-    def search(oracle: Oracle) -> Iterator[Finding]:
-        for plan in plans(oracle.prior, max_queries):
-            progress(plan.name)
-            server = copy.copy(oracle)
-            server.records = _sample(rng, oracle.records, plan.most_records)
-            efforts = [] if plan.obstacle else plan.efforts
-            run = functools.partial(_attempt, server, plan.method, max_queries, tolerance)
-            attempts = _until_recovered(run, efforts, plan.stride)
-            yield Finding(plan.name, len(server.records), tuple(attempts), plan.obstacle)
+    def follow(strategy: Strategy, oracle: Oracle) -> Finding:
+        progress(strategy.name)
+        server = copy.copy(oracle)
+        server.records = _sample(rng, oracle.records, strategy.most_records)
+
+        def run(effort: int) -> Attempt:
+            server.queries, server.budget = 0, max_queries
+            return attempt(server, strategy.method, effort, tolerance)
+
+        efforts = [] if strategy.obstacle else strategy.efforts
+        attempts = _until_recovered(run, efforts, strategy.stride)
+        return Finding(strategy.name, len(server.records), tuple(attempts), strategy.obstacle)
 
     budgets = [each for each in _BUDGETS if each < dim]
     typical = _sample(rng, rows, sample_size(dim)).astype(float)
     served = count if mode == "labelled" else prior.count
+    # Noise is measured in grid steps, so off any grid the paper's bound has no limit.
+    has_bound = prior.on_grid or not noise
+    bound = paper_bound(prior.sparsity, served, dim, prior.noise) if has_bound else math.inf
     return BudgetReport(
         count=count,
         dim=dim,
         mode=mode,
         grid=plain.step if prior.on_grid else None,
         tolerance=tolerance,
-        paper_bound=paper_bound(prior.sparsity, served, dim, prior.noise)
-        if prior.on_grid or not noise
-        else math.inf,
-        plain=tuple(search(plain)),
-        lattice=tuple(search(lattice)),
+        paper_bound=bound,
+        plain=tuple(follow(each, plain) for each in strategies(plain.prior, max_queries)),
+        lattice=tuple(follow(each, lattice) for each in strategies(lattice.prior, max_queries)),
         approximate=dict(zip(budgets, rebuilt_cosines(typical, budgets), strict=True)),
         slots_by_hand=slots_for_exact(typical),
         reply_bytes=lattice.reply_bytes(count),
         content_bytes=lattice.content_bytes(count),
     )
-
-
-def _attempt(server: Oracle, method: Method, budget: int, tolerance: float, effort: int) -> Attempt:
-    server.queries, server.budget = 0, budget
-    return attempt(server, method, effort, tolerance)
 
 
 def _until_recovered(

@@ -1,21 +1,15 @@
 """From repeats of one query to its scores: the means of an equal mixture of Gaussians."""
 
 import itertools
-from typing import Any
+import math
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from scipy.special import ndtr
 
 from splinterjax.audit.inputs import as_matrix
-from splinterjax.audit.recovery.decode import in_float64
 from splinterjax.audit.recovery.oracle import Client
 from splinterjax.core.checks import require_count
-from splinterjax.kernels.linalg.dense import map_loops
 
-_CHUNK = 8
 _MOST_MEANS = 10  # each step tries 3^count shifts
 
 
@@ -41,13 +35,6 @@ def _collect(client: Client, query: np.ndarray, batch: int) -> list[float]:
     return sorted(seen) if len(seen) == count else [np.nan] * count
 
 
-def _histogram(replies: np.ndarray, means: np.ndarray, noise: float) -> tuple[np.ndarray, ...]:
-    """Counts in the occupied bins of width σ/4, and each bin's probability under each mean."""
-    bins, counts = np.unique(np.floor(replies * 4 / noise), return_counts=True)
-    distance = np.abs((bins + 0.5) / 4 - means[:, None] / noise)
-    return counts, np.maximum(ndtr(0.125 - distance) - ndtr(-0.125 - distance), 1e-300)
-
-
 def grid_likelihood(replies: np.ndarray, count: int, noise: float) -> np.ndarray:
     """For each row of replies, the likeliest `count` sorted integer means, by local search.
 
@@ -62,48 +49,28 @@ def grid_likelihood(replies: np.ndarray, count: int, noise: float) -> np.ndarray
         )
     reach = 2 if noise > 2 and count <= 5 else 1
     shifts = np.array(list(itertools.product(range(-reach, reach + 1), repeat=count)))
-    starts = np.round(
-        np.quantile(replies, (np.arange(count) + 0.5) / count, axis=1, method="lower")
-    )
-    grids = [np.unique(np.unique(np.round(row))[:, None] + [-1, 0, 1]) for row in replies]
-    histograms = [_histogram(*pair, noise) for pair in zip(replies, grids, strict=True)]
-
-    # Round every size up, so that few programs are compiled.
-    sizes = [
-        (len(replies), _CHUNK),
-        *zip(np.max([p.shape for _, p in histograms], 0), (32, 64), strict=True),
-    ]
-    rows, width, bins = (size + -size % multiple for size, multiple in sizes)
-    counts, chances = np.zeros((rows, bins)), np.full((rows, width, bins), 1e-300)
-    places = np.zeros((rows, count), int)
-    for row, (filled, chance) in enumerate(histograms):
-        counts[row, : len(filled)], chances[row, : len(chance), : len(filled)] = filled, chance
-        places[row] = np.searchsorted(grids[row], starts[:, row])
-    chunks = zip(*(np.split(a, rows // _CHUNK) for a in (counts, chances, places)), strict=True)
-    places = np.concatenate([in_float64(_climb, chunk, shifts) for chunk in chunks])
-    return np.sort([grid.take(at, mode="clip") for grid, at in zip(grids, places, strict=False)])
+    starts = np.quantile(replies, (np.arange(count) + 0.5) / count, axis=1, method="lower").T
+    pairs = zip(replies, np.round(starts), strict=True)
+    return np.sort([_climb(row, start, shifts, noise) for row, start in pairs])
 
 
-@jax.jit
-def _climb(batch: tuple[Array, Array, Array], shifts: Array) -> Array:
+def _climb(replies: np.ndarray, start: np.ndarray, shifts: np.ndarray, noise: float) -> np.ndarray:
     """Take the best joint shift of the means, or move of one mean to anywhere, until none helps."""
+    grid = np.unique(np.unique(np.round(replies))[:, None] + [-1, 0, 1])
+    # Replies are counted in bins of width σ/4. `chances` has each bin's under each possible mean.
+    bins, counts = np.unique(np.floor(replies * 4 / noise), return_counts=True)
+    distance = np.abs((bins + 0.5) / 4 - grid[:, None] / noise)
+    chances = np.maximum(ndtr(0.125 - distance) - ndtr(-0.125 - distance), 1e-300)
 
-    def climb(problem: tuple[Array, Array, Array]) -> Array:
-        counts, chances, start = problem
-        anywhere, moved = jnp.arange(len(chances)), jnp.eye(len(start), dtype=bool)
-
-        def step(state: Any) -> Any:
-            places, score, _ = state
-            jumps = jnp.where(moved[None], anywhere[:, None, None], places[None, None])
-            options = jnp.concatenate([places[None] + shifts, jumps.reshape(-1, len(start))])
-            options = options.clip(0, len(chances) - 1)
-            scores = jnp.log(sum(chances[column] for column in options.T)) @ counts
-            return options[scores.argmax()], scores.max(), scores.max() > score + 1e-9
-
-        initial = (start, jnp.array(-jnp.inf), jnp.array(True))
-        return jax.lax.while_loop(lambda state: state[2], step, initial)[0]
-
-    return map_loops(climb, batch)
+    anywhere, moved = np.arange(len(grid))[:, None, None], np.eye(len(start), dtype=bool)
+    places, best = np.searchsorted(grid, start), -np.inf
+    while True:
+        jumps = np.where(moved, anywhere, places).reshape(-1, len(start))
+        options = np.vstack([places + shifts, jumps]).clip(0, len(grid) - 1)
+        scores = np.log(sum(chances[column] for column in options.T)) @ counts
+        if not scores.max() > best + 1e-9:
+            return grid[places]
+        places, best = options[scores.argmax()], scores.max()
 
 
 def minimum_distance(replies: np.ndarray, count: int, noise: float, means: range) -> np.ndarray:
@@ -112,11 +79,9 @@ def minimum_distance(replies: np.ndarray, count: int, noise: float, means: range
     It picks the mixture closest to the replies on every set where one candidate is likelier
     than another. Its cost is cubic in the candidates, so it is only a reference.
     """
-    choices = np.array(
-        list(itertools.islice(itertools.combinations_with_replacement(means, count), 301))
-    )
-    if len(choices) > 300:
+    if math.comb(len(means) + count - 1, count) > 300:
         raise ValueError("Minimum distance compares at most 300 mixtures; use grid_likelihood.")
+    choices = np.array(list(itertools.combinations_with_replacement(means, count)))
     edges = np.arange(means[0] - 6 * noise, means[-1] + 6 * noise, noise / 4)
     below = ndtr((edges - choices[..., None]) / noise).mean(axis=1)
     chances = np.diff(below, prepend=0, append=1)

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from splinterjax.audit.recovery.decode import in_float64, refit_largest
-from splinterjax.audit.recovery.labelled import signs
+from splinterjax.audit.recovery.labelled import refit_largest, run_with_x64, signs
 from splinterjax.audit.recovery.oracle import Client
 
 _STARTS, _ROUNDS, _PRUNED_ROUNDS = 10, 120, 30
@@ -21,10 +20,10 @@ def joint_fit(client: Client, queries: int) -> np.ndarray:
     replies = client.ask(rows)
     # Each score of a shuffled reply serves as one reply from the mixture.
     rows, replies = np.repeat(rows, replies.shape[1], axis=0), replies.ravel()
-    fits = []
+    fits, floor = [], max(prior.noise, 0.1)
     for _ in range(_STARTS):
         start = client.rng.normal(0, replies.std() / prior.dim**0.5, (prior.count, prior.dim))
-        fits.append(in_float64(_fit, rows, replies, start, max(prior.noise, 0.1), prior.sparsity))
+        fits.append(run_with_x64(_fit, rows, replies, start, floor, prior.sparsity))
         if fits[-1][0] > _GOOD_SCORE:
             break
     return max(fits, key=lambda fit: fit[0])[1]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from splinterjax.audit.recovery.attempts import Attempt
+from splinterjax.core.names import counted
 
 _HUGE = 1e12
 
@@ -40,10 +41,7 @@ class Finding:
         if not self.attempts:
             return f"not tried: {self.obstacle}"
         if self.queries:
-            error, records = (
-                self.attempts[-1].error,
-                f"{self.count:,} record{'s' * (self.count > 1)}",
-            )
+            error, records = self.attempts[-1].error, counted(self.count, "record")
             return f"{_queries(self.queries)} gave {records}, worst error {error:.1g}"
         if not self.finished:
             return f"failed: {self.attempts[-1].failure}"
@@ -141,10 +139,9 @@ class BudgetReport:
 
         figure = Figure(figsize=(11, 4.5), layout="constrained")
         panels = figure.subplots(1, 2, sharey=True)
-        marks = {"the paper's bound": self.paper_bound, "room in the replies": self.byte_bound}
-        for axes, (title, findings), mark in zip(
-            panels, self._servers().items(), marks, strict=True
-        ):
+        bounds = ("the paper's bound", self.paper_bound), ("room in the replies", self.byte_bound)
+        servers = self._servers().items()
+        for axes, (title, findings), (name, bound) in zip(panels, servers, bounds, strict=True):
             for finding in findings:
                 points = [(a.queries, a.error, a.median_error) for a in finding.finished]
                 if points:
@@ -152,8 +149,8 @@ class BudgetReport:
                     (line,) = axes.plot(queries, worst, "o-", label=finding.method)
                     axes.plot(queries, median, ":", color=line.get_color())
             axes.axhline(self.tolerance, color="grey", linewidth=0.8, label="tolerance")
-            if marks[mark] < _HUGE:
-                axes.axvline(marks[mark], color="black", linestyle="--", label=mark)
+            if bound < _HUGE:
+                axes.axvline(bound, color="black", linestyle="--", label=name)
             axes.set(title=title, xlabel="Queries", xscale="log")
             axes.legend()
         floor = max(self.tolerance, 1e-6) / 10

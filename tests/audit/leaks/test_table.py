@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from splinterjax.audit.leaks import audit_leaks, figures
+from splinterjax.audit.leaks import Leak, audit_leaks, figures
 from splinterjax.audit.leaks.table import _standardised
 
 TABLE = np.random.default_rng(0).standard_normal((40, 6))
@@ -39,3 +39,10 @@ def test_pictures_are_drawn_and_labels_stay_text(tmp_path):
     assert len(figure.axes[1].get_legend().texts) == 2
     figure = figures.plot_estimates({"row": TABLE, "estimate": -2 * TABLE})
     np.testing.assert_allclose(figure.axes[1].images[0].get_array(), TABLE)
+
+
+def test_a_count_of_columns_stays_inside_the_picture():
+    read = Leak("Lattice", "client", "a removed record", "columns", 11.5, 2, broken=True)
+    (axes,) = figures.plot_scores([read]).axes
+    assert [line.get_xdata().tolist() for line in axes.lines] == [[11.5 / 12], [], [2 / 12]]
+    assert axes.get_yticklabels()[0].get_text().endswith("(÷ 12)")

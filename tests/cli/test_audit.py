@@ -7,7 +7,7 @@ from sklearn.datasets import load_wine
 from typer.testing import CliRunner
 
 from splinterjax.audit.leaks import Leak, LeakReport
-from splinterjax.cli.audit_leaks import leaks
+from splinterjax.cli.audit import budget, leaks
 
 
 @pytest.fixture(scope="module")
@@ -59,3 +59,26 @@ def test_every_scheme_gets_its_verdict(report, folder):
     pictures = sorted((folder / "plots").iterdir())
     assert [p.stem for p in pictures] == ["leaks-labels", "leaks-query", "leaks-scores"]
     assert all(p.read_bytes().startswith(b"\x89PNG") for p in pictures)
+
+
+@pytest.fixture
+def run(tmp_path, rng):
+    table, app = tmp_path / "table.csv", typer.Typer()
+    np.savetxt(table, rng.integers(2, size=(50, 41)), fmt="%d", delimiter=",")
+    app.command()(budget)
+    return lambda *options: CliRunner().invoke(app, [str(table), *map(str, options)])
+
+
+def test_it_prints_unsafe_budgets_and_plots(run, tmp_path):
+    result = run("--label", -1, "--plot", tmp_path / "errors.png")
+    assert result.exit_code == 0
+    assert "Records: 50 × 40" in result.stdout
+    assert "UNSAFE: a budget of 1 query or more (packing)" in result.stdout
+    assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", ["table.csv", "missing/errors.png"])
+def test_a_bad_plot_path_is_refused_before_the_audit(run, tmp_path, name):
+    result = run("--plot", tmp_path / name)
+    assert "--plot must name" in str(result.exception)
+    assert not result.stdout

@@ -15,7 +15,7 @@ def test_four_rounds_of_uniform_blocks_of_32_are_caught(key, rng):
 
     def weak_inverse(key, matrices, server):
         large = np.float32([rotated(rotated(matrix).T) for matrix in matrices])
-        server.requests.append(MatrixSplinters(large, None))
+        server.respond(key, MatrixSplinters(large, None))
 
     test = rotation_test(key, weak_inverse)
     assert test.broken
