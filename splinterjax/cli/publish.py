@@ -83,7 +83,8 @@ def publish(
         decoy = fit_cells(secret_key(), cells, epsilon, delta, declared, decimal, progress)
     print(decoy)
     if not any(column.value_bins for column in decoy.columns):
-        raise ValueError("Nothing was written, since every column came out empty.")
+        mend = " If the only name is a title, give --skip." if cells.num_columns == 1 else ""
+        raise ValueError(f"Nothing was written, since every column came out empty.{mend}")
     if save:
         save_decoy(save, decoy)
     count = decoy.rows if rows is None else rows

@@ -14,7 +14,7 @@ from splinterjax.tables.decoy import TableDecoy
 
 
 class TableWarning(UserWarning):
-    """A table was too small for its ε, or could be read in two ways."""
+    """A table was too small for its ε, could be read in two ways, or lost many cells."""
 
 
 def fit_table(

@@ -120,11 +120,13 @@ def survey_cells(
     plan = FitPlan(_count_rows(curator), len(declared), curator.accountant.total)
     verdicts = find_kinds(curator, declared, decimal, plan.vote_deviation)
     surveyed = Survey(curator, plan, verdicts, declared).columns()
-    doubts = [
-        f"In {listed([column.name])}, {verdict.doubt}, since no cell tells."
-        for (column, _), verdict in zip(surveyed, verdicts, strict=True)
-        if verdict.doubt and column.is_ordered
-    ]
+    doubts = []
+    for (column, _), verdict in zip(surveyed, verdicts, strict=True):
+        name = listed([column.name])
+        if column.is_ordered and verdict.doubt:
+            doubts.append(f"In {name}, {verdict.doubt}, since no cell tells.")
+        if column.is_ordered and verdict.may_be_text and column.missing > plan.rows / 10:
+            doubts.append(f"In {name}, text that is not a {column.kind} was read as missing.")
     return Found(curator, plan, surveyed, (*doubts, *_too_few_rows(plan)))
 
 

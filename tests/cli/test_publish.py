@@ -56,3 +56,9 @@ def test_a_mistake_is_refused_before_any_privacy_is_spent(options, message, file
     with pytest.raises(ValueError, match=message):
         publish(file, **paths)
     assert not (tmp_path / "rows.csv").exists()
+
+
+def test_a_title_of_one_word_is_named_as_a_likely_cause(file, tmp_path):
+    file.write_text("People\nid,age\n" + "".join(f"p{n},{n % 70}\n" for n in range(500)))
+    with pytest.raises(ValueError, match=r"came out empty.*title.*--skip"):
+        publish(file, tmp_path / "rows.csv")

@@ -42,8 +42,8 @@ def _distinct(column: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray, np.ndarray
 
 
 def as_unwritten(texts: pa.Array) -> pa.Array:
-    """Texts without the apostrophe that keeps a spreadsheet from running them."""
-    return pc.utf8_ltrim(texts, "'")
+    """Texts with one form for each accent, and without the apostrophe that disarms a formula."""
+    return pc.utf8_normalize(pc.utf8_ltrim(texts, "'"), "NFC")
 
 
 def _best_reading(texts: pa.Array, counts: np.ndarray, kind: str | None) -> tuple[Reading, float]:

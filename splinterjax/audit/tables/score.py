@@ -1,5 +1,6 @@
 """Comparing synthetic rows with the real ones."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -9,18 +10,21 @@ import pyarrow.compute as pc
 from splinterjax.audit.tables import marginals, models
 from splinterjax.audit.tables.report import Measures, TableReport
 from splinterjax.audit.tables.scales import Scale, as_unwritten, find_scale, on_scale
-from splinterjax.core.names import find_column, listed
+from splinterjax.core.names import find_column, folded, listed
 from splinterjax.tables.files import read_columns
 
 _PICTURED_ROWS = 20_000
 
 
-def _read(source: Any, role: str) -> dict[str, pa.ChunkedArray]:
+def _read(source: Any, role: str, known: Collection[str] = ()) -> dict[str, pa.ChunkedArray]:
+    """The columns by name. A name that is `known` in another letter case is spelled as there."""
     table = read_columns(source)
     if not len(table):
         raise ValueError(f"The {role} table has no rows.")
-    names = pc.utf8_trim_whitespace(as_unwritten(pa.array(table.column_names)))
-    return dict(zip(names.to_pylist(), table.columns, strict=True))
+    names = pc.utf8_trim_whitespace(as_unwritten(pa.array(table.column_names))).to_pylist()
+    respelled = {folded(name): name for name in known if name not in names}
+    names = [name if name in known else respelled.get(folded(name), name) for name in names]
+    return dict(zip(names, table.columns, strict=True))
 
 
 def _shuffled(table: dict[str, pa.ChunkedArray], scales: list[Scale], seed: int) -> np.ndarray:
@@ -40,9 +44,9 @@ def score_table(
 ) -> TableReport:
     """Measure how well synthetic rows stand in for a table.
 
-    Columns are matched by name. Numbers, dates and times are cut near the real column's deciles,
-    and missing cells have a bin of their own. The report names the columns that it leaves out:
-    those that are empty or hold IDs in the real table, and those that only one table has.
+    Columns are matched by name, in any letter case. Numbers, dates and times are cut near the real
+    column's deciles, and missing cells have a bin of their own. The report names the columns that
+    it leaves out: those that are empty or hold IDs in the real table, and those that only one has.
 
     Args:
         real: A path, a pandas or Polars frame, an Arrow table or a dict of columns.
@@ -63,7 +67,8 @@ def score_table(
     >>> report.synthetic.one_way, report.pairs
     (0.0, {('age', 'town'): 0.5})
     """
-    real, synthetic = _read(real, "real"), _read(synthetic, "synthetic")
+    real = _read(real, "real")
+    synthetic = _read(synthetic, "synthetic", real)
     found = {
         name: find_scale(name, column) if name in synthetic else "only in the real table"
         for name, column in real.items()
@@ -107,7 +112,9 @@ def score_table(
     ]
     figures.append(np.max(list(means.values()), axis=0).tolist() if means else [None] * 2)
 
-    unseen = None if held_out is None else _shuffled(_read(held_out, "held-out"), scales, seed)
+    unseen = None
+    if held_out is not None:
+        unseen = _shuffled(_read(held_out, "held-out", real), scales, seed)
     metric = None
     predictions: list[float | None] = [None, None]
     if label is not None:

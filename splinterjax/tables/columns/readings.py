@@ -17,6 +17,7 @@ _CLOCK = (
 _DATE = r"(?P<date>\w{1,9}(?:[ ,./-]{1,2}\w{1,9}?){1,2}?)"
 _YEARS = {"%Y": r"\d{4}", "%y": r"\d\d"}
 _SIGNS = r"^(-?)\p{Sc}\pZ?|\pZ?[\p{Sc}%]$"
+_NEGATIVE = r"^\((.+)\)$|^(.+)-$"
 _LARGEST = 1e60
 
 
@@ -88,9 +89,10 @@ def _times(texts: pa.Array) -> np.ndarray:
 
 
 def _numbers(texts: pa.Array, decimal: DecimalMark) -> np.ndarray:
-    """A currency's sign or a percent sign is dropped."""
+    """A currency's sign or a percent sign is dropped. Accountants write −5 as (5) or 5-."""
     values = parse_numbers(texts, decimal)
-    bare = pc.replace_substring_regex(texts.filter(np.isnan(values)), _SIGNS, r"\1")
+    signed = pc.replace_substring_regex(texts.filter(np.isnan(values)), _NEGATIVE, r"-\1\2")
+    bare = pc.replace_substring_regex(signed, _SIGNS, r"\1")
     values[np.isnan(values)] = parse_numbers(bare, decimal)
     return values
 

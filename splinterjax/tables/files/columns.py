@@ -14,9 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from splinterjax.core.names import counted, find_column
-from splinterjax.tables.files import spelling, stored
-from splinterjax.tables.files.decoding import TableError, naming, read_utf8
-from splinterjax.tables.files.delimited import Delimited
+from splinterjax.tables.files import sources, spelling
+from splinterjax.tables.files.decoding import TableError, naming
 from splinterjax.tables.files.layout import TextLayout, arff_layout, find_layout
 from splinterjax.tables.files.spelling import ArrowColumn, DecimalMark, matches, parse_numbers
 
@@ -66,7 +65,7 @@ def _read_rows(layout: TextLayout, notes: list[str]) -> Cells:
         rows = [cells for _, cells in text.records(skip)]
         columns = [pa.array([row[c] or None for row in rows], pa.string()) for c in range(width)]
     kept = [c for c in range(width) if layout.names[c] or columns[c].null_count < len(columns[c])]
-    names = stored.unique_names(layout.names[c] for c in kept)
+    names = sources.unique_names(layout.names[c] for c in kept)
     return Cells({name: columns[c] for name, c in zip(names, kept, strict=True)}, layout, notes)
 
 
@@ -75,17 +74,10 @@ def opened(
     source: Any, header: bool | None, decimal: DecimalMark | None, skip: int, encoding: str | None
 ) -> Iterator[Cells]:
     """The cells of any source. Errors in their use name the sheet, where there are several."""
-    if stored.is_stored(source):
-        yield Cells(stored.read_stored(source, decimal or "point"), None, [])
+    if sources.is_stored(source):
+        yield Cells(sources.read_stored(source, decimal or "point"), None, [])
         return
-    if stored.suffix_of(source) in stored.WORKBOOKS:
-        text, sheet, sheets = stored.read_sheet(Path(source), decimal or "point")
-        notes = [f"sheet {sheet!r}" + (f" of {sheets}" if sheets > 1 else "")]
-    else:
-        data, encoding = read_utf8(Path(source), encoding)
-        text, sheets = Delimited(data), 1
-        notes = [] if encoding == "utf-8" else [f"decoded as {encoding}"]
-    try:
+    with sources.opened_text(Path(source), encoding, decimal or "point") as (text, notes):
         if layout := arff_layout(text):
             notes.append("ARFF")
         else:
@@ -94,9 +86,6 @@ def opened(
             notes.append(f"header on line {above + 1}" if layout.header_line else "no header")
             notes += [f"skipped {counted(above, 'line')} above the table"] if above else []
         yield _read_rows(layout, notes)
-    except ValueError as error:
-        where = f" This is {notes[0]}; only the first is read." if sheets > 1 else ""
-        raise TableError(f"{error}{where}", *getattr(error, "options", ())) from None
 
 
 def _find_decimal(cells: Cells, names: Sequence[str]) -> DecimalMark:

@@ -80,7 +80,8 @@ def read_utf8(path: Path, encoding: str | None = None, private: bool = False) ->
         line = data[: error.start].decode(encoding, "replace").count("\n") + 1
         raise TableError(f"line {line} is not valid {encoding}.", "encoding") from None
     if not private and "\0" in text:
-        raise TableError("it holds bytes that are not text, such as NUL.", "encoding")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise TableError(f"line {line} holds bytes that are not text, such as NUL.", "encoding")
     # Files that were joined have a byte-order mark at each seam.
     return text.replace("\ufeff", "").encode(errors="replace"), encoding
 

@@ -18,7 +18,6 @@ from splinterjax.core.limits import require_memory
 Record = tuple[int, list[str]]  # the line on which it starts, and its cells
 
 ONE_COLUMN = "\x1f"  # a separator that ordinary text never holds
-_QUOTED = '"(?:[^"]++|"")*+"'
 _BLOCK_BYTES = 2**30
 _LEAST_PIECE_BYTES = 2**20
 _LARGE_BYTES = 2**25
@@ -47,16 +46,17 @@ class Delimited(NamedTuple):
     def parted_by(self, separator: str) -> "Delimited":
         """The text with this separator, and without the spaces that would mislead a parser.
 
-        Those are the spaces before a quote or, if spaces part the cells, all that part none.
+        If spaces part the cells, those are all that part none. Otherwise they are the spaces before
+        a quote that closes on its own line, so that a stray one takes in no other rows.
         """
         if separator == " ":
             data, signs = self.data.strip(b" "), ["  ", " \n", " \r", "\n ", "\r "]
             padding = r"(?<=[ \r\n]) +()| ++(?=[\r\n])"
         else:
             data, signs = self.data, [f'{separator} "', '  "']
-            padding = rf"(?<=[{separator}]) +({_QUOTED})(?= *(?:[{separator}\r\n]|$))"
+            padding = rf'(?<=[{separator}]) +("(?:[^"\r\n]|"")*+")'
         if (separator == " " or b'"' in data) and any(sign.encode() in data for sign in signs):
-            quoted_cell = rf"(?<![^{separator}\r\n])({_QUOTED})"
+            quoted_cell = rf'(?<![^{separator}\r\n])("(?:[^"]++|"")*+")'
             data = re.sub(f"{quoted_cell}|{padding}".encode(), rb"\1\2", data)
         return self._replace(data=data, separator=separator)
 

@@ -35,7 +35,7 @@ def arff_layout(text: Delimited) -> TextLayout | None:
         return None
     head = list(itertools.takewhile(lambda line: line.strip().lower() != "@data", text.lines()))
     if not (names := ["".join(groups) for groups in _ARFF_NAME.findall("\n".join(head))]):
-        raise ValueError("it starts as ARFF does, but names no attributes.")
+        return None  # one row below a header such as "% change" must not be an error
 
     def in_double_quotes(cell: re.Match[bytes]) -> bytes:
         return b'"%b"' % re.sub(rb"\\(.)", rb"\1", cell[1] or b"").replace(b'"', b'""')

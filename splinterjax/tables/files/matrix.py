@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from splinterjax.core.names import counted, find_column, folded, listed
 from splinterjax.tables.files.columns import Cells, opened, parse_text_columns
 from splinterjax.tables.files.decoding import TableError, naming
+from splinterjax.tables.files.sources import ARRAYS, read_arrays, suffix_of
 from splinterjax.tables.files.spelling import (
     VECTOR,
     ArrowColumn,
@@ -19,7 +20,6 @@ from splinterjax.tables.files.spelling import (
     is_text,
     parse_numbers,
 )
-from splinterjax.tables.files.stored import ARRAYS, read_arrays, suffix_of
 
 _FAULTS_SHOWN = 16
 

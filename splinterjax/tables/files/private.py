@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from splinterjax.core.names import find_column
-from splinterjax.tables.files import stored
-from splinterjax.tables.files.decoding import TableError, naming, read_utf8
+from splinterjax.tables.files import sources
+from splinterjax.tables.files.decoding import TableError, naming
 from splinterjax.tables.files.delimited import Delimited
 from splinterjax.tables.files.layout import TextLayout, arff_layout, find_separator
 from splinterjax.tables.files.spelling import NUMBER, ArrowColumn, DecimalMark, is_text, trimmed
@@ -76,7 +76,10 @@ def _named_layout(text: Delimited, is_sure: bool, allows_spaces: bool) -> TextLa
         raise TableError(str(error), "header", "skip") from None
     names = [cell.strip() for cell in cells[: _width(cells, text)]]
     given, shown = list(filter(None, names)), reprlib.repr(line.strip(_EMPTY))
-    if not is_sure and len(given) == 1 and (len(names) > 2 or " " in given[0]):
+    is_title = len(given) == 1 and (len(names) > 2 or " " in given[0])
+    # A title, or the names of groups, would silently cut off a sheet's later columns.
+    is_title |= bool(text.sheet_width) and (len(given) == 1 or "" in names[-len(given) :])
+    if is_title and not is_sure:
         raise TableError(f"line {number}, {shown}, looks like a title.", "skip", "header")
     if not is_sure and any(map(NUMBER.fullmatch, given)):
         doubt = "holds a number, so it may be a row and not the columns' names, which are public"
@@ -86,13 +89,7 @@ def _named_layout(text: Delimited, is_sure: bool, allows_spaces: bool) -> TextLa
     return TextLayout(text, names, number, number + breaks)
 
 
-def _find_layout(
-    path: Path, header: bool | None, skip: int, encoding: str | None, decimal: DecimalMark
-) -> TextLayout:
-    if stored.suffix_of(path) in stored.WORKBOOKS:
-        text = stored.read_sheet(path, decimal)[0]
-    else:
-        text = Delimited(read_utf8(path, encoding, private=True)[0])
+def _find_layout(text: Delimited, path: Path, header: bool | None, skip: int) -> TextLayout:
     suffixes = {suffix.lower() for suffix in path.suffixes}
     allows_spaces = not suffixes & {".csv", ".tsv"}
     if (header is not False or ".arff" in suffixes) and (layout := arff_layout(text)):
@@ -149,16 +146,17 @@ def read_private(
     {'age': ['39', 'n/a', None]}
     """
     with naming(source):
-        if stored.is_stored(source):
-            columns, ragged_rows = stored.read_stored(source, decimal), 0
+        if sources.is_stored(source):
+            columns, ragged_rows = sources.read_stored(source, decimal), 0
         else:
-            layout = _find_layout(Path(source), header, skip, encoding, decimal)
+            with sources.opened_text(Path(source), encoding, decimal, private=True) as (text, _):
+                layout = _find_layout(text, Path(source), header, skip)
             parsed, ragged_rows = layout.text.parse(layout.lines_above, len(layout.names))
-            columns = dict(zip(stored.unique_names(layout.names), parsed, strict=True))
+            columns = dict(zip(sources.unique_names(layout.names), parsed, strict=True))
         ignored = {find_column(column, list(columns)) for column in ignore}
         kept = (pair for place, pair in enumerate(columns.items()) if place not in ignored)
         if not (flat := [each for pair in kept for each in _flattened(*pair)]):
             raise ValueError("it has no columns left.")
-    cells = pa.table([column for _, column in flat], stored.unique_names(name for name, _ in flat))
-    damaged = (pc.match_substring(text, "\ufffd") for text in filter(is_text, cells.columns))
+    cells = pa.table([column for _, column in flat], sources.unique_names(name for name, _ in flat))
+    damaged = (pc.match_substring(x, "\ufffd") for x in filter(is_text, cells.columns))
     return PrivateTable(cells, ragged_rows, sum(pc.sum(each).as_py() or 0 for each in damaged))

@@ -113,3 +113,9 @@ def test_any_report_prints_and_plots(frame, tmp_path):
 def test_bad_input_is_named(synthetic, label, message):
     with pytest.raises(ValueError, match=message):
         score_table(REAL, synthetic, label)
+
+
+def test_letter_case_of_names_and_the_form_of_accents_do_not_matter():
+    real = {"Town": ["Zürich", "Bern"], "x": [1, 2], "X": [3, 4]}
+    report = score_table(real, {"TOWN": ["Zu\u0308rich", "Bern"], "X": [3, 4], "x": [1, 2]})
+    assert report.columns == {"Town": 0, "x": 0, "X": 0}

@@ -132,6 +132,18 @@ def test_declared_dates_bound_the_draws(rng):
     assert max(drawn.to_pylist()) == datetime.date(2021, 12, 31)
 
 
+def test_negative_numbers_as_accountants_write_them_are_kept():
+    rows = redrawn({"change": ["(1.5)", "2.5-", "($1,200.50)", "4"] * 2000})
+    assert set(rows["change"].to_pylist()) >= {-1.5, -2.5, -1200.5, 4}
+
+
+def test_much_text_among_numbers_is_reported(rng):
+    weights = [f"{x:.1f} kg" if x > 75 else f"{x:.1f}" for x in rng.normal(70, 10, ROWS)]
+    assert survey({"weight": weights}).warnings == (
+        "In weight, text that is not a number was read as missing.",
+    )
+
+
 def test_a_doubtful_spelling_is_reported():
     found = survey({"day": ["01/02/2024", "03/04/2024"] * 2000, "x": ["1,234", "2,345"] * 2000})
     assert ["day first" in found.warnings[0], "decimal point" in found.warnings[1]] == [True, True]

@@ -126,6 +126,8 @@ def test_numbers_are_read_as_they_were_meant(read, text, options, expected):
         ("a;b\n1;2,5\n2.125;3,5\n", None, "line 3 holds '2.125' in column 'a'"),
         ('a,b\n"x\ny",1\n\n,\nz,?\n', "a", "line 6 holds '\\?'"),
         ('v\n"[1, 2]"\n"[3]"\n', None, "line 3 .* a list of 2 numbers"),
+        ("a,b\n1,2\n3,4\0\n", None, "line 3 holds bytes that are not text"),
+        ("@relation r\n@attribute a real\n@data\n1\n?\n", None, "line 5 holds nothing"),
         ("", None, "no rows"),
         ("a,b\n", None, "no rows"),
         (CLEAN.encode("utf-16-le"), "kind", "not text"),

@@ -18,6 +18,7 @@ ODD_ROWS = [
     b"1\t2",
     b"1,2,3,4",
     b'1,5" disk,3',
+    b'1, "Big,3',
     b"1,\0,3",
     b"@relation x",
     b",,",
@@ -47,6 +48,15 @@ def test_no_row_changes_how_another_is_read(read, odd, header):
         if len(cells) > len(clean):
             cells = cells.take(np.delete(np.arange(31), place))
         assert cells.equals(clean)
+
+
+def test_a_stray_quote_after_a_space_takes_in_no_other_row(read):
+    cells = read('a,b\n1, "Big\n2,x\n3,5"\n4, "c,d"\n').cells
+    assert cells["b"].to_pylist() == ['"Big', "x", '5"', "c,d"]
+
+
+def test_one_row_cannot_make_a_table_arff(read):
+    assert read("% change,b\n@relation x,1\n").cells.shape == (1, 2)
 
 
 def test_no_bytes_below_the_header_are_an_error(read, rng):
@@ -152,6 +162,17 @@ def test_a_note_beside_a_sheet_adds_no_column(tmp_path):
     rows = [["a", "b", None], [1, 2, "note"], [3, 4, None]]
     pd.DataFrame(rows).to_excel(tmp_path / "t.xlsx", index=False, header=False)
     assert read_private(tmp_path / "t.xlsx").cells.to_pydict() == {"a": ["1", "3"], "b": ["2", "4"]}
+
+
+@pytest.mark.parametrize("top", [["Report", None, None, None], ["Who", None, "What", None]])
+def test_a_line_above_a_sheet_s_names_cuts_off_no_column(tmp_path, top):
+    with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
+        for sheet in ("Data", "More"):
+            frame = pd.DataFrame([top, list("abcd"), [1, 2, 3, 4]])
+            frame.to_excel(book, sheet_name=sheet, index=False, header=False)
+    with pytest.raises(TableError, match=r"looks like a title.*sheet 'Data' of 2"):
+        read_private(tmp_path / "t.xlsx")
+    assert read_private(tmp_path / "t.xlsx", skip=1).cells.column_names == list("abcd")
 
 
 def test_frames_keep_their_types_and_hide_their_dictionaries(tmp_path):

@@ -1,11 +1,11 @@
-"""Tables whose cells are stored with their types: frames, Parquet, NumPy's files and workbooks."""
+"""Opening each kind of source: as columns if it stores their types, and otherwise as text."""
 
 import contextlib
 import csv
 import io
 import os
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from splinterjax.core.limits import require_memory
+from splinterjax.tables.files.decoding import TableError, read_utf8
 from splinterjax.tables.files.delimited import Delimited
 from splinterjax.tables.files.spelling import ArrowColumn, DecimalMark, cell_text, objects_as_text
 
-WORKBOOKS = ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"
+_WORKBOOKS = ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"
 ARRAYS = ".npy", ".npz"
 _TICKS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
@@ -152,7 +153,7 @@ def read_stored(source: Any, decimal: DecimalMark) -> dict[str, ArrowColumn]:
     return dict(zip(unique_names(name for name, _ in pairs), columns, strict=True))
 
 
-def read_sheet(path: Path, decimal: DecimalMark) -> tuple[Delimited, str, int]:
+def _read_sheet(path: Path, decimal: DecimalMark) -> tuple[Delimited, str, int]:
     """The first visible sheet that holds anything, as text; its name; and the count of sheets."""
     import python_calamine as calamine
 
@@ -173,3 +174,21 @@ def read_sheet(path: Path, decimal: DecimalMark) -> tuple[Delimited, str, int]:
         cells = [c.value if isinstance(c, calamine.CellError) else c for c in row]
         writer.writerow([] if row == [""] else [cell_text(cell, decimal) for cell in cells])
     return Delimited(text.getvalue().encode(), ",", len(rows[0])), sheet.name, len(names)
+
+
+@contextlib.contextmanager
+def opened_text(
+    path: Path, encoding: str | None, decimal: DecimalMark, private: bool = False
+) -> Iterator[tuple[Delimited, list[str]]]:
+    """A text file or workbook, and notes on it. Errors in its use name one of several sheets."""
+    if suffix_of(path) not in _WORKBOOKS:
+        data, encoding = read_utf8(path, encoding, private)
+        yield Delimited(data), [] if encoding == "utf-8" else [f"decoded as {encoding}"]
+        return
+    text, name, sheets = _read_sheet(path, decimal)
+    note = f"sheet {name!r}" + (f" of {sheets}" if sheets > 1 else "")
+    try:
+        yield text, [note]
+    except ValueError as error:
+        where = f" This is {note}; only the first is read." if sheets > 1 else ""
+        raise TableError(f"{error}{where}", *getattr(error, "options", ())) from None
