@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from splinterjax.published.experiments import data, decoys, reproduce
+from splinterjax.published.experiments import data, decoys, leaks, reproduce
 from splinterjax.published.experiments.data import DataSet, read_data_set
 from tests.cli.training import command, two_clusters
 
@@ -67,3 +67,9 @@ def test_the_command_prints_tables_and_saves_figures(tmp_path, monkeypatch):
     assert all(row["TV at 40"] < 0.05 < row["TV at 0"] for row in found["divergence"])
     assert found["labels"][0]["With it"] < 0.1 < found["labels"][0]["Without the penalty"]
     assert found["portrait"][-1]["Cosine"] > 0.95
+
+
+def test_the_default_inverse_hides_the_entries_but_not_the_singular_values(key, rng):
+    *of_entries, (_, paper, default, chance) = leaks._matrix_rows(key, rng)
+    assert all(paper > 0.95 and default < 0.02 for _, paper, default, _ in of_entries)
+    assert max(paper, default) < chance / 10

@@ -115,7 +115,8 @@ def _matrix_rows(key: Array, rng: np.random.Generator) -> Iterator[tuple]:
 
     yield "Entries of M read from Z₁, share", *map(share_read, (printed, default, other))
     yield "Dense U, V: top 16 dropped, cosine", *map(without_top, (dense, default, other))
-    graded = matrix * np.geomspace(1, 0.01, len(matrix))
+    # Turned, since the default scheme would scale graded columns back to one size.
+    graded = matrix * np.geomspace(1, 0.01, len(matrix)) @ np.linalg.qr(other)[0]
     sent = [call(key, graded)[0].large for call in (as_published.splint_matrix, splint_matrix)]
     errors = [np.linalg.norm(leaks.spectrum(z) - leaks.spectrum(graded)) for z in (*sent, other)]
     yield "Ratios of M's singular values, error", *errors
