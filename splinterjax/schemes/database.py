@@ -4,19 +4,27 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Int, UInt32
 
-from splinterjax.core.checks import require_choice, require_count
+from splinterjax.core.arrays import ArrayLike, as_real, float_type
+from splinterjax.core.checks import raise_if, require_choice, require_count, require_known_shape
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.kernels.runtime.float64 import read_float64
 from splinterjax.kernels.runtime.padding import as_result, fits_on_host, on_host
-from splinterjax.schemes.lattice import LatticeSplinters, Layout, Traffic
+from splinterjax.schemes.lattice import LatticeLayout, LatticeSplinters
 from splinterjax.schemes.lattice.encoding import MOST_PASSES, REMOVED, Encoding
-from splinterjax.schemes.messages import Info, NotAllowedError, OutdatedError, Request
+from splinterjax.schemes.messages import (
+    Info,
+    NotAllowedError,
+    OutdatedError,
+    Request,
+    Traffic,
+    leaf_like,
+    require_like,
+)
 from splinterjax.schemes.metrics import METRICS
 from splinterjax.schemes.statistical.vectors import VectorReply, VectorSplinters
 
@@ -34,13 +42,6 @@ class RowFacts(NamedTuple):
     exponents: Any
     offsets: Any = None
     indices: Any = None
-
-
-class Published(NamedTuple):
-    """All that turns one table's products into scores."""
-
-    encoding: Encoding
-    rows: RowFacts
 
 
 def by_index(values: Any, indices: Any, count: int, fill: Any) -> Any:
@@ -133,14 +134,14 @@ class DatabaseInfo(Info):
     @property
     def live(self) -> int:
         """How many records have not been removed. Read it outside `jit`."""
-        return int(np.count_nonzero(np.asarray(self.exponents) != REMOVED))
+        return len(live_rows(self))
 
     @property
     def removed(self) -> Array | np.ndarray:
         """For each index, whether its record has been removed."""
         return by_index(on_host(self.exponents) == REMOVED, self.indices, self.count, True)
 
-    def layout(self, operation: str) -> Layout:
+    def layout(self, operation: str) -> LatticeLayout:
         """The shape of the table that answers "scores", or "gradients" if the owner allows them.
 
         Args:
@@ -148,23 +149,25 @@ class DatabaseInfo(Info):
         """
         require_choice(operation, "operation", ("scores", "gradients"))
         if operation == "scores":
-            return Layout(operation, self.rows, self.encoding.columns(self.dim), self.generation)
+            return LatticeLayout(
+                operation, self.rows, self.encoding.columns(self.dim), self.generation
+            )
         if not self.gradients:
             raise NotAllowedError(
                 "One backward query can return a whole record, so backward requests are refused. "
                 "The owner allows them with gradients=True."
             )
-        return Layout(operation, self.dim, self.rows, self.generation)
+        return LatticeLayout(operation, self.dim, self.rows, self.generation)
 
-    def published(self, operation: str) -> Published:
+    def published(self, operation: str) -> tuple[Encoding, RowFacts]:
         """What turns one table's products into scores.
 
         Args:
             operation: "scores" or "gradients".
         """
         if operation == "scores":
-            return Published(self.encoding, RowFacts(self.exponents, self.offsets, self.indices))
-        return Published(self.encoding.backward, RowFacts(self.column_exponents))
+            return self.encoding, RowFacts(self.exponents, self.offsets, self.indices)
+        return self.encoding.backward, RowFacts(self.column_exponents)
 
     def traffic(self, queries: int = 1, backward: bool = False) -> Traffic:
         """The bytes that lattice splinters move for a batch of queries, or for its gradient.
@@ -188,7 +191,9 @@ class DatabaseInfo(Info):
         if getattr(splinters, "generation", self.generation) != self.generation:
             raise OutdatedError(OUTDATED)
         if isinstance(splinters, LatticeSplinters):
-            return self._layout_known_to(splinters).check(splinters)
+            layout = self._layout_known_to(splinters)
+            require_like(splinters, layout.splinters_like(splinters.queries), "splinters")
+            return layout.reply_like(splinters.queries)
         if not isinstance(splinters, VectorSplinters):
             raise TypeError(f"A Database cannot answer {type(splinters).__name__}.")
         if not self.public:
@@ -202,11 +207,11 @@ class DatabaseInfo(Info):
                 f"`splinters` must be float vectors of the records' dimension {self.dim}, "
                 f"not {dtype}{list(shape)}."
             )
-        products: Any = jax.ShapeDtypeStruct((*shape[:-1], self.rows), dtype)
-        norms: Any = jax.ShapeDtypeStruct((*shape[:-2], self.rows), dtype)
+        products = leaf_like(*shape[:-1], self.rows, dtype=dtype)
+        norms = leaf_like(*shape[:-2], self.rows, dtype=dtype)
         return VectorReply(products, norms if self.metric == "l2" else None)
 
-    def _layout_known_to(self, splinters: LatticeSplinters) -> Layout:
+    def _layout_known_to(self, splinters: LatticeSplinters) -> LatticeLayout:
         """Scores are given for the records that an older `info` knew."""
         layout, earlier = self.layout(splinters.operation), range(self.first_rows, self.rows)
         if layout.operation == "gradients" and splinters.dim in earlier:
@@ -247,3 +252,21 @@ class DatabaseInfo(Info):
         indices = () if self.indices is None else self.indices
         if count > MOST_INDICES or (np.diff(np.hstack([-1, indices, count])) <= 0).any():
             raise ValueError(f"`indices` must rise, and stay below a `count` of {MOST_INDICES:,}.")
+
+
+def live_rows(info: DatabaseInfo) -> Int[np.ndarray, " live"]:
+    """The rows whose records have not been removed."""
+    return np.flatnonzero(np.asarray(info.exponents) != REMOVED)
+
+
+def require_queries(queries: ArrayLike, info: DatabaseInfo) -> Array | np.ndarray:
+    """Finite queries of the records' dimension. Host data stays there, with all its digits."""
+    vectors = as_real(queries, "queries")
+    require_known_shape(vectors, "queries")
+    if vectors.shape[-1:] != (info.dim,):
+        raise ValueError(f"`queries` must have shape (..., {info.dim}), not {vectors.shape}.")
+    if fits_on_host(vectors):
+        # A value beyond the range of the scores' type counts as infinite.
+        is_finite = np.abs(np.asarray(vectors)) <= np.finfo(float_type(vectors)).max
+        raise_if(~is_finite.all(axis=-1).reshape(-1), "Query {index} holds NaN or infinity.")
+    return vectors

@@ -2,9 +2,10 @@
 
 import abc
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -40,6 +41,23 @@ class NotAllowedError(PermissionError, ValueError):
     """A request is of a kind that the owner of the data has not allowed."""
 
 
+class Traffic(NamedTuple):
+    """The bytes that one call moves.
+
+    Attributes:
+        up: The bytes of the splinters.
+        down: The bytes of the reply.
+    """
+
+    up: int
+    down: int
+
+    @property
+    def total(self) -> int:
+        """Both ways together."""
+        return self.up + self.down
+
+
 @pytree
 class Limits:
     """The most bytes of arrays in a request or a reply, slots in a batch, and rows in a matrix."""
@@ -48,7 +66,7 @@ class Limits:
     batch: int = static(default=4096)
     matrix: int = static(default=4096)
 
-    def longest_batch(self, most: int, traffic: Callable[[int], tuple[int, int]]) -> int:
+    def longest_batch(self, most: int, traffic: Callable[[int], Traffic]) -> int:
         """A batch of up to `most` whose bytes each way, by `traffic`, fit in a body."""
         while most > 1 and max(traffic(most)) > self.body:
             most //= 2
@@ -60,12 +78,17 @@ class Message:
 
     def require_valid(self) -> None:
         """Refuse values that no honest sender has. Whatever comes off the wire must pass."""
+        floats = [leaf for leaf in jax.tree.leaves(self) if leaf.dtype.kind == "f"]
+        if not all(np.isfinite(leaf).all() for leaf in floats):
+            raise ValueError(f"{type(self).__name__} holds NaN or infinity, and must be finite.")
 
 
 class Request(Message, abc.ABC):
     """Splinters, or anything else that a server answers. `operation` says which `Info` does."""
 
     operation: str
+    # How many of its slots count as one query towards the limit on a batch.
+    slots_per_query: ClassVar[int] = 1
 
     @property
     @abc.abstractmethod
@@ -74,7 +97,7 @@ class Request(Message, abc.ABC):
 
     def require_within(self, limits: Limits) -> None:
         """Refuse, from shapes alone, more work than a service takes at once."""
-        require_at_most(self.slots, limits.batch, "The batch", "max_batch")
+        require_at_most(self.slots, self.slots_per_query * limits.batch, "The batch", "max_batch")
 
     def answer_padded(self, respond: Callable[[Any], Any], expected: Any) -> Any:
         """The reply, of the `expected` shapes, from calls of `respond` that have few shapes.
@@ -102,6 +125,17 @@ class Info(Message, abc.ABC):
         """The smallest request of each kind, with shapes and types for leaves, to warm up on."""
 
 
+@functools.lru_cache(maxsize=4096)
+def leaf_like(*shape: int, dtype: Any = np.uint32) -> Any:
+    """A shape and a type, which stand for one of a message's arrays."""
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def zeros_like(message: Any) -> Any:
+    """A message to fill in, from one whose leaves are shapes and types."""
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), message)
+
+
 def size_of(message: Any) -> int:
     """The bytes of a message's arrays, which may be mere shapes and types."""
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(message))
@@ -114,12 +148,6 @@ def require_at_most(amount: int, limit: int, subject: str, option: str) -> None:
             f"{subject} is {amount:,}, over the server's limit of {limit:,}. "
             f"Send less at a time, or have the operator raise `{option}`."
         )
-
-
-def require_finite(message: Message) -> None:
-    """Refuse a message of floats unless all of them are finite."""
-    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(message)):
-        raise ValueError(f"{type(message).__name__} holds NaN or infinity, and must be finite.")
 
 
 def require_like(message: Any, expected: Any, name: str) -> None:

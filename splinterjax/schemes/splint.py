@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from splinterjax.core.arrays import ArrayLike, as_real
-from splinterjax.core.checks import require_known_shape
+from splinterjax.core.arrays import ArrayLike
 from splinterjax.core.pytrees import pytree
 from splinterjax.kernels.runtime.float64 import read_float64
 from splinterjax.keys import require_secret_key
-from splinterjax.schemes.database import DatabaseInfo, by_index
+from splinterjax.schemes.database import DatabaseInfo, by_index, require_queries
 from splinterjax.schemes.lattice.encoding import REMOVED
 from splinterjax.schemes.lattice.scheme import Lattice
 from splinterjax.schemes.metrics import orient, within_range
@@ -47,15 +46,6 @@ def _finish(scores: Array, info: DatabaseInfo) -> Array:
     scores += jax.lax.stop_gradient(within_range(scores, info.metric) - scores)
     scores = jnp.where(jnp.broadcast_to(info.exponents == REMOVED, scores.shape), -jnp.inf, scores)
     return by_index(scores, info.indices, info.count, -np.inf)
-
-
-def require_queries(queries: ArrayLike, info: DatabaseInfo) -> Array | np.ndarray:
-    """Real queries of the records' dimension. Host data stays on the host, with all its digits."""
-    vectors = as_real(queries, "queries")
-    require_known_shape(vectors, "queries")
-    if vectors.shape[-1:] != (info.dim,):
-        raise ValueError(f"`queries` must have shape (..., {info.dim}), not {vectors.shape}.")
-    return vectors
 
 
 def require_scheme(scheme: Scheme | None) -> Scheme:
@@ -104,7 +94,8 @@ def splint(
     [-1. -1.]
     """
     key, info = require_secret_key(key), select_info(info, DatabaseInfo)
-    vectors, scheme = require_queries(queries, info), require_scheme(scheme)
+    scheme = require_scheme(scheme)
     if isinstance(scheme, Lattice):
-        return scheme.splint(key, vectors, info)
-    return splint_oriented(key, orient(vectors, info.metric, info.centre), info, scheme)
+        return scheme.splint(key, queries, info)
+    oriented = orient(require_queries(queries, info), info.metric, info.centre)
+    return splint_oriented(key, oriented, info, scheme)

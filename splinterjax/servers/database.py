@@ -8,22 +8,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int, UInt32
+from jaxtyping import Float, UInt32
 
 from splinterjax.core.arrays import ArrayLike, as_real
 from splinterjax.core.checks import is_concrete, refuse_gradient, require_choice, require_count
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.kernels.runtime.meshes import automatic, move_to, splitting_mesh
 from splinterjax.kernels.runtime.padding import as_result, on_host
-from splinterjax.schemes.database import MOST_INDICES, NO_RECORD_GRADIENT, DatabaseInfo, by_index
-from splinterjax.schemes.lattice.encoding import MOST_PASSES, REMOVED
+from splinterjax.schemes.database import (
+    MOST_INDICES,
+    NO_RECORD_GRADIENT,
+    DatabaseInfo,
+    by_index,
+    live_rows,
+)
+from splinterjax.schemes.lattice.encoding import MOST_PASSES
 from splinterjax.schemes.lattice.server import answer
 from splinterjax.schemes.lattice.table import Table
-from splinterjax.schemes.metrics import METRICS, bias_radius, find_centre
+from splinterjax.schemes.lookup.members import as_indices
+from splinterjax.schemes.metrics import METRICS
 from splinterjax.schemes.statistical.vectors import VectorSplinters, answer_vectors
-from splinterjax.servers.preparation import Parts, from_plain, prepare, to_plain, with_backward
+from splinterjax.servers.preparation import from_plain, prepare
 from splinterjax.servers.storage import from_tensors, to_tensors
-from splinterjax.servers.updates import Records, indices_of, renumbered, updated
+from splinterjax.servers.updates import StoredRecords, apply_changes, indices_of, renumbered
 
 
 def _checked(records: ArrayLike, bias: ArrayLike | None, dim: int | None = None) -> tuple[Any, Any]:
@@ -38,32 +45,6 @@ def _checked(records: ArrayLike, bias: ArrayLike | None, dim: int | None = None)
     if shifts.shape != values.shape[:1]:
         raise ValueError(f"`bias` must have shape ({len(values)},), not {shifts.shape}.")
     return values, on_host(shifts)
-
-
-def _checked_indices(indices: ArrayLike, count: int) -> Int[np.ndarray, " n"]:
-    places = np.asarray(as_real(indices, "indices")).reshape(-1)
-    if places.size and places.dtype.kind not in "iu":
-        raise TypeError(f"`indices` must be integers, not {places.dtype}.")
-    if (outside := places[(places < 0) | (places >= count)]).size:
-        raise ValueError(f"`indices` must be from 0 to {count - 1}, not {outside[0]}.")
-    return places.astype(np.int64)
-
-
-def _new_parts(
-    records: Any, bias: Any, options: tuple[str, bool, bool, float, int | None], mesh: Any = None
-) -> Parts:
-    centre, radius = find_centre(records) if options[0] == "l2" else (None, None)
-    radius = radius if bias is None else bias_radius(records, bias)
-    info, forward, is_hopeless = prepare(records, bias, centre, radius, *options, mesh)
-    if is_hopeless:
-        widest = np.ptp(np.asarray(records, float), axis=0).argmax()
-        raise ValueError(
-            "Neighbouring records differ by too little, beside the spread of all the records, to "
-            f"be ordered. Rescale column {widest}, which is the widest, or pass "
-            f"passes={MOST_PASSES} to accept ties."
-        )
-    plain = to_plain(records, info) if info.public or info.gradients else None
-    return with_backward(info, plain, forward, mesh)
 
 
 @pytree
@@ -98,14 +79,13 @@ class Database:
         """
         if self.plain is None:
             return None
-        return as_result(
-            by_index(from_plain(self.plain).T, self.info.indices, self.info.count, 0).T
-        )
+        columns = by_index(from_plain(self.plain).T, self.info.indices, self.info.count, 0)
+        return as_result(columns.T)
 
     @property
     def digest(self) -> UInt32[Array, " 2"]:
         """Two words that change with any record. They would let a client test a guess."""
-        return self.forward.digest
+        return as_result(self.forward.digest)
 
     @classmethod
     def from_records(
@@ -162,9 +142,9 @@ class Database:
         options = metric, bool(public), bool(gradients), float(noise), passes
         mesh = splitting_mesh(values)
         if mesh is None:
-            return cls(follows_records, *_new_parts(values, bias, options))
+            return cls(follows_records, *prepare(values, bias, *options))
         with jax.set_mesh(inner := automatic(mesh)):
-            info, *held = _new_parts(move_to(inner, values), bias, options, inner)
+            info, *held = prepare(move_to(inner, values), bias, *options, inner)
         info = jax.tree.map(jnp.asarray, jax.device_get(info))
         return cls(follows_records, info, *move_to(mesh, held))
 
@@ -230,9 +210,9 @@ class Database:
         if info.count + len(values) > MOST_INDICES:
             raise ValueError(f"A Database gives out at most {MOST_INDICES:,} indices.")
         info.encoding.require_storable(values, bias)
-        gone = _checked_indices(removed, info.count + len(values))
+        gone = as_indices(removed, info.count + len(values))
         held = info, self.plain, self.forward, self.backward
-        parts = updated(held, self.follows_records, np.asarray(values), bias, gone)
+        parts = apply_changes(held, self.follows_records, np.asarray(values), bias, gone)
         return self if parts is None else Database(self.follows_records, *parts)
 
     def live_records(self) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
@@ -245,9 +225,9 @@ class Database:
         >>> print(*sj.Database.from_records([[1, 2], [3, 4]]).remove([0]).live_records())
         [1] [[3. 4.]] None
         """
-        live = np.flatnonzero(np.asarray(self.info.exponents) != REMOVED)
+        live = live_rows(self.info)
         indices = indices_of(self.info)[live].astype(np.int64)
-        return indices, *Records.of(self.info, self.forward).split(live)
+        return indices, *StoredRecords.of(self.info, self.forward).with_bias(live)
 
     def renumbered(self, indices: ArrayLike, count: int, generation: int = 1) -> "Database":
         """The same records under other indices, as when a table is rebuilt with new options.
@@ -265,7 +245,7 @@ class Database:
         >>> print(sj.inner_products(sj.secret_key(), [1], database).round(2))
         [  1. -inf   2.]
         """
-        places = _checked_indices(indices, require_count(count, "count"))
+        places = as_indices(indices, require_count(count, "count"))
         if len(places) != self._changeable().rows or (np.diff(places) <= 0).any():
             raise ValueError(f"`indices` must be {self.info.rows} rising integers.")
         info = renumbered(self.info, places, count, require_count(generation, "generation", 0))

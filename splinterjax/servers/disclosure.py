@@ -7,10 +7,10 @@ import numpy as np
 from jaxtyping import Float
 
 from splinterjax.core.names import counted
-from splinterjax.schemes.lattice.encoding import REMOVED
+from splinterjax.schemes.database import live_rows
 from splinterjax.servers.database import Database
 from splinterjax.servers.precision import spread_sample, unit_rows
-from splinterjax.servers.updates import Records
+from splinterjax.servers.updates import StoredRecords
 
 _MOST_RECORDS, _MOST_VALUES = 4000, 2**21
 # Of the 32 bits in a reply's word, a request formed by hand can use about this many.
@@ -63,13 +63,13 @@ def describe_exposure(database: Database, budget: int) -> str:
     The database's `noise` is left out, since a client can scale its queries up past it.
     """
     info, slots = database.info, f"A budget of {counted(budget, 'slot')}"
-    live = np.flatnonzero(np.asarray(info.exponents) != REMOVED)
+    live = live_rows(info)
     if not (budget and len(live)):
         return f"{slots} reads nothing of {counted(len(live), 'record')}."
     if info.public:
         return "These records are public: one reply to real-valued splinters determines them all."
     chosen = live[spread_sample(len(live), sample_size(info.dim))]
-    records = Records.of(info, database.forward).split(chosen)[0]
+    records = StoredRecords.of(info, database.forward).with_bias(chosen)[0]
     if budget >= (exact := slots_for_exact(records)):
         return f"{slots} gives every record away: about {exact:,} can read them all exactly."
     before, after = rebuilt_cosines(

@@ -138,8 +138,8 @@ class Entries:
     def respond(self, request: Elements | RowsRequest, scalar: Any) -> BytesReply | RowsReply:
         """Answer a checked request. `scalar` is the key of the PRF."""
         if isinstance(request, Elements):
-            multiply = partial(oprf.multiply, np.asarray(scalar).tobytes())
-            data = to_array(oprf.in_parallel(multiply, from_array(request.elements)))
+            evaluate = partial(oprf.scalar_multiply, np.asarray(scalar).tobytes())
+            data = to_array(oprf.in_parallel(evaluate, from_array(request.elements)))
         elif request.splinters is not None:
             masks, bodies = answer_rows(self.grid, self.strips, request.splinters)
             return RowsReply(masks, bodies, receipt_for(request, masks, bodies))

@@ -187,7 +187,7 @@ class ItemTable:
         >>> sj.retrieve(sj.secret_key(), [0, 1], sj.ItemTable.from_items(["a", "b"]).remove([0]))
         [None, b'b']
         """
-        erased = set(as_indices(indices, self.entries.count).reshape(-1).tolist())
+        erased = set(as_indices(indices, self.entries.count).tolist())
         return dataclasses.replace(self, entries=self.entries.remove(erased)) if erased else self
 
     def read(self, indices: ArrayLike) -> list[bytes | None]:
@@ -202,7 +202,7 @@ class ItemTable:
         >>> sj.ItemTable.from_items(["a", "b"]).remove([0]).read([1, 0])
         [b'b', None]
         """
-        wanted = as_indices(indices, self.entries.count).reshape(-1).tolist()
+        wanted = as_indices(indices, self.entries.count).tolist()
         entries = self.entries.read(wanted)
         items = self._unseal({index: entries[index] for index in wanted if index in entries})
         return list(map(items.get, wanted))

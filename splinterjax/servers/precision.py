@@ -43,7 +43,7 @@ _UNRESOLVED_SHARE, _WIDE, _SPARE, _PROBES_SPARE = 0.05, 100, 1000, 16
 _OWN_DEVIATIONS, _OTHER_DEVIATIONS = 3, 2
 
 
-class Verdict(NamedTuple):
+class Precision(NamedTuple):
     """The passes that some records need, and whether even those leave too many out of order."""
 
     passes: int
@@ -160,14 +160,14 @@ def _measure(encoding: Encoding, read: Reader, exponents: np.ndarray, slack: flo
 @np.errstate(all="ignore")
 def judge(
     encoding: Encoding, read: Reader, exponents: Int[np.ndarray, " n"], is_decoded: bool = False
-) -> Verdict:
+) -> Precision:
     """The passes for the records that `read` gives, whose norms have these `exponents`.
 
     `is_decoded` says that some come from a table, so that even copies differ by its rounding.
     """
     gaps = _measure(encoding, read, exponents, _STORED_ERROR * is_decoded)
     if not np.isfinite(gaps.ratios).any():
-        return Verdict(1, False)
+        return Precision(1, False)
     dim = read(np.arange(1), slice(None)).shape[1]
     packing = choose_packing(len(exponents), encoding.columns(dim) // encoding.passes)
     deviations = gaps.ratios / (UNIT * error_deviation(packing))
@@ -180,7 +180,7 @@ def judge(
     # One stray probe among many is no group.
     worst = np.sort(np.minimum(own, third))[int(len(own) >= _PROBES // 2)]
     if narrow >= max(_WIDE / dim, 1) and worst >= 1:
-        return Verdict(1, False)
+        return Precision(1, False)
     passes = 2 if min(narrow / _SPARE, worst / _PROBES_SPARE) * 2.0**PASS_BITS >= 1 else MOST_PASSES
     least = 2.0 ** (-PASS_BITS * (passes - 1))
-    return Verdict(passes, bool(typical < least or np.sum(third < least) >= _PROBES // 100))
+    return Precision(passes, bool(typical < least or np.sum(third < least) >= _PROBES // 100))

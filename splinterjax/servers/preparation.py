@@ -22,10 +22,16 @@ from splinterjax.kernels.runtime.meshes import spread_rows
 from splinterjax.kernels.runtime.padding import as_result, on_host, padded_size, resize_rows
 from splinterjax.kernels.runtime.threads import side_by_side
 from splinterjax.schemes.database import DatabaseInfo
-from splinterjax.schemes.lattice import Layout
-from splinterjax.schemes.lattice.encoding import NOT_FINITE, Encoding
-from splinterjax.schemes.lattice.table import Rows, Table, segment_length, segment_sizes, table_of
-from splinterjax.schemes.metrics import orient
+from splinterjax.schemes.lattice import LatticeLayout
+from splinterjax.schemes.lattice.encoding import MOST_PASSES, NOT_FINITE, Encoding
+from splinterjax.schemes.lattice.table import (
+    IntegerRows,
+    Table,
+    segment_length,
+    segment_sizes,
+    table_of,
+)
+from splinterjax.schemes.metrics import bias_radius, find_centre, orient
 from splinterjax.servers.precision import judge
 
 # A database's `info`, its plain records, and its forward and backward tables.
@@ -37,13 +43,14 @@ _FEWEST_ADDED = 128
 class Encoded(NamedTuple):
     """Rows for a table, of which the last may be padding, and what `info` publishes of them."""
 
-    parts: list[Rows]
+    encoding: Encoding
+    parts: list[IntegerRows]
     exponents: Any
     offsets: Any
 
     def table(self, operation: str, mesh: Mesh | None = None) -> Table:
         """The table of these rows."""
-        layout = Layout(operation, len(self.exponents), self.parts[0].values.shape[1])
+        layout = LatticeLayout(operation, len(self.exponents), self.parts[0].values.shape[1])
         return table_of(layout, self.parts, mesh.size if mesh else 1)
 
 
@@ -73,14 +80,14 @@ def _encode_in_parts(
     raise_if(
         on_host(exponents) == NOT_FINITE, "Record {index} holds NaN or infinity, or overflows."
     )
-    return Encoded([each[0] for each in results], exponents, offsets)
+    return Encoded(encoding, [each[0] for each in results], exponents, offsets)
 
 
 def encode_table(
-    operation: str, encoding: Encoding, records: Any, bias: Any = None, mesh: Mesh | None = None
+    encoding: Encoding, records: Any, bias: Any = None, mesh: Mesh | None = None
 ) -> Encoded:
     """Encode the records of a new table, a segment at a time."""
-    layout = Layout(operation, len(records), encoding.columns(records.shape[1]))
+    layout = LatticeLayout("scores", len(records), encoding.columns(records.shape[1]))
     sizes = segment_sizes(layout, mesh.size if mesh else 1)
     return _encode_in_parts(encoding, records, bias, sizes, mesh)
 
@@ -94,6 +101,21 @@ def encode_added(encoding: Encoding, records: Any, bias: Any) -> Encoded:
     encoded = _encode_in_parts(encoding, records, bias, dict.fromkeys(starts, room), None)
     last = resize_rows(jax.device_get(encoded.parts[-1:]), count - starts[-1])
     return encoded._replace(parts=[*encoded.parts[:-1], last])
+
+
+def encode_finely_enough(
+    encoding: Encoding, records: Any, bias: Any, mesh: Mesh | None = None, is_decoded: bool = False
+) -> tuple[Encoded, bool]:
+    """`encode_table` in the fewest passes that put neighbours in order, and whether none do."""
+    encoded = encode_table(dataclasses.replace(encoding, passes=1), records, bias, mesh)
+
+    def read(rows: np.ndarray, columns: Any) -> np.ndarray:
+        return np.asarray(on_host(records)[:, columns][rows], float)
+
+    passes, is_hopeless = judge(encoding, read, np.asarray(encoded.exponents), is_decoded)
+    if passes > 1:
+        encoded = encode_table(dataclasses.replace(encoding, passes=passes), records, bias, mesh)
+    return encoded, is_hopeless
 
 
 def to_plain(values: Any, info: DatabaseInfo, like: Any = None) -> Any:
@@ -115,11 +137,12 @@ def from_plain(plain: Any) -> Any:
     return from_bits(plain, np.float64 if plain.ndim == 3 else np.float32)
 
 
-def with_backward(info: DatabaseInfo, plain: Any, forward: Table, mesh: Mesh | None) -> Parts:
+def assemble(info: DatabaseInfo, plain: Any, forward: Table, mesh: Mesh | None = None) -> Parts:
     """A database's parts, with a table of the transposed records if gradients are allowed."""
+    info, plain = jax.tree.map(as_result, (info, plain))
     if not info.gradients:
         return info, plain, forward, None
-    encoded = encode_table("gradients", info.encoding.backward, from_plain(plain).T, None, mesh)
+    encoded = encode_table(info.encoding.backward, from_plain(plain).T, None, mesh)
     info = dataclasses.replace(info, column_exponents=encoded.exponents)
     return info, plain, forward, encoded.table("gradients", mesh)
 
@@ -127,36 +150,33 @@ def with_backward(info: DatabaseInfo, plain: Any, forward: Table, mesh: Mesh | N
 def prepare(
     records: Any,
     bias: Any,
-    centre: Any,
-    radius: Any,
     metric: str,
     public: bool,
     gradients: bool,
     noise: float,
     passes: int | None,
     mesh: Mesh | None = None,
-    is_decoded: bool = False,
-) -> tuple[DatabaseInfo, Table, bool]:
-    """The `info` and forward table of some records, and whether no precision can order them.
-
-    Without `passes`, the records are measured for them.
-    """
+) -> Parts:
+    """The parts of a new database. Without `passes`, the records are measured for them."""
+    centre, radius = find_centre(records) if metric == "l2" else (None, None)
+    radius = radius if bias is None else bias_radius(records, bias)
     published = centre, radius, bias if public else None
-    *frame, bias_bits = jax.tree.map(lambda x: as_result(float64_bits(x)), published)
-    encoding = Encoding(frame[0], frame[1], metric, passes or 1, noise)
-    encoded, is_hopeless = encode_table("scores", encoding, records, bias, mesh), False
-
-    def read(rows: np.ndarray, columns: Any) -> np.ndarray:
-        return np.asarray(on_host(records)[:, columns][rows], float)
-
-    if passes is None:
-        passes, is_hopeless = judge(encoding, read, np.asarray(encoded.exponents), is_decoded)
-    if passes > encoding.passes:
-        encoding = dataclasses.replace(encoding, passes=passes)
-        encoded = encode_table("scores", encoding, records, bias, mesh)
+    centre_bits, radius_bits, bias_bits = jax.tree.map(float64_bits, published)
+    encoding = Encoding(centre_bits, radius_bits, metric, passes or 1, noise)
+    if passes:
+        encoded, is_hopeless = encode_table(encoding, records, bias, mesh), False
+    else:
+        encoded, is_hopeless = encode_finely_enough(encoding, records, bias, mesh)
+    if is_hopeless:
+        widest = np.ptp(np.asarray(records, float), axis=0).argmax()
+        raise ValueError(
+            "Neighbouring records differ by too little, beside the spread of all the records, to "
+            f"be ordered. Rescale column {widest}, which is the widest, or pass "
+            f"passes={MOST_PASSES} to accept ties."
+        )
     count, dim = records.shape
     info = DatabaseInfo(
-        encoding,
+        encoded.encoding,
         encoded.exponents,
         encoded.offsets,
         column_exponents=None,
@@ -170,4 +190,5 @@ def prepare(
         gradients=gradients,
         has_removals=False,
     )
-    return info, encoded.table("scores", mesh), is_hopeless
+    plain = to_plain(records, info) if public or gradients else None
+    return assemble(info, plain, encoded.table("scores", mesh), mesh)

@@ -4,20 +4,18 @@ import dataclasses
 import json
 from typing import Any
 
-import jax
 import numpy as np
 
-from splinterjax.kernels.runtime.padding import as_result
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.lattice.encoding import Encoding
-from splinterjax.schemes.lattice.table import Rows, Table, table_of
-from splinterjax.servers.preparation import with_backward
+from splinterjax.schemes.lattice.table import IntegerRows, Table, table_of
+from splinterjax.servers.preparation import assemble
 
 # Version 1 had a row for every index, and no number of its own.
 _VERSION = 2
 
 
-def _split(node: Any, prefix: str, tensors: dict[str, np.ndarray]) -> dict[str, Any]:
+def _store(node: Any, prefix: str, tensors: dict[str, np.ndarray]) -> dict[str, Any]:
     """Put a dataclass's arrays in `tensors`, and return its static fields."""
     settings = {}
     for field in dataclasses.fields(node):
@@ -29,7 +27,7 @@ def _split(node: Any, prefix: str, tensors: dict[str, np.ndarray]) -> dict[str, 
     return settings
 
 
-def _join(kind: type, prefix: str, tensors: dict[str, np.ndarray], **given: Any) -> Any:
+def _restore(kind: type, prefix: str, tensors: dict[str, np.ndarray], **given: Any) -> Any:
     arrays = {field.name: tensors.get(prefix + field.name) for field in dataclasses.fields(kind)}
     return kind(**(arrays | given))
 
@@ -40,11 +38,11 @@ def to_tensors(
     """A database's parts as arrays, with its settings as the bytes of a JSON object."""
     tensors = {} if plain is None else {"plain": np.asarray(plain)}
     for number, rows in enumerate(forward.parts):
-        _split(rows, f"segment.{number}.", tensors)
+        _store(rows, f"segment.{number}.", tensors)
     settings = {
         "version": _VERSION,
-        "info": _split(info, "info.", tensors),
-        "encoding": _split(info.encoding, "encoding.", tensors),
+        "info": _store(info, "info.", tensors),
+        "encoding": _store(info.encoding, "encoding.", tensors),
         "segments": len(forward.segments),
         "follows_records": follows_records,
     }
@@ -60,10 +58,12 @@ def from_tensors(
         raise ValueError(f"This database has format version {version}; upgrade splinterjax.")
     if version == 1:
         settings["info"] |= {"generation": 0, "first_rows": settings["info"].pop("first_count")}
-    encoding = _join(Encoding, "encoding.", tensors, **settings["encoding"])
-    info = _join(DatabaseInfo, "info.", tensors, encoding=encoding, **settings["info"])
+    encoding = _restore(Encoding, "encoding.", tensors, **settings["encoding"])
+    info = _restore(DatabaseInfo, "info.", tensors, encoding=encoding, **settings["info"])
     info.require_valid()
-    parts = [_join(Rows, f"segment.{number}.", tensors) for number in range(settings["segments"])]
+    parts = [
+        _restore(IntegerRows, f"segment.{number}.", tensors)
+        for number in range(settings["segments"])
+    ]
     forward = table_of(info.layout("scores"), parts)
-    info, plain = jax.tree.map(as_result, (info, tensors.get("plain")))
-    return settings["follows_records"], *with_backward(info, plain, forward, None)
+    return settings["follows_records"], *assemble(info, tensors.get("plain"), forward)

@@ -13,18 +13,18 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from splinterjax.kernels.runtime.float64 import float64_bits
-from splinterjax.kernels.runtime.padding import as_result, resize_rows
-from splinterjax.schemes.database import DatabaseInfo
-from splinterjax.schemes.lattice.encoding import MOST_RADII, REMOVED
-from splinterjax.schemes.lattice.table import Rows, Table, change_rows, table_of
+from splinterjax.kernels.runtime.padding import resize_rows
+from splinterjax.schemes.database import DatabaseInfo, live_rows
+from splinterjax.schemes.lattice.encoding import MOST_RADII, REMOVED, Encoding
+from splinterjax.schemes.lattice.table import IntegerRows, Table, change_rows, table_of
 from splinterjax.schemes.metrics import find_centre
 from splinterjax.servers.precision import judge, spread_sample
 from splinterjax.servers.preparation import (
     Parts,
+    assemble,
     encode_added,
-    prepare,
+    encode_finely_enough,
     to_plain,
-    with_backward,
 )
 
 # Rows are reclaimed once there is an empty one for every three records, and this many in all.
@@ -36,15 +36,15 @@ _MOST_DRIFT = 16
 _CENTRING_SAMPLE = 512
 
 
-class Records(NamedTuple):
+class StoredRecords(NamedTuple):
     """A table's records as floats, with any `added` ones after them, which keep all digits."""
 
     info: DatabaseInfo
-    parts: list[Rows]
+    parts: list[IntegerRows]
     added: Float[np.ndarray, "n columns"]
 
     @classmethod
-    def of(cls, info: DatabaseInfo, table: Table, added: Any = None) -> "Records":
+    def of(cls, info: DatabaseInfo, table: Table, added: Any = None) -> "StoredRecords":
         """The records of `table`. A bias is the column after a record's last."""
         columns = info.dim + info.has_bias
         return cls(info, table.parts, np.empty((0, columns)) if added is None else added)
@@ -62,7 +62,7 @@ class Records(NamedTuple):
         found[here] = self.added[np.ix_(rows[here] - first, columns)]
         return found
 
-    def split(self, rows: Int[np.ndarray, " n"]) -> tuple[np.ndarray, np.ndarray | None]:
+    def with_bias(self, rows: Int[np.ndarray, " n"]) -> tuple[np.ndarray, np.ndarray | None]:
         """The records in sorted `rows`, and their bias if they have one."""
         found, dim = self.read(rows), self.info.dim
         return found[:, :dim], found[:, dim] if self.info.has_bias else None
@@ -73,7 +73,7 @@ def indices_of(info: DatabaseInfo) -> Int[np.ndarray, " rows"]:
     return np.arange(info.rows, dtype=np.int32) if info.indices is None else np.array(info.indices)
 
 
-def updated(
+def apply_changes(
     parts: Parts, follows_records: bool, values: np.ndarray, bias: Any, removed: np.ndarray
 ) -> Parts | None:
     """A database's parts with `values` added and then `removed` gone, or None for no change."""
@@ -84,24 +84,19 @@ def updated(
     if not (len(values) or len(emptied)):
         return None
     info, plain = _erased(info, plain, emptied)
-    live = np.flatnonzero(info.exponents != REMOVED)
+    live = live_rows(info)
     empty = info.rows - len(live)
     is_sparse = empty > max(len(live) // _RECORDS_PER_EMPTY_ROW, _FEWEST_EMPTY_ROWS)
     step = max(info.rows.bit_length() - 1 - _JUDGED_BITS, 0)
     if follows_records and len(live) and (is_sparse or info.count >> step > before.count >> step):
         given = values if bias is None else np.column_stack([values, bias])
-        records = Records.of(before, forward, given)
+        records = StoredRecords.of(before, forward, given)
         if _needs_encoding(info, records, live, may_fall=is_sparse):
             return _encoded_again(info, plain, records, live)
     if is_sparse:
         # A table always has a row, if only an empty one.
         return _reclaimed(info, plain, [*forward.parts, *added], live if len(live) else emptied[:1])
-    return _finished(info, plain, change_rows(forward, added, emptied))
-
-
-def _finished(info: DatabaseInfo, plain: Any, forward: Table) -> Parts:
-    info, plain = jax.tree.map(as_result, (info, plain))
-    return with_backward(info, plain, forward, None)
+    return assemble(info, plain, change_rows(forward, added, emptied))
 
 
 def _row_arrays(info: DatabaseInfo, plain: Any) -> tuple[Any, ...]:
@@ -116,7 +111,7 @@ def _with_row_arrays(info: DatabaseInfo, arrays: Any, **others: Any) -> tuple[Da
 
 def _appended(
     info: DatabaseInfo, plain: Any, values: np.ndarray, bias: Any
-) -> tuple[DatabaseInfo, Any, list[Rows]]:
+) -> tuple[DatabaseInfo, Any, list[IntegerRows]]:
     """`info` and the plain records with rows for `values`, and those rows for the table."""
     if not len(values):
         return info, plain, []
@@ -151,21 +146,26 @@ def renumbered(info: DatabaseInfo, indices: np.ndarray, count: int, generation: 
     )
 
 
-def _reclaimed(info: DatabaseInfo, plain: Any, parts: list[Rows], kept: np.ndarray) -> Parts:
-    indices, is_kept = indices_of(info)[kept], np.isin(np.arange(info.rows), kept)
-    is_live = info.exponents != REMOVED
+def _keeping(info: DatabaseInfo, plain: Any, rows: np.ndarray) -> tuple[DatabaseInfo, Any]:
+    """`info` and the plain records for the next generation, which has only these `rows`."""
+    arrays = jax.tree.map(lambda array: array[rows], _row_arrays(info, plain))
+    info = renumbered(info, indices_of(info)[rows], info.count, info.generation + 1)
+    return _with_row_arrays(info, arrays)
+
+
+def _reclaimed(info: DatabaseInfo, plain: Any, parts: list[IntegerRows], kept: np.ndarray) -> Parts:
     ends = np.cumsum([len(part.labels) for part in parts])[:-1]
     parts = [
         jax.tree.map(lambda leaf, chosen=chosen: np.asarray(leaf)[chosen], part)
-        for part, chosen in zip(parts, np.split(is_kept & is_live, ends), strict=True)
+        for part, chosen in zip(parts, np.split(info.exponents != REMOVED, ends), strict=True)
     ]
-    arrays = jax.tree.map(lambda array: array[kept], _row_arrays(info, plain))
-    info, plain = _with_row_arrays(info, arrays)
-    info = renumbered(info, indices, info.count, info.generation + 1)
-    return _finished(info, plain, table_of(info.layout("scores"), parts))
+    info, plain = _keeping(info, plain, kept)
+    return assemble(info, plain, table_of(info.layout("scores"), parts))
 
 
-def _needs_encoding(info: DatabaseInfo, records: Records, live: np.ndarray, may_fall: bool) -> bool:
+def _needs_encoding(
+    info: DatabaseInfo, records: StoredRecords, live: np.ndarray, may_fall: bool
+) -> bool:
     """Whether other passes, or another centre, would now suit the live records better."""
 
     def read(positions: np.ndarray, columns: Any) -> np.ndarray:
@@ -183,19 +183,21 @@ def _needs_encoding(info: DatabaseInfo, records: Records, live: np.ndarray, may_
     return bool(drift > _MOST_DRIFT * radius)
 
 
-def _encoded_again(info: DatabaseInfo, plain: Any, records: Records, live: np.ndarray) -> Parts:
-    values, bias = records.split(live)
-    centre, radius = info.centre, info.radius
-    if centre is not None:
+def _encoded_again(
+    info: DatabaseInfo, plain: Any, records: StoredRecords, live: np.ndarray
+) -> Parts:
+    (values, bias), encoding = records.with_bias(live), info.encoding
+    if encoding.metric == "l2":
         centre, radius = find_centre(values)
         # Every record that the table has taken must still fit.
         farthest = np.ptp(np.vstack([values.min(0), values.max(0), centre]), axis=0).sum()
         radius = max(radius, 2.0 ** np.ceil(np.log2(farthest / MOST_RADII + radius / 2)))
-    options = info.metric, info.public, info.gradients, 0.0
-    fresh, forward, _ = prepare(values, bias, centre, radius, *options, None, is_decoded=True)
-    bias_bits = None if info.bias_bits is None else info.bias_bits[live]
-    fresh = dataclasses.replace(fresh, bias_bits=bias_bits)
-    fresh = renumbered(fresh, indices_of(info)[live], info.count, info.generation + 1)
-    if plain is not None:
-        plain = plain[live] if centre is None else to_plain(values, fresh, like=plain)
-    return _finished(fresh, plain, forward)
+        encoding = Encoding(float64_bits(centre), float64_bits(radius), "l2", 1, encoding.noise)
+    encoded, _ = encode_finely_enough(encoding, values, bias, is_decoded=True)
+    info, plain = _keeping(info, plain, live)
+    info = dataclasses.replace(
+        info, encoding=encoded.encoding, exponents=encoded.exponents, offsets=encoded.offsets
+    )
+    if plain is not None and encoding.metric == "l2":
+        plain = to_plain(values, info, like=plain)
+    return assemble(info, plain, encoded.table("scores"))

@@ -23,8 +23,6 @@ from splinterjax.schemes.messages import ContentError, Limits
 from splinterjax.schemes.protocol import Server, ask, limits_of, server_info
 from splinterjax.schemes.splint import Scheme, require_scheme
 
-ANY_LENGTH = 2**31
-
 
 @pytree
 class Exchange:
@@ -51,7 +49,7 @@ class Exchange:
             return self.remote(key, splinters=splinters)
         return ask(key, self.local, splinters)
 
-    def longest(self, most: int = ANY_LENGTH, backward: bool = False) -> int:
+    def longest(self, most: int, backward: bool = False) -> int:
         """A batch of up to `most` queries that the server takes in one request."""
         if self.limits is None:
             return most
@@ -77,7 +75,7 @@ def _bound_to(key: Array, rows: Any) -> Array:
     return bind_key(key, "slices", np.frombuffer(digest.digest(), "<u4"))
 
 
-def _in_slices(step: Step, key: Array, rows: Any, exchange: Exchange, length: int) -> Any:
+def _in_slices(step: Step, length: int, key: Array, rows: Any, exchange: Exchange) -> Any:
     """`step` of at most `length` rows at a time, each slice under a key of its own."""
     count = batch_size(rows)
     if count <= length:
@@ -110,19 +108,13 @@ def _in_slices(step: Step, key: Array, rows: Any, exchange: Exchange, length: in
 
 
 def _packed_under_vmap(
-    step: Step, key: Array, rows: Any, exchange: Exchange, length: int, packed_length: int
+    step: Step, length: int, packed_length: int, key: Array, rows: Any, exchange: Exchange
 ) -> Any:
     """`_in_slices` of `length`. A `vmap` over the rows alone joins them, in slices of its own."""
-
-    def plain(key: Array, rows: Any, exchange: Exchange) -> Any:
-        return _in_slices(step, key, rows, exchange, length)
-
-    def packed(key: Array, rows: Any, exchange: Exchange) -> Any:
-        return _packed_under_vmap(step, key, rows, exchange, packed_length, packed_length)
-
-    return (plain if is_concrete(rows) else rows_joined_under_vmap(plain, packed))(
-        key, rows, exchange
-    )
+    plain = partial(_in_slices, step, length)
+    packed = partial(_packed_under_vmap, step, packed_length, packed_length)
+    send = plain if is_concrete(rows) else rows_joined_under_vmap(plain, packed)
+    return send(key, rows, exchange)
 
 
 def for_each_query(
@@ -138,9 +130,9 @@ def for_each_query(
         return step(key, vectors, exchange)
     rows = jax.tree.map(lambda x: on_host(x).reshape(count, x.shape[-1]), vectors)
     if packed is None:
-        results = _in_slices(step, key, rows, exchange, most)
+        results = _in_slices(step, most, key, rows, exchange)
     else:
         rows = refuse_gradient(rows, NO_QUERY_GRADIENT)
         exchange = refuse_gradient(exchange, NO_RECORD_GRADIENT)
-        results = _packed_under_vmap(step, key, rows, exchange, most, packed)
+        results = _packed_under_vmap(step, most, packed, key, rows, exchange)
     return jax.tree.map(lambda x: as_result(x, shape + x.shape[1:]), results)

@@ -74,7 +74,7 @@ def retrieve(key: Array, indices: ArrayLike, table: Server) -> Items:
     names = list(map(name_of, flat))
     # The rows come first, since they are free, and a table that has changed may refuse them.
     rows = fetch_rows(key, table, info, flat, names)
-    keys = [None] * len(names) if info.public else evaluate(key, table, info, names)
+    keys = [None] * len(names) if info.public else ask_prf(key, table, info, names)
     if max(flat) >= info.count:
         raise ContentError(
             f"The index at position {np.argmax(wanted >= info.count)} is out of range: "
@@ -108,7 +108,7 @@ def contains(key: Array, items: Iterable[Any], item_set: Server) -> Bool[np.ndar
     inputs = digests(items, "items")
     if not inputs:
         return np.zeros(0, bool)
-    outputs = evaluate(key, item_set, info, inputs)
+    outputs = ask_prf(key, item_set, info, inputs)
     buckets, fingerprints = locate(outputs, info.count)
     rows = fetch_rows(key, item_set, info, buckets.tolist(), outputs)
     found = map(is_in_bucket, fingerprints[:, None], _entries(rows, info, buckets.tolist()))
@@ -124,15 +124,18 @@ def _ask(key: Array, server: Server, info: LookupInfo, request: Elements | RowsR
     return reply
 
 
-def evaluate(key: Array, server: Server, info: LookupInfo, inputs: list[bytes]) -> list[bytes]:
+def ask_prf(key: Array, server: Server, info: LookupInfo, inputs: list[bytes]) -> list[bytes]:
     """The server's PRF at `inputs`, which are of one length. It learns only their number."""
     # Bound to the whole batch: a reused key shows only that two batches were equal.
     seed = b"".join([key_bytes(key, f"blinds of {info.grid.operation}"), *inputs])
     entropy = hashlib.shake_256(seed).digest(_SCALAR_ENTROPY * len(inputs))
-    blinds = list(map(oprf.scalar_from, oprf.split(entropy, _SCALAR_ENTROPY)))
+    blinds = list(map(oprf.scalar_from, oprf.cut_into(entropy, _SCALAR_ENTROPY)))
     request = info.elements(to_array(oprf.in_parallel(oprf.blind, blinds, inputs)))
     evaluated = from_array(_ask(key, server, info, request).data)
     return oprf.in_parallel(oprf.finalize, blinds, inputs, evaluated)
+
+
+evaluate = ask_prf
 
 
 def fetch_rows(

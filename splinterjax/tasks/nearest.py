@@ -1,33 +1,26 @@
 """The records closest to private queries."""
 
 from functools import partial
-from typing import Any, Literal, overload
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int
 
 from splinterjax.core.arrays import ArrayLike
-from splinterjax.core.checks import bad_rows, is_concrete, raise_if, refuse_gradient, require_count
-from splinterjax.kernels.runtime.padding import fits_on_host
+from splinterjax.core.checks import require_count
 from splinterjax.keys import require_secret_key
-from splinterjax.schemes.database import NO_RECORD_GRADIENT
-from splinterjax.schemes.lattice.scheme import Lattice, splint_rows
+from splinterjax.schemes.database import require_queries
+from splinterjax.schemes.lattice.scheme import Lattice
 from splinterjax.schemes.protocol import Server, again_if_outdated
-from splinterjax.schemes.splint import Scheme, require_queries
+from splinterjax.schemes.splint import Scheme
 from splinterjax.tasks.batches import Exchange, for_each_query
-from splinterjax.tasks.gradients import pull_back
+from splinterjax.tasks.lattice import lattice_scores
 from splinterjax.tasks.products import real_valued_scores, with_few_shapes
 
 # A batch is asked in slices of about this many scores, and never fewer than this many queries.
 _SLICE_SCORES = 2**25
 _SHORTEST_SLICE = 32
-
-_Indices = Int[Array, "*batch k"]
-_Scores = Float[Array, "*batch k"]
-_Ties = Bool[Array, "*batch k"]
 
 
 @jax.jit(static_argnames="k")
@@ -41,50 +34,6 @@ def _real_valued_steps(k: int, key: Array, queries: Any, exchange: Exchange) -> 
     return with_few_shapes(lambda *xs: _best(real_valued_scores(*xs), k), key, queries, exchange)
 
 
-def _lattice_steps(k: int, key: Array, queries: Any, exchange: Exchange) -> tuple[Array, ...]:
-    splinters, secret = splint_rows(key, queries, exchange.info, "scores")
-    return secret.best(exchange.ask(key, splinters), k)
-
-
-def _search(k: int, most: int, key: Array, queries: Any, exchange: Exchange) -> tuple[Array, ...]:
-    step = partial(_lattice_steps, k)
-    return for_each_query(step, key, queries, exchange, most, exchange.longest(most))
-
-
-def _forward(k: int, most: int, *given: Any) -> tuple[Any, Any]:
-    found = _search(k, most, *given)
-    return found, (given, found[0])
-
-
-def _backward(k: int, most: int, kept: Any, cotangents: Any) -> tuple[None, Array, None]:
-    (key, queries, exchange), indices = kept
-    return None, pull_back(key, queries, exchange, cotangents[1], indices, most), None
-
-
-_layer = jax.custom_vjp(_search, nondiff_argnums=(0, 1))
-_layer.defvjp(_forward, _backward)
-
-
-@overload
-def nearest(
-    key: Array,
-    queries: ArrayLike,
-    database: Server,
-    k: int = ...,
-    scheme: Scheme | None = ...,
-    *,
-    return_ties: Literal[False] = ...,
-) -> tuple[_Indices, _Scores]: ...
-@overload
-def nearest(
-    key: Array,
-    queries: ArrayLike,
-    database: Server,
-    k: int = ...,
-    scheme: Scheme | None = ...,
-    *,
-    return_ties: Literal[True],
-) -> tuple[_Indices, _Scores, _Ties]: ...
 @again_if_outdated
 def nearest(
     key: Array,
@@ -126,16 +75,10 @@ def nearest(
         raise ValueError(f"`k` must be at most the number of records, {info.count}, not {k}.")
     if return_ties and not is_lattice:
         raise ValueError("`return_ties` needs lattice splinters, whose noise is known.")
+    # Every slice is checked before the first is sent.
     vectors = require_queries(queries, info)
     most = max(2 ** (_SLICE_SCORES // (info.rows * info.passes)).bit_length() // 2, _SHORTEST_SLICE)
-    if fits_on_host(vectors):
-        # Every slice is checked before the first is sent.
-        is_bad = bad_rows(np.asarray(vectors).reshape(-1, info.dim))
-        raise_if(is_bad, "Query {index} holds NaN or infinity.")
     if not is_lattice:
         return for_each_query(partial(_real_valued_steps, k), key, vectors, exchange, most)
-    if info.gradients and not is_concrete(vectors):
-        found = _layer(k, most, key, vectors, refuse_gradient(exchange, NO_RECORD_GRADIENT))
-    else:
-        found = _search(k, most, key, vectors, exchange)
+    found = lattice_scores(key, vectors, exchange, k, most)
     return found if return_ties else found[:2]

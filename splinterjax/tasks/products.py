@@ -9,18 +9,18 @@ from jax import Array
 from jaxtyping import Float
 
 from splinterjax.core.arrays import ArrayLike
-from splinterjax.core.checks import is_concrete, refuse_gradient
+from splinterjax.core.checks import is_concrete
 from splinterjax.kernels.runtime.batching import tiled_under_vmap
 from splinterjax.kernels.runtime.padding import as_result, fits_on_host, padded_size, resize_rows
 from splinterjax.keys import require_secret_key
-from splinterjax.schemes.database import NO_RECORD_GRADIENT
-from splinterjax.schemes.lattice.scheme import Lattice, splint_rows
+from splinterjax.schemes.database import require_queries
+from splinterjax.schemes.lattice.scheme import Lattice
 from splinterjax.schemes.metrics import orient
 from splinterjax.schemes.protocol import Server, again_if_outdated, unsplint
-from splinterjax.schemes.splint import Scheme, require_queries, splint_oriented
+from splinterjax.schemes.splint import Scheme, splint_oriented
 from splinterjax.schemes.statistical.scheme import Statistical
-from splinterjax.tasks.batches import ANY_LENGTH, Exchange, Step, for_each_query
-from splinterjax.tasks.gradients import pull_back
+from splinterjax.tasks.batches import Exchange, Step
+from splinterjax.tasks.lattice import lattice_scores
 
 
 def _real_valued_steps(key: Array, oriented: Array, exchange: Exchange) -> Array:
@@ -41,28 +41,11 @@ def with_few_shapes(step: Step, key: Array, queries: Any, exchange: Exchange) ->
     """`step`, on a power of two of queries where more of them cost no more splinters."""
     shape, count = queries.shape[:-1], math.prod(queries.shape[:-1])
     room = padded_size(count, spare=count, finest=1)
-    if not (
-        isinstance(exchange.scheme, Statistical) and fits_on_host(queries) and 0 < count < room
-    ):
+    is_free = isinstance(exchange.scheme, Statistical) and fits_on_host(queries)
+    if not (is_free and 0 < count < room):
         return step(key, queries, exchange)
     results = step(key, np.resize(np.asarray(queries), (room, queries.shape[-1])), exchange)
     return jax.tree.map(lambda x: as_result(x, shape + x.shape[1:]), resize_rows([results], count))
-
-
-def _lattice_steps(key: Array, queries: Any, exchange: Exchange) -> Array:
-    splinters, secret = splint_rows(key, queries, exchange.info, "scores")
-    return secret.unsplint(exchange.ask(key, splinters))
-
-
-def _lattice_scores(key: Array, queries: Any, exchange: Exchange) -> Array:
-    return for_each_query(_lattice_steps, key, queries, exchange, ANY_LENGTH, exchange.longest())
-
-
-_layer = jax.custom_vjp(_lattice_scores)
-_layer.defvjp(
-    lambda *given: (_lattice_scores(*given), given),
-    lambda given, cotangents: (None, pull_back(given[0], given[1], given[2], cotangents), None),
-)
 
 
 @again_if_outdated
@@ -95,8 +78,6 @@ def inner_products(
     """
     key, exchange = require_secret_key(key), Exchange.of(database, scheme)
     vectors = require_queries(queries, exchange.info)
-    if not isinstance(exchange.scheme, Lattice):
-        return with_few_shapes(real_valued_scores, key, vectors, exchange)
-    if exchange.info.gradients and not is_concrete(vectors):
-        return _layer(key, vectors, refuse_gradient(exchange, NO_RECORD_GRADIENT))
-    return _lattice_scores(key, vectors, exchange)
+    if isinstance(exchange.scheme, Lattice):
+        return lattice_scores(key, vectors, exchange)
+    return with_few_shapes(real_valued_scores, key, vectors, exchange)

@@ -144,8 +144,8 @@ def test_one_record_in_a_hundred_is_noticed_in_a_table_too_long_to_search(kind, 
         records = with_group(kind, records, rng.permutation(60_000)[:600], rng)
     encoding = Encoding(to_bits(np.zeros(200)), to_bits(np.float64(8)), "l2", 1, 0.0)
     exponents = np.frexp(np.linalg.norm(records, axis=1))[1]
-    verdict = judge(encoding, lambda rows, columns: records[:, columns][rows], exponents)
-    assert (verdict.passes > 1, verdict.is_hopeless) == (bool(kind), False)
+    precision = judge(encoding, lambda rows, columns: records[:, columns][rows], exponents)
+    assert (precision.passes > 1, precision.is_hopeless) == (bool(kind), False)
 
 
 @pytest.mark.parametrize("metric", ["dot", "cosine", "l2"])

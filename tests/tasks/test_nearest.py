@@ -149,6 +149,15 @@ def test_a_query_that_rounding_spoils_stops_no_later_slice(key, monkeypatch):
     assert len(server.seen) == 3
 
 
+@pytest.mark.parametrize("scheme", [sj.Lattice(), sj.Statistical()])
+def test_a_query_that_overflows_is_refused_before_any_slice_is_sent(scheme, key, monkeypatch):
+    monkeypatch.setattr(module, "_SLICE_SCORES", 0)
+    server = Watched(sj.Database.from_records(np.eye(2), public=True))
+    with pytest.raises(ValueError, match="Query 40 holds NaN or infinity"):
+        sj.nearest(key, [[1, 1]] * 40 + [[1e39, 1]], server, 1, scheme)
+    assert not server.seen
+
+
 def test_a_table_that_changes_during_a_call_is_asked_again(key):
     older = sj.Database.from_records(RECORDS[:40])
     newer = older.remove(np.arange(30))

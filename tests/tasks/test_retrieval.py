@@ -17,7 +17,7 @@ from splinterjax.schemes.lookup.messages import LookupInfo, to_array
 from splinterjax.schemes.messages import ContentError, Limits
 from splinterjax.servers import items as item_tables
 from splinterjax.servers.entries import Entries
-from splinterjax.tasks.lookup import evaluate, fetch_rows
+from splinterjax.tasks.lookup import ask_prf, fetch_rows
 from tests.watching import Watched, damaging
 
 _RNG = np.random.default_rng(0)
@@ -73,7 +73,7 @@ def test_one_slot_opens_one_item_where_a_plain_table_gives_all_for_none(key):
     assert opened(every_entry(key, plain), [None]) == set(texts)
     entries = every_entry(key, sealed)
     assert b"text" not in b"".join(entries)
-    assert opened(entries, evaluate(key, sealed, sealed.info, [name_of(7)])) == {texts[7]}
+    assert opened(entries, ask_prf(key, sealed, sealed.info, [name_of(7)])) == {texts[7]}
 
     # One element that mixes two indices opens neither.
     one, sodium = (1).to_bytes(32, "little"), oprf._sodium()
@@ -84,7 +84,7 @@ def test_one_slot_opens_one_item_where_a_plain_table_gives_all_for_none(key):
 
 def test_slots_paid_for_one_table_open_no_rebuilt_one_even_under_the_same_key(key):
     old, new = (sj.ItemTable.from_items(["a", last], SERVER_KEY) for last in "bc")
-    paid = evaluate(key, old, old.info, [name_of(0), name_of(1)])
+    paid = ask_prf(key, old, old.info, [name_of(0), name_of(1)])
     assert opened(every_entry(key, old), paid) == {b"a", b"b"}
     assert not opened(every_entry(key, new), paid)
     outdated = Watched(new)
@@ -98,7 +98,7 @@ def test_old_slots_open_nothing_added_to_a_table_rebuilt_alike(is_salted, key, m
     if not is_salted:
         monkeypatch.setattr(item_tables.secrets, "token_bytes", bytes)
     old, new = (sj.ItemTable.from_items(["a"], SERVER_KEY).add([last]) for last in ("b", "new"))
-    paid = evaluate(key, old, old.info, [name_of(1)])
+    paid = ask_prf(key, old, old.info, [name_of(1)])
     assert opened(every_entry(key, old), paid) == {b"b"}
     assert opened(every_entry(key, new), paid) == (set() if is_salted else {b"new"})
     assert old.origin == new.origin != sj.ItemTable.from_items(["a"]).origin
@@ -106,7 +106,7 @@ def test_old_slots_open_nothing_added_to_a_table_rebuilt_alike(is_salted, key, m
 
 def test_old_slots_open_a_copy_but_not_a_rekeyed_one(key):
     first = sj.ItemTable.from_items(["a", None])
-    paid = evaluate(key, first, first.info, [name_of(0), name_of(2)])
+    paid = ask_prf(key, first, first.info, [name_of(0), name_of(2)])
     assert opened(every_entry(key, first.add(["c"])), paid) == {b"a", b"c"}
     assert not opened(every_entry(key, second := first.rekeyed().add(["c"])), paid)
     assert sj.retrieve(key, range(3), second) == [b"a", None, b"c"]
@@ -134,7 +134,7 @@ def checking_before_paying(key, index, server):
     (row,) = fetch_rows(key, server, info, [index], names).values()
     if not any(unpack_row(row)[index // info.grid.rows]):
         raise ContentError
-    evaluate(key, server, info, names)
+    ask_prf(key, server, info, names)
 
 
 @pytest.mark.parametrize("how", ["row", "entry", "count"])

@@ -13,7 +13,7 @@ from splinterjax.schemes.lookup.messages import ItemSetInfo
 from splinterjax.schemes.lookup.rows import splint_rows
 from splinterjax.schemes.messages import ContentError, Limits
 from splinterjax.servers.entries import Entries
-from splinterjax.tasks.lookup import evaluate
+from splinterjax.tasks.lookup import ask_prf
 from tests.watching import Watched, damaging
 
 SERVER_KEY = sj.secret_key(b"s" * 32)
@@ -55,7 +55,7 @@ def test_polling_a_changing_set_under_one_key_does_not_show_the_item(key, evens)
         edited = dataclasses.replace(evens, scalar=np.frombuffer(scalar, np.uint8))
         sj.contains(key, [secret], server := Watched(edited))
         seeds += [np.asarray(each.seed).tobytes() for each in server.splinters()]
-        outputs = evaluate(key, edited, edited.info, digests(range(100), "candidates"))
+        outputs = ask_prf(key, edited, edited.info, digests(range(100), "candidates"))
         rows.append(entries.locate(outputs, evens.info.count)[0] % grid.rows)
         # What a client would send if its splinters were bound to the row alone.
         plain, _ = splint_rows(key, grid, [rows[-1][secret]])

@@ -94,10 +94,13 @@ def from_spectrum(spectrum: Complex[Array, "... half"], every: int = 1) -> Int[A
     return _transform(transform, spectrum, half)[..., :: every // aliases]
 
 
-def centred(words: Array, bits: int = MODULUS_BITS) -> Array:
+def signed_residues(words: Array, bits: int = MODULUS_BITS) -> Array:
     """The representatives nearest zero, modulo 2^bits."""
     half = 1 << (bits - 1)
     return ((words + half) & (2 * half - 1)) - half
+
+
+centred = signed_residues
 
 
 def drop_bits(words: Array, bits: int) -> Array:
@@ -105,10 +108,15 @@ def drop_bits(words: Array, bits: int) -> Array:
     return (words + (1 << (bits - 1))) >> bits
 
 
+def top_words(words: Array, bits: int = MODULUS_BITS) -> Array:
+    """The upper 32 bits of residues modulo 2^bits, rounded."""
+    return drop_bits(words, bits - 32).astype(jnp.uint32)
+
+
 def times_ternary(words: Int[Array, "rows n"], spectra: Complex[Array, "#rows half"]) -> Array:
     """The exact products with random ternary polynomials' `spectra`, in two limbs."""
-    low = centred(words, _LIMB_BITS).astype(jnp.int32)
-    high = centred(lax.shift_right_logical(words - low, np.int64(_LIMB_BITS)), _LIMB_BITS)
+    low = signed_residues(words, _LIMB_BITS).astype(jnp.int32)
+    high = signed_residues(lax.shift_right_logical(words - low, np.int64(_LIMB_BITS)), _LIMB_BITS)
     limbs = to_spectrum(jnp.stack([low, high.astype(jnp.int32)]))
     low, high = from_spectrum(limbs * spectra[None])
     return low + (high << _LIMB_BITS)
@@ -131,10 +139,8 @@ def sum_of_products(
 ) -> Complex[Array, "left right half"]:
     """One `by_frequency` matrix times the transpose of another, as spectra."""
     parts = matmul(left, right).reshape(len(left), left.shape[1] // 2, 2, -1, 2)
-    re, im = (
-        parts[:, :, 0, :, 0] - parts[:, :, 1, :, 1],
-        parts[:, :, 0, :, 1] + parts[:, :, 1, :, 0],
-    )
+    re = parts[:, :, 0, :, 0] - parts[:, :, 1, :, 1]
+    im = parts[:, :, 0, :, 1] + parts[:, :, 1, :, 0]
     return lax.complex(re, im).transpose(1, 2, 0)
 
 

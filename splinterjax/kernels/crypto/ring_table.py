@@ -16,14 +16,13 @@ from jaxtyping import Integer, UInt32
 
 from splinterjax.core.pytrees import batch_size
 from splinterjax.kernels.crypto.ring import (
-    MODULUS_BITS,
     by_frequency,
-    drop_bits,
     from_spectrum,
     map_polynomials,
     map_rows,
     sum_of_products,
     to_spectrum,
+    top_words,
 )
 from splinterjax.kernels.linalg.sums import sums
 from splinterjax.kernels.runtime.shards import on_shards
@@ -37,17 +36,13 @@ Planes = tuple[Array, ...]
 Products = tuple[UInt32[Array, "blocks n"], UInt32[Array, "blocks queries block"]]
 
 
-def _split(spectra: Array) -> Planes:
+def _to_planes(spectra: Array) -> Planes:
     parts = [lax.bitcast_convert_type(part, jnp.uint64) for part in (spectra.real, spectra.imag)]
     return tuple(word.astype(jnp.uint32) for bits in parts for word in (bits >> 32, bits))
 
 
-def _join(upper: Array, lower: Array) -> Array:
+def _from_planes(upper: Array, lower: Array) -> Array:
     return lax.bitcast_convert_type(upper.astype(jnp.uint64) << 32 | lower, jnp.float64)
-
-
-def _top_words(residues: Array) -> Array:
-    return drop_bits(residues, MODULUS_BITS - 32).astype(jnp.uint32)
 
 
 def _each_shard(function: Callable[..., Any], shards: int, items: Any, shared: Any = ()) -> Any:
@@ -71,7 +66,7 @@ def transform_table(blocks: Any, polynomials: Callable[[Any], Array], shards: in
     def of_groups(groups: Any) -> Planes:
         spectra = to_spectrum(polynomials(_reshaped(groups, -1, replacing=2)))
         spectra = spectra.reshape(batch_size(groups), together, chunks, -1)
-        return _split(materialise(spectra.transpose(0, 3, 1, 2)))
+        return _to_planes(materialise(spectra.transpose(0, 3, 1, 2)))
 
     def of_device(parts: Any, _: Any) -> Planes:
         groups, group_bytes = _reshaped(parts, -1, together, replacing=2), 8 * together * chunks
@@ -87,7 +82,7 @@ def transform_ciphertexts(
     width: int,
     is_stored: bool,
 ) -> tuple[Array, ...]:
-    """The operands for `multiply`: the masks in `words[0]`, and each query's bodies after them.
+    """The operands for `multiply_table`: the masks in `words[0]`, and then each query's bodies.
 
     `is_stored` says whether `transform_table` was given this width.
     """
@@ -103,9 +98,9 @@ def transform_ciphertexts(
     return spectra[0], bodies.swapaxes(1, 2)
 
 
-def _multiply_stored(table: Planes, ciphertexts: Array, width: int) -> Products:
+def _multiply_planes(table: Planes, ciphertexts: Array, width: int) -> Products:
     """A few queries: the time goes to reading the table, which one loop does once."""
-    re, im, terms = _join(*table[:2]), _join(*table[2:]), []
+    re, im, terms = _from_planes(*table[:2]), _from_planes(*table[2:]), []
     for other_re, other_im in ciphertexts[:, :, None, None, :, None]:
         terms += [re * other_re - im * other_im, re * other_im + im * other_re]
     half = re.shape[2]
@@ -114,7 +109,7 @@ def _multiply_stored(table: Planes, ciphertexts: Array, width: int) -> Products:
     def coefficients(*parts: Array) -> Products:
         mask, *bodies = map(lax.complex, parts[::2], parts[1::2])
         scores = from_spectrum(jnp.stack(bodies, axis=1), width)
-        return _top_words(from_spectrum(mask)), _top_words(scores)
+        return top_words(from_spectrum(mask)), top_words(scores)
 
     return map_polynomials(coefficients, *parts, degree=half)
 
@@ -132,13 +127,13 @@ def _multiply_afresh(
         mask = from_spectrum(materialise((spectra * masks[None]).sum(axis=1)))
         summed = sum_of_products(by_frequency(spectra, aliases), bodies)
         scores = from_spectrum(summed, width // aliases)
-        return _top_words(mask), _top_words(scores)
+        return top_words(mask), top_words(scores)
 
     block_bytes = 16 * max(half * chunks, len(bodies) * bodies.shape[2])
     return map_rows(tile, blocks, row_bytes=block_bytes, fit=max(2 * SHARED_CACHE, 4 * block_bytes))
 
 
-def multiply(
+def multiply_table(
     blocks: Any,
     polynomials: Callable[[Any], Array],
     stored: Planes,
@@ -148,7 +143,7 @@ def multiply(
     """Each block's sums of products with the ciphertexts. Only the results leave a device."""
     shards = len(stored[0])
     if len(operands) == 1:
-        return _each_shard(partial(_multiply_stored, width=width), shards, stored, operands[0])
+        return _each_shard(partial(_multiply_planes, width=width), shards, stored, operands[0])
 
     def of_device(parts: Any, operands: tuple[Array, ...]) -> Products:
         return _multiply_afresh(_reshaped(parts, -1, replacing=2), polynomials, operands, width)

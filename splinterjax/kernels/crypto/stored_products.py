@@ -8,13 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int, UInt32
 
-from splinterjax.kernels.crypto.ring import (
-    MODULUS_BITS,
-    drop_bits,
-    from_spectrum,
-    sum_of_products,
-    to_spectrum,
-)
+from splinterjax.kernels.crypto.ring import from_spectrum, sum_of_products, to_spectrum, top_words
 from splinterjax.kernels.runtime.tiles import in_tiles, materialise, take_tile, tile_length
 
 
@@ -66,10 +60,7 @@ def multiply_stored(
     def product(left: Array) -> Array:
         return sum_of_products(left, table.reshape(len(left), -1, parts)).swapaxes(0, 1)
 
-    def top_words(spectra: Array, every: int) -> Array:
-        return drop_bits(from_spectrum(materialise(spectra), every), MODULUS_BITS - 32)
-
     first = product(by_frequency).reshape(parts // 2, -1, frequencies, aliases)
     summed = first[:, 1:].mean(axis=-1) if by_aliases is None else product(by_aliases)
-    masks = top_words(first[:, 0].mT.reshape(len(first), -1), 1)
-    return masks.astype(jnp.uint32), top_words(summed, width // aliases).astype(jnp.uint32)
+    masks, summed = map(materialise, (first[:, 0].mT.reshape(len(first), -1), summed))
+    return top_words(from_spectrum(masks)), top_words(from_spectrum(summed, width // aliases))

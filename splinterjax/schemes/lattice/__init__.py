@@ -5,6 +5,7 @@ Read in this order: `ring` (parameters and random elements), `packing` (where ea
 and back), `scheme` (the client's two steps).
 """
 
-from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters, Layout, Traffic
+from splinterjax.schemes.lattice.messages import LatticeLayout, LatticeReply, LatticeSplinters
 
-__all__ = ["LatticeReply", "LatticeSplinters", "Layout", "Traffic"]
+Layout = LatticeLayout
+__all__ = ["LatticeLayout", "LatticeReply", "LatticeSplinters"]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Int, UInt32
+from jaxtyping import Int, UInt32
 
 from splinterjax.kernels.crypto.ring import (
     map_polynomials,
@@ -17,7 +17,6 @@ from splinterjax.kernels.runtime.single_evaluation import evaluated_once
 from splinterjax.keys import bind_key
 from splinterjax.keys.secret import KEY_WORDS
 from splinterjax.schemes.lattice import ring
-from splinterjax.schemes.lattice.messages import LatticeReply, receipt_for
 from splinterjax.schemes.lattice.packing import Packing
 
 
@@ -63,9 +62,3 @@ def phases(
 
     masked = map_products(products, secrets, packing.width, masks)
     return lax.bitcast_convert_type(bodies - packing.by_query(masked), jnp.int32)
-
-
-def is_stray(seed: UInt32[Array, " 8"], reply: LatticeReply) -> Bool[Array, ""]:
-    """Whether `reply` is damaged, or answers other splinters than those of this seed."""
-    words = receipt_for(reply.masks, reply.bodies, jnp.zeros(1, jnp.uint32), first=0, block=1)[0]
-    return reply.receipt[0] != seed[0] + words + reply.receipt[1]

@@ -21,7 +21,7 @@ from splinterjax.kernels.linalg.sums import checksum, norms
 from splinterjax.kernels.runtime.float64 import from_bits, to_bits
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.packing import Packing
-from splinterjax.schemes.lattice.table import FRACTION_BITS, RECORD_BITS, Rows
+from splinterjax.schemes.lattice.table import FRACTION_BITS, RECORD_BITS, IntegerRows
 from splinterjax.schemes.messages import Message
 
 PASS_BITS = 14
@@ -120,7 +120,7 @@ class Encoding(Message):
 
     def records(
         self, records: Float[Array, "n dim"], bias: Float[Array, "n 1"] | None
-    ) -> tuple[Rows, Int[Array, " n"], UInt32[Array, " n"] | None]:
+    ) -> tuple[IntegerRows, Int[Array, " n"], UInt32[Array, " n"] | None]:
         """A table's rows, the exponents that bound their norms, and for "l2" their offsets.
 
         An offset is zero, except for a record so far out that its last column would drown the
@@ -158,7 +158,7 @@ class Encoding(Message):
             scaled = (scaled - (digits[-1] >> FRACTION_BITS)) * 2.0**PASS_BITS
         exponents = exponents.astype(jnp.int16)
         labels = self.labels(exponents, offsets)
-        return Rows(jnp.hstack(digits), labels, deviations), exponents, offsets
+        return IntegerRows(jnp.hstack(digits), labels, deviations), exponents, offsets
 
     @np.errstate(all="ignore")
     def require_storable(self, records: Any, bias: Any = None) -> None:

@@ -1,12 +1,7 @@
 """What client and server send each other, and the shapes that each side insists on."""
 
 import dataclasses
-import functools
-from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jaxtyping import UInt32
 
@@ -16,7 +11,7 @@ from splinterjax.kernels.linalg.sums import checksum
 from splinterjax.keys.secret import KEY_WORDS
 from splinterjax.schemes.lattice.packing import Packing, choose_packing
 from splinterjax.schemes.lattice.ring import DEGREE, PACKED_WORDS
-from splinterjax.schemes.messages import Message, Request, require_like, size_of
+from splinterjax.schemes.messages import Message, Request, Traffic, leaf_like, size_of
 
 # Sets the masks' places in the checksum apart from the bodies'.
 _MASK_COLUMN = 2**30
@@ -61,40 +56,20 @@ class LatticeReply(Message):
     receipt: UInt32[Array, "*batch 2"]
 
 
-def receipt_for(
-    masks: Array, bodies: Array, labels: Array, first: Array | int, block: int
-) -> Array:
-    """What the part of a reply that starts at record `first` adds to the receipt."""
-    of_labels = checksum(labels[None], 0, first)[0]
+def words_checksum(masks: Array, bodies: Array, first: Array | int = 0, block: int = 1) -> Array:
+    """What the part of a reply that starts at record `first` adds to the receipt's first word."""
     plain, squares = checksum(masks, first // block, _MASK_COLUMN) + checksum(bodies, 0, first)
     # x + 2x² is one-to-one on words, so a changed word still shows. One sum alone would be slower.
-    return jnp.stack([plain + 2 * squares + of_labels, of_labels])
+    return plain + 2 * squares
 
 
-class Traffic(NamedTuple):
-    """The bytes that one call moves.
-
-    Attributes:
-        up: The bytes of the splinters.
-        down: The bytes of the reply.
-    """
-
-    up: int
-    down: int
-
-    @property
-    def total(self) -> int:
-        """Both ways together."""
-        return self.up + self.down
-
-
-@functools.lru_cache(maxsize=4096)
-def _words(*shape: int) -> Any:
-    return jax.ShapeDtypeStruct(shape, np.uint32)
+def labels_checksum(labels: Array, first: Array | int = 0) -> Array:
+    """What the labels of the records from `first` add to each word of the receipt."""
+    return checksum(labels[None], 0, first)[0]
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class LatticeLayout:
     """The public shape of one table. With a number of queries, it fixes both messages."""
 
     operation: str
@@ -109,20 +84,15 @@ class Layout:
     def splinters_like(self, queries: int) -> LatticeSplinters:
         """Splinters whose leaves are shapes and types."""
         packing = self.packing(queries)
-        bodies = _words(packing.queries, packing.chunks + 1, PACKED_WORDS)
+        bodies = leaf_like(packing.queries, packing.chunks + 1, PACKED_WORDS)
         sizes = self.count, self.dim, packing.queries, self.generation
-        return LatticeSplinters(_words(KEY_WORDS), bodies, self.operation, *sizes)
+        return LatticeSplinters(leaf_like(KEY_WORDS), bodies, self.operation, *sizes)
 
     def reply_like(self, queries: int) -> LatticeReply:
         """A reply whose leaves are shapes and types."""
         packing = self.packing(queries)
-        masks = _words(packing.blocks, DEGREE)
-        return LatticeReply(masks, _words(packing.queries, self.count), _words(2))
-
-    def check(self, splinters: LatticeSplinters) -> LatticeReply:
-        """Refuse splinters that are not packed for this table, and give `reply_like` them."""
-        require_like(splinters, self.splinters_like(splinters.queries), "splinters")
-        return self.reply_like(splinters.queries)
+        masks = leaf_like(packing.blocks, DEGREE)
+        return LatticeReply(masks, leaf_like(packing.queries, self.count), leaf_like(2))
 
     def traffic(self, queries: int) -> Traffic:
         """The bytes that a batch moves."""

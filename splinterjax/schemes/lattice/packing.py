@@ -16,7 +16,7 @@ from splinterjax.core.numerics import ceil_div
 from splinterjax.kernels.runtime.padding import padded_size
 from splinterjax.schemes.lattice.ring import DEGREE, PACKED_WORDS
 
-_WIDTHS = [2**exponent for exponent in range(DEGREE.bit_length())]
+WIDTHS = [2**exponent for exponent in range(DEGREE.bit_length())]
 # A batch's own packing costs the server a new transform of every record, which a few do not repay.
 SMALLEST_BATCH = 8
 # Padding may waste this many products of one query with one value, or this many stored values.
@@ -92,7 +92,7 @@ def choose_packing(count: int, dim: int, queries: int = 1) -> Packing:
     """The packing that moves the fewest bytes. It depends on these sizes alone."""
 
     def best_width(queries: int, least: int) -> int:
-        widths = [width for width in _WIDTHS if width >= least]
+        widths = [width for width in WIDTHS if width >= least]
         return min(widths, key=lambda width: Packing(count, dim, queries, width).words)
 
     width = best_width(1, 1)

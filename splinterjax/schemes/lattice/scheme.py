@@ -22,11 +22,17 @@ from splinterjax.kernels.runtime.float64 import (
     widen,
 )
 from splinterjax.kernels.runtime.padding import as_result, fits_on_host, resize, resize_rows
-from splinterjax.schemes.database import OUTDATED, DatabaseInfo, Published, by_index
+from splinterjax.schemes.database import OUTDATED, DatabaseInfo, RowFacts, by_index, require_queries
 from splinterjax.schemes.lattice import ring
-from splinterjax.schemes.lattice.client import encrypt, is_stray, phases
+from splinterjax.schemes.lattice.client import encrypt, phases
 from splinterjax.schemes.lattice.encoding import CERTAIN, NOT_FINITE, Encoding, error_deviation
-from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters, Layout, receipt_for
+from splinterjax.schemes.lattice.messages import (
+    LatticeLayout,
+    LatticeReply,
+    LatticeSplinters,
+    labels_checksum,
+    words_checksum,
+)
 from splinterjax.schemes.lattice.packing import Packing, padded_count, padded_queries
 from splinterjax.schemes.messages import require_like
 from splinterjax.schemes.metrics import within_range
@@ -80,19 +86,20 @@ def _rank(
 def _unsplint(
     kept: _Kept,
     reply: LatticeReply,
-    published: Published,
+    encoding: Encoding,
+    facts: RowFacts,
     deviation: Array,
     *,
     packing: Packing,
     dtype: Any,
     k: int | None,
 ) -> tuple[Any, Array]:
-    encoding, (exponents, offsets, indices) = published
+    exponents, offsets, indices = facts
     is_present = reply.bodies[0] != 0
     labels = jnp.where(is_present, encoding.labels(exponents, offsets), 0)
-    none = jnp.zeros((1, 1), jnp.uint32)
-    is_outdated = reply.receipt[1] != receipt_for(none, none, labels, first=0, block=1)[1]
-    faults = jnp.stack([is_stray(kept.seed, reply), is_outdated])
+    of_all, of_labels = reply.receipt
+    is_damaged = of_all != kept.seed[0] + words_checksum(reply.masks, reply.bodies) + of_labels
+    faults = jnp.stack([is_damaged, of_labels != labels_checksum(labels)])
     sizes = jnp.where(faults.any(), jnp.nan, from_bits(kept.sizes))
     signs = jnp.where(reply.bodies[:1] & 1 == 1, -1.0, 1.0)
 
@@ -124,8 +131,9 @@ class LatticeSecret(Secret):
     """The ring's secrets s, and what turns the decrypted products into `count` scores a query."""
 
     kept: _Kept
-    published: Published
-    layout: Layout = static()
+    encoding: Encoding
+    facts: RowFacts
+    layout: LatticeLayout = static()
     count: int = static()
     query_shape: tuple[int, ...] = static()
     dtype: Any = static()
@@ -133,7 +141,7 @@ class LatticeSecret(Secret):
     def unsplint(self, reply: LatticeReply) -> Array:
         """The scores."""
         scores = self._cut(self._open(reply, None), self.layout.count)
-        return by_index(scores, self.published.rows.indices, self.count, -np.inf)
+        return by_index(scores, self.facts.indices, self.count, -np.inf)
 
     def best(self, reply: LatticeReply, k: int) -> tuple[Array, Array, Array]:
         """The `k` best indices, their scores, and which of them noise may have put out of order."""
@@ -146,7 +154,7 @@ class LatticeSecret(Secret):
         return as_result(cut, (*self.query_shape, columns))
 
     def _open(self, reply: LatticeReply, k: int | None) -> Any:
-        layout, (encoding, rows) = self.layout, self.published
+        layout, encoding = self.layout, self.encoding
         asked = layout.packing(math.prod(self.query_shape) * encoding.passes)
         require_like(reply, layout.reply_like(asked.queries), "reply")
         count = padded_count(layout.count, layout.dim) if is_concrete(reply) else layout.count
@@ -156,7 +164,8 @@ class LatticeSecret(Secret):
         results, faults = _unsplint(
             self.kept,
             LatticeReply(masks, bodies, reply.receipt),
-            Published(encoding, resize_rows([rows], count)),
+            encoding,
+            resize_rows([self.facts], count),
             np.float32(error_deviation(asked)),
             packing=packing,
             dtype=self.dtype,
@@ -171,20 +180,20 @@ class LatticeSecret(Secret):
         return results
 
 
-def splint_rows(
+def splint_vectors(
     key: Array, queries: Any, info: DatabaseInfo, operation: str, *also: Array
 ) -> tuple[LatticeSplinters, LatticeSecret]:
-    """Splint real queries against one table. The key is bound to the rows of `also` too."""
-    layout, published = info.layout(operation), info.published(operation)
+    """Splint queries or cotangents against one table. The key is bound to the rows of `also` too.
+
+    One that is not finite is sent as zeros. A cotangent follows from a reply, so refusing it would
+    show the server what that reply gave.
+    """
+    layout, (encoding, facts) = info.layout(operation), info.published(operation)
     queries, also = refuse_gradient((queries, also), NO_QUERY_GRADIENT)
-    shape, dtype, encoding = queries.shape[:-1], float_type(queries), published.encoding
+    shape, dtype = queries.shape[:-1], float_type(queries)
     count = room = math.prod(shape)
     if fits_on_host(queries):
         queries = np.array(queries, np.float64)
-        # A cotangent follows from a reply. Refusing it would show the server what that reply gave.
-        if operation == "scores":
-            is_finite = (np.abs(queries) <= np.finfo(dtype).max).all(axis=-1).reshape(shape or 1)
-            raise_if(~is_finite, "Query {index} holds NaN or infinity.")
         room = padded_queries(layout.count, layout.dim, count)
     rows = keep_digits(queries.reshape(count, queries.shape[-1]))
     rows, also = resize_rows([(rows, also)], max(room, 1))
@@ -197,7 +206,7 @@ def splint_rows(
     bodies, kept = _splint(key, rows, encoding, bound, label=operation, packing=packing)
     sent = as_result(resize([bodies], like.bodies.shape))
     results = info.count if operation == "scores" else info.dim
-    secret = LatticeSecret(kept, published, layout, results, shape, dtype)
+    secret = LatticeSecret(kept, encoding, facts, layout, results, shape, dtype)
     return dataclasses.replace(like, seed=kept.seed, bodies=sent), secret
 
 
@@ -229,4 +238,4 @@ class Lattice:
         Returns:
             The splinters to send, and the secret to keep.
         """
-        return splint_rows(key, queries, info, "scores")
+        return splint_vectors(key, require_queries(queries, info), info, "scores")

@@ -12,14 +12,25 @@ from jax import Array
 from jaxtyping import UInt32
 
 from splinterjax.core.checks import is_concrete
-from splinterjax.kernels.crypto.ring import drop_bits, from_spectrum, map_products, to_spectrum
-from splinterjax.kernels.crypto.ring_table import Products, multiply, transform_ciphertexts
+from splinterjax.kernels.crypto.ring import (
+    drop_bits,
+    from_spectrum,
+    map_products,
+    to_spectrum,
+    top_words,
+)
+from splinterjax.kernels.crypto.ring_table import Products, multiply_table, transform_ciphertexts
 from splinterjax.kernels.runtime.float64 import float64_program, float64_steps, from_bits
 from splinterjax.kernels.runtime.padding import as_result, on_host, resize
 from splinterjax.kernels.runtime.threads import side_by_side
 from splinterjax.keys import bind_key, require_secret_key
 from splinterjax.schemes.lattice import ring
-from splinterjax.schemes.lattice.messages import LatticeReply, LatticeSplinters, receipt_for
+from splinterjax.schemes.lattice.messages import (
+    LatticeReply,
+    LatticeSplinters,
+    labels_checksum,
+    words_checksum,
+)
 from splinterjax.schemes.lattice.packing import SMALLEST_BATCH, Packing, padded_queries
 from splinterjax.schemes.lattice.table import Segment, Table, in_blocks, record_polynomials
 
@@ -62,14 +73,11 @@ def _fresh_zeros(packing: Packing, request: _Request, numbers: Array) -> Product
     zeros = drop_bits(ring.unpack(request.zeros), ring.MODULUS_BITS - ring.EXACT_BITS)
     mask = to_spectrum(zeros[:1])
 
-    def top_words(words: Array) -> Array:
-        return drop_bits(words, ring.EXACT_BITS - ring.REPLY_BITS).astype(jnp.uint32)
-
     def fresh(times: Callable[[Array], Array], words: Array) -> Products:
         bits = ring.halves(words)
         factors = to_spectrum(ring.ternary(bits, width=8))
         masks = from_spectrum(mask * factors) + (bits >> 8).astype(jnp.int8)
-        return top_words(masks), top_words(times(factors))
+        return top_words(masks, ring.EXACT_BITS), top_words(times(factors), ring.EXACT_BITS)
 
     words = ring.random_words(request.seed, numbers, ring.DEGREE // 2)
     return map_products(fresh, zeros[1:], packing.width, words)
@@ -92,7 +100,9 @@ def _answer_segment(
     rows, (count, queries) = segment.rows, request.sizes
     blocks = in_blocks(packing, rows.values, segment.is_negated)
     polynomials = partial(record_polynomials, packing)
-    products = multiply(blocks, polynomials, segment.spectrum, request.operands, packing.width)
+    products = multiply_table(
+        blocks, polynomials, segment.spectrum, request.operands, packing.width
+    )
     numbers = first // packing.block + jnp.arange(packing.blocks, dtype=jnp.int32)
     # Added as integers: inside the FFT, its rounding would let the records show through.
     masks, scores = jax.tree.map(jnp.add, products, _fresh_zeros(packing, request, numbers))
@@ -108,8 +118,9 @@ def _answer_segment(
     is_asked = jnp.arange(packing.queries, dtype=jnp.int32) < queries
     bodies = jnp.where(is_asked[:, None] & (labels != 0)[None], bodies, 0)
     masks = jnp.where((numbers * packing.block < count)[:, None], masks, 0)
-    receipt = receipt_for(masks, bodies, labels, first, packing.block)
-    return masks, bodies, receipt + jnp.stack([request.name * (first == 0), jnp.uint32(0)])
+    of_labels, name = labels_checksum(labels, first), request.name * (first == 0)
+    of_words = words_checksum(masks, bodies, first, packing.block)
+    return masks, bodies, jnp.stack([name + of_words + of_labels, of_labels])
 
 
 @float64_steps

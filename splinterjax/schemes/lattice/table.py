@@ -27,7 +27,7 @@ from splinterjax.kernels.runtime.float64 import float64_program
 from splinterjax.kernels.runtime.padding import as_result, on_host, resize_rows
 from splinterjax.kernels.runtime.threads import side_by_side
 from splinterjax.keys.secret import KEY_WORDS, Use, stream
-from splinterjax.schemes.lattice.messages import Layout
+from splinterjax.schemes.lattice.messages import LatticeLayout
 from splinterjax.schemes.lattice.packing import Packing, padded_count
 from splinterjax.schemes.lattice.ring import DEGREE
 
@@ -39,7 +39,7 @@ _SEGMENT_VALUES, _SEGMENT_ROWS = 2**25, 2**18
 
 
 @pytree
-class Rows:
+class IntegerRows:
     """Rows of a table, and what goes with each.
 
     A row's label is what `info` says of it, which the receipt covers, or 0 if it is not there.
@@ -58,7 +58,7 @@ class Segment:
     `is_negated` is 1 for each row that is multiplied with a minus sign, and 0 for the others.
     """
 
-    rows: Rows
+    rows: IntegerRows
     is_negated: UInt32[Array, " rows"]
     spectrum: Planes
     digest: UInt32[Array, " 2"]
@@ -69,14 +69,18 @@ class Segment:
 
 @pytree
 class Table:
-    """Rows that answer lattice splinters. `digest` changes with any of them."""
+    """Rows that answer lattice splinters."""
 
     segments: tuple[Segment, ...]
-    digest: UInt32[Array, " 2"]
-    layout: Layout = static()
+    layout: LatticeLayout = static()
 
     def __repr__(self) -> str:
         return f"Table({self.layout})"
+
+    @property
+    def digest(self) -> Any:
+        """Two words that change with any row."""
+        return sum(on_host(segment.digest) for segment in self.segments)
 
     @property
     def is_sharded(self) -> bool:
@@ -84,11 +88,11 @@ class Table:
         return len(self.segments[0].spectrum[0]) > 1
 
     @property
-    def parts(self) -> list[Rows]:
+    def parts(self) -> list[IntegerRows]:
         """Each segment's rows, on the host and without their padding."""
         return [self.part(number) for number in range(len(self.segments))]
 
-    def part(self, number: int) -> Rows:
+    def part(self, number: int) -> IntegerRows:
         """One of the `parts`."""
         rows, first = self.segments[number].rows, number * len(self.segments[0].rows.labels)
         return resize_rows([jax.device_get(rows)], min(len(rows.labels), self.layout.count - first))
@@ -99,15 +103,13 @@ def segment_length(dim: int) -> int:
     return max(min(_SEGMENT_VALUES // dim, _SEGMENT_ROWS) // DEGREE, 1) * DEGREE
 
 
-def segment_sizes(layout: Layout, shards: int = 1) -> dict[int, int]:
+def segment_sizes(layout: LatticeLayout, shards: int = 1) -> dict[int, int]:
     """Each segment's first row, and how many rows it has room for."""
     block = layout.packing(1).block
     if shards > 1:
         return {0: round_up(layout.count, shards * block)}
-    room, length = (
-        round_up(padded_count(layout.count, layout.dim), block),
-        segment_length(layout.dim),
-    )
+    room = round_up(padded_count(layout.count, layout.dim), block)
+    length = segment_length(layout.dim)
     return {first: min(length, room - first) for first in range(0, layout.count, length)}
 
 
@@ -128,7 +130,7 @@ def _signs(digest: UInt32[Array, " 2"], count: int) -> UInt32[Array, " count"]:
 
 @float64_program
 def _transform(
-    rows: Rows, first: Array, *, packing: Packing, shards: int
+    rows: IntegerRows, first: Array, *, packing: Packing, shards: int
 ) -> tuple[Array, Planes, Array]:
     of_labels = checksum(rows.labels[:, None], first, packing.dim)
     digest = checksum(rows.values.astype(jnp.uint32), first) + of_labels
@@ -137,28 +139,23 @@ def _transform(
     return is_negated, transform_table(blocks, partial(record_polynomials, packing), shards), digest
 
 
-def _segment(rows: Rows, first: int, layout: Layout, shards: int = 1) -> Segment:
+def _segment(rows: IntegerRows, first: int, layout: LatticeLayout, shards: int = 1) -> Segment:
     rows = jax.tree.map(as_result, rows)
     packing = dataclasses.replace(layout.packing(1), count=len(rows.labels))
     return Segment(rows, *_transform(rows, np.int32(first), packing=packing, shards=shards))
 
 
-def _table(segments: Sequence[Segment], layout: Layout) -> Table:
-    digest = as_result(sum(on_host(segment.digest) for segment in segments))
-    return Table(tuple(segments), digest, layout)
-
-
-def table_of(layout: Layout, parts: Sequence[Rows], shards: int = 1) -> Table:
+def table_of(layout: LatticeLayout, parts: Sequence[IntegerRows], shards: int = 1) -> Table:
     """A table of the rows in `parts`, of which the last may end with padding."""
 
-    def segment(parts: Sequence[Rows], first: int, room: int) -> Segment:
+    def segment(parts: Sequence[IntegerRows], first: int, room: int) -> Segment:
         return _segment(resize_rows(parts, room, first), first, layout, shards)
 
     sizes = segment_sizes(layout, shards).items()
-    return _table(side_by_side(segment, [(parts, *size) for size in sizes]), layout)
+    return Table(tuple(side_by_side(segment, [(parts, *size) for size in sizes])), layout)
 
 
-def change_rows(table: Table, added: Sequence[Rows], erased: Int[np.ndarray, " n"]) -> Table:
+def change_rows(table: Table, added: Sequence[IntegerRows], erased: Int[np.ndarray, " n"]) -> Table:
     """`table` with `added` after its own rows, and then zeros in the rows at `erased`.
 
     Each segment that changes is transformed once.
@@ -182,4 +179,4 @@ def change_rows(table: Table, added: Sequence[Rows], erased: Int[np.ndarray, " n
         return _segment(rows, first, after)
 
     calls = [(number, *size) for number, size in enumerate(segment_sizes(after).items())]
-    return _table(side_by_side(segment, calls), after)
+    return Table(tuple(side_by_side(segment, calls)), after)

@@ -16,10 +16,10 @@ from splinterjax.core.checks import require_count
 from splinterjax.core.numerics import ceil_div
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.keys.secret import KEY_WORDS
-from splinterjax.schemes.lattice import Traffic, ring
-from splinterjax.schemes.lattice.packing import Packing
+from splinterjax.schemes.lattice import ring
+from splinterjax.schemes.lattice.packing import WIDTHS, Packing
 from splinterjax.schemes.lookup.entries import LENGTH_BYTES, MOST_BYTES
-from splinterjax.schemes.messages import Limits, Message
+from splinterjax.schemes.messages import Limits, Message, Traffic
 
 # Noise grows with the root of a query's chunks. docs/retrieval.md derives the chance of failure.
 MOST_CHUNKS = 512
@@ -47,8 +47,7 @@ def _traffic(packing: Packing) -> Traffic:
 
 @functools.lru_cache(maxsize=4096)
 def _cheapest_packing(words: int, rows: int, queries: int, least_width: int) -> Packing:
-    widths = [2**power for power in range(ring.DEGREE.bit_length()) if 2**power >= least_width]
-    packings = [Packing(words, rows, queries, width) for width in widths]
+    packings = [Packing(words, rows, queries, width) for width in WIDTHS if width >= least_width]
     return min(packings, key=lambda each: (each.chunks > MOST_CHUNKS, _traffic(each).total))
 
 

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from splinterjax.core.arrays import as_host_array
-from splinterjax.core.checks import raise_if
+from splinterjax.core.arrays import as_host_array, as_real
 
 _EXACT_INTEGERS = 2**53
 _TAGGED_FLOAT = np.dtype([("tag", "S1"), ("value", "<f8")])
@@ -81,19 +80,17 @@ def as_items(items: Any, name: str) -> Iterable[Any]:
 
 def as_integers(indices: Any) -> np.ndarray:
     """Indices of any shape, whose range is still to be checked."""
-    wanted = as_host_array(indices, "indices")
+    wanted = np.asarray(as_real(indices, "indices"))
     if wanted.size and wanted.dtype.kind not in "iu":
         raise TypeError(f"`indices` must be integers of at most 64 bits, not {wanted.dtype}.")
     return wanted
 
 
 def as_indices(indices: Any, count: int) -> np.ndarray:
-    """Positions among `count` items, of any shape."""
-    wanted = as_integers(indices)
-    raise_if(
-        ((wanted < 0) | (wanted >= count)).reshape(-1),
-        f"The index at position {{index}} is out of range: the table has {count} items.",
-    )
+    """A flat array of indices among `count` records or items."""
+    wanted = as_integers(indices).reshape(-1)
+    if (outside := wanted[(wanted < 0) | (wanted >= count)]).size:
+        raise ValueError(f"{outside[0]} is out of range: `indices` must be from 0 to {count - 1}.")
     return wanted.astype(np.int64)
 
 

@@ -16,7 +16,7 @@ from splinterjax.core.checks import is_concrete, require_choice, require_count
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.keys import bind_key
 from splinterjax.keys.secret import KEY_WORDS
-from splinterjax.schemes.lattice import Traffic, ring
+from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lookup.grid import MASK_WORDS, RECEIPT_BYTES, Grid
 from splinterjax.schemes.lookup.oprf import ELEMENT_BYTES
 from splinterjax.schemes.messages import (
@@ -26,15 +26,11 @@ from splinterjax.schemes.messages import (
     Message,
     OutdatedError,
     Request,
+    Traffic,
+    leaf_like,
     require_at_most,
     require_like,
 )
-
-_like: Any = jax.ShapeDtypeStruct
-
-
-def _words(*shape: int) -> Any:
-    return _like(shape, np.uint32)
 
 
 def key_bytes(key: jax.Array, label: str) -> bytes:
@@ -63,14 +59,12 @@ class Elements(Request):
     operation: str = static()
     identity: str = static()
 
+    slots_per_query = SMALL_SLOTS
+
     @property
     def slots(self) -> int:
         """How many items the reply lets the client read or test."""
         return len(self.elements)
-
-    def require_within(self, limits: Limits) -> None:
-        """Refuse too many elements."""
-        require_at_most(self.slots, SMALL_SLOTS * limits.batch, "The batch", "max_batch")
 
 
 @pytree
@@ -92,7 +86,7 @@ class RowsRequest(Request):
 
     @property
     def slots(self) -> int:
-        """Rows are free."""
+        """None: a client may download any encrypted row without spending its budget."""
         return 0
 
     def require_within(self, limits: Limits) -> None:
@@ -177,23 +171,23 @@ class LookupInfo(Info):
         if isinstance(request, Elements):
             if self.public:
                 raise ValueError("A public table has no function to evaluate.")
-            data = _like((*request.elements.shape[:1], ELEMENT_BYTES), np.uint8)
+            data = leaf_like(*request.elements.shape[:1], ELEMENT_BYTES, dtype=np.uint8)
             require_like(request, self.elements(data), "splinters")
         elif dataclasses.astuple(request.grid) != dataclasses.astuple(self.grid):
             raise OutdatedError("The table has changed its shape since its `info` was read.")
         elif request.splinters is not None:
             queries = max(sum(request.splinters.bodies.shape[:1]), 1)
             require_like(request.splinters, self.splinters_like(queries), "splinters")
-            masks = _words(self.grid.packing(queries).blocks, MASK_WORDS)
-            return RowsReply(masks, _words(queries, self.grid.words), _words())
+            masks = leaf_like(self.grid.packing(queries).blocks, MASK_WORDS)
+            return RowsReply(masks, leaf_like(queries, self.grid.words), leaf_like())
         else:
-            data = _like((self.grid.rows, 2 * self.grid.words), np.uint8)
-        return BytesReply(data, _words())
+            data = leaf_like(self.grid.rows, 2 * self.grid.words, dtype=np.uint8)
+        return BytesReply(data, leaf_like())
 
     def splinters_like(self, queries: int) -> RowSplinters:
         """Splinters for a batch of rows, with shapes and types for leaves."""
         chunks = self.grid.packing(queries).chunks
-        return RowSplinters(_words(KEY_WORDS), _words(queries, chunks, ring.PACKED_WORDS))
+        return RowSplinters(leaf_like(KEY_WORDS), leaf_like(queries, chunks, ring.PACKED_WORDS))
 
     def examples(self) -> list[Request]:
         """A query for one row, unless even one item is cheaper to download."""

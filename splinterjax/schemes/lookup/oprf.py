@@ -74,7 +74,7 @@ def derive_key(seed: bytes, info: bytes) -> bytes:
     return scalar_from(_expand(seed + _prefixed(info) + b"\x00", b"DeriveKeyPair"))
 
 
-def multiply(scalar: bytes, element: bytes) -> bytes:
+def scalar_multiply(scalar: bytes, element: bytes) -> bytes:
     """The server's step, for an element from the other party."""
     try:
         return _sodium().crypto_scalarmult_ristretto255(scalar, element)
@@ -85,13 +85,13 @@ def multiply(scalar: bytes, element: bytes) -> bytes:
 def blind(scalar: bytes, message: bytes) -> bytes:
     """The client's first step: the message's point, times a fresh scalar."""
     point = _sodium().crypto_core_ristretto255_from_hash(_expand(message, b"HashToGroup-"))
-    return multiply(scalar, point)
+    return scalar_multiply(scalar, point)
 
 
 def finalize(scalar: bytes, message: bytes, evaluated: bytes) -> bytes:
     """The client's last step: the function's 64 bytes, from the server's answer."""
     inverse = _sodium().crypto_core_ristretto255_scalar_invert(scalar)
-    return _finish(message, multiply(inverse, evaluated))
+    return _finish(message, scalar_multiply(inverse, evaluated))
 
 
 def evaluate(key: bytes, message: bytes) -> bytes:
@@ -113,7 +113,7 @@ def in_parallel(step: Callable[..., bytes], *columns: Sequence[Any]) -> list[byt
         return [result for results in pool.map(task, starts) for result in results]
 
 
-def split(data: bytes, length: int) -> list[bytes]:
+def cut_into(data: bytes, length: int) -> list[bytes]:
     """Consecutive parts of one length."""
     return [data[start : start + length] for start in range(0, len(data), length)]
 
@@ -132,10 +132,10 @@ def evaluate_all(key: bytes, messages: Sequence[bytes]) -> list[bytes]:
         return subprocess.check_output(command, input=b"".join([key, *own]), env=environment)
 
     with ThreadPoolExecutor(workers) as pool:
-        return split(b"".join(pool.map(share, range(workers))), _OUTPUT_BYTES)
+        return cut_into(b"".join(pool.map(share, range(workers))), _OUTPUT_BYTES)
 
 
 if __name__ == "__main__":
     _key, _messages = sys.stdin.buffer.read(ELEMENT_BYTES), sys.stdin.buffer.read()
-    _outputs = [evaluate(_key, message) for message in split(_messages, int(sys.argv[1]))]
+    _outputs = [evaluate(_key, message) for message in cut_into(_messages, int(sys.argv[1]))]
     sys.stdout.buffer.write(b"".join(_outputs))

@@ -118,7 +118,7 @@ def cut_into_strips(grid: Grid, words: Int[np.ndarray, "rows words"]) -> tuple[S
 @float64_program
 def _receive(seed: Array, bodies: Array, *, width: int) -> tuple[Array, Array | None]:
     queries, chunks, _ = bodies.shape
-    masks = ring.unpack(ring.random_words(seed, jnp.arange(chunks, dtype=jnp.int32)))
+    masks = ring.uniform(seed, jnp.arange(chunks, dtype=jnp.int32))
     bodies = ring.unpack(bodies.reshape(queries * chunks, -1)).reshape(queries, chunks, -1)
     return arrange_ciphertexts(masks, bodies, width)
 

@@ -12,17 +12,15 @@ from jaxtyping import Float
 from splinterjax.core.arrays import ArrayLike, as_floats, matmul
 from splinterjax.core.checks import raise_if, require_known_shape
 from splinterjax.core.pytrees import pytree
-from splinterjax.kernels.linalg.dense import nan_unless
+from splinterjax.kernels.linalg.dense import invert, minus_product, nan_unless
 from splinterjax.kernels.runtime.loops import vary_together
 from splinterjax.kernels.runtime.meshes import over_batch
 from splinterjax.keys import require_secret_key
 from splinterjax.schemes.matrix.masks import Masks, mask
 from splinterjax.schemes.matrix.messages import MatrixReply, MatrixSplinters
-from splinterjax.schemes.matrix.numerics import refine
 from splinterjax.schemes.matrix.rotations import rotate
 from splinterjax.schemes.matrix.scaling import Scaling
-from splinterjax.schemes.matrix.verification import Operator, verify
-from splinterjax.schemes.matrix.woodbury import woodbury
+from splinterjax.schemes.matrix.verification import Operator, refine, verify
 from splinterjax.schemes.messages import ContentError
 from splinterjax.schemes.protocol import Secret
 
@@ -97,6 +95,16 @@ def require_reply(splinters: MatrixSplinters, reply: Any) -> None:
     )
     if sent != got:
         raise ValueError(f"`reply` is wrong: it holds {got}, but the splinters are {sent}.")
+
+
+def woodbury(
+    splinters: MatrixSplinters, reply: MatrixReply, u: Float[Array, "n k"], v: Float[Array, "k n"]
+) -> Float[Array, "n n"]:
+    """(Z₁ + U·Z₂·V)⁻¹ = Z₁⁻¹ − Z₁⁻¹U (Z₂⁻¹ + V·Z₁⁻¹U)⁻¹ V·Z₁⁻¹, in O(n²k), for one matrix."""
+    # The identity is unstable unless Z₁⁻¹U has a small residual.
+    solved, _ = refine(partial(matmul, splinters.large), partial(matmul, reply.large), u)
+    capacitance = reply.small + matmul(v, solved)
+    return minus_product(reply.large, solved, matmul(invert(capacitance), matmul(v, reply.large)))
 
 
 def _subject(flags: Array) -> str:

@@ -9,17 +9,17 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from splinterjax.core.numerics import ceil_div
 from splinterjax.core.pytrees import pytree
+from splinterjax.kernels.runtime.padding import padded_size
 from splinterjax.schemes.messages import (
     Info,
     Limits,
     Message,
     Request,
+    leaf_like,
     require_at_most,
-    require_finite,
+    zeros_like,
 )
-from splinterjax.schemes.padding import crop_to, next_power_of_two, pad_to, zeros_like
 
 _MOST_RANK = 16
 _FINE_MATRICES_FROM = 256
@@ -39,26 +39,22 @@ class MatrixSplinters(Request):
         """How many matrices there are."""
         return math.prod(self.large.shape[:-2])
 
-    def require_valid(self) -> None:
-        """Refuse NaN and infinity."""
-        require_finite(self)
-
     def require_within(self, limits: Limits) -> None:
         """Refuse too many matrices, or too large a one."""
-        require_at_most(self.slots, limits.batch, "The batch", "max_batch")
+        super().require_within(limits)
         require_at_most(self.large.shape[-1], limits.matrix, "The matrix's size", "max_matrix")
         if self.small.shape[-1] > _MOST_RANK:
             raise ValueError(f"`splinters.small` must have at most {_MOST_RANK} rows.")
 
     def answer_padded(self, respond: Callable[[Any], Any], expected: Any) -> "MatrixReply":
         """Invert one padded matrix at a time, in its own float type."""
-        reply = zeros_like(expected)
+        reply, n, k = zeros_like(expected), self.large.shape[-1], self.small.shape[-1]
         with jax.enable_x64(self.large.dtype == np.float64):
             for index in np.ndindex(self.large.shape[:-2]):
                 blocks = _with_identity(self.large[index]), _with_identity(self.small[index])
                 padded = respond(MatrixSplinters(*blocks))
-                reply.large[index] = crop_to(padded.large, reply.large.shape[-2:])
-                reply.small[index] = crop_to(padded.small, reply.small.shape[-2:])
+                reply.large[index] = np.asarray(padded.large)[:n, :n]
+                reply.small[index] = np.asarray(padded.small)[:k, :k]
         return reply
 
 
@@ -68,6 +64,9 @@ class MatrixReply(Message):
 
     large: Float[Array, "*batch n n"]
     small: Float[Array, "*batch k k"]
+
+    def require_valid(self) -> None:
+        """Accept NaN too: a singular matrix gives it, and the client's check then refuses that."""
 
 
 @pytree
@@ -93,27 +92,22 @@ class InverterInfo(Info):
                 "`splinters` must both be float32, or both float64, "
                 f"not {large.dtype} and {small.dtype}."
             )
-        like: Any = jax.ShapeDtypeStruct
-        return MatrixReply(like(large.shape, large.dtype), like(small.shape, small.dtype))
+        return MatrixReply(*(leaf_like(*z.shape, dtype=z.dtype) for z in (large, small)))
 
     def examples(self) -> list[Request]:
         """The smallest matrix."""
-        like: Any = jax.ShapeDtypeStruct((1, 1), np.float32)
+        like = leaf_like(1, 1, dtype=np.float32)
         return [MatrixSplinters(like, like)]
 
 
-def padded_size(n: int) -> int:
-    """A power of two for small matrices, and one of four sizes in each doubling for large ones."""
-    if n <= _FINE_MATRICES_FROM:
-        return max(next_power_of_two(n), _MOST_RANK)
-    step = next_power_of_two(n) // 8
-    return step * ceil_div(n, step)
+def inverted_size(n: int) -> int:
+    """The size at which a service inverts n rows: a power of two, or one of four in a doubling."""
+    spare = n if n <= _FINE_MATRICES_FROM else 0
+    return padded_size(max(n, _MOST_RANK), spare, finest=4)
 
 
 def _with_identity(matrix: Any) -> Any:
     """The matrix as the first of two diagonal blocks, which are inverted independently."""
-    size = padded_size(len(matrix))
-    padded = pad_to(matrix, (size, size))
-    if size > len(matrix):
-        np.fill_diagonal(padded[len(matrix) :, len(matrix) :], 1)
+    padded = np.eye(inverted_size(len(matrix)), dtype=matrix.dtype)
+    padded[: len(matrix), : len(matrix)] = matrix
     return padded

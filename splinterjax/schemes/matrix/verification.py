@@ -1,5 +1,6 @@
-"""Checking a claimed inverse in O(n²), with random probes that the server never sees."""
+"""Checking a claimed inverse with secret random probes, and refining its solutions, in O(n²)."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -7,14 +8,16 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
-from splinterjax.kernels.linalg.dense import thin_product, transposed_product
+from splinterjax.kernels.linalg.dense import iterate, thin_product, transposed_product
 from splinterjax.kernels.runtime import loops
-from splinterjax.schemes.matrix.numerics import Linear
+
+Linear = Callable[[Array], Array]
 
 PROBES = 32
 _MAX_ERROR = 0.1
 _MAX_SQUARED_RESIDUAL = 0.25
 _SAMPLING_MARGIN = 0.75
+_MAX_REFINEMENTS = 30
 
 
 class Operator(NamedTuple):
@@ -77,3 +80,34 @@ def verify(
 def _norm_at_least(operator: Operator, images: Array) -> Array:
     """A lower bound on the spectral norm: one step of power iteration from A·S."""
     return jnp.linalg.norm(operator.transposed_times(images / jnp.linalg.norm(images)))
+
+
+def refine(
+    times_matrix: Linear, times_inverse: Linear, rhs: Float[Array, "n m"]
+) -> tuple[Float[Array, "n m"], Float[Array, " m"]]:
+    """Solve by iterative refinement, until rounding stops each column from improving.
+
+    A rounded inverse alone can err by ε·cond², where this errs by ε·cond. Also returns the
+    relative size of each column's last correction, which estimates its error.
+    """
+    limits = jnp.finfo(rhs.dtype)
+    lengths = partial(jnp.linalg.norm, axis=0)
+    # Scaling each column keeps its residuals and their squares in range.
+    peaks = jnp.maximum(jnp.abs(rhs).max(axis=0, keepdims=True), limits.tiny)
+    rhs = rhs / peaks
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        solution, previous, active, steps = state
+        correction = jnp.where(active[None], times_inverse(rhs - times_matrix(solution)), 0)
+        solution = solution + correction
+        moved = jnp.where(active, lengths(correction), previous)
+        active &= (moved > limits.eps * lengths(solution)) & ((moved < previous / 2) | (steps < 2))
+        return solution, moved, active, steps + 1
+
+    def unfinished(state: tuple[Array, ...]) -> Array:
+        return state[2].any() & (state[3] < _MAX_REFINEMENTS)
+
+    rough = times_inverse(rhs)
+    start: tuple[Array, ...] = (rough, lengths(rough), lengths(rough) > 0, jnp.array(1))
+    solution, moved, _, _ = iterate(unfinished, step, start)
+    return solution * peaks, moved / jnp.maximum(lengths(solution), limits.tiny)

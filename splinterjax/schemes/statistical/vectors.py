@@ -13,16 +13,8 @@ from jaxtyping import Float
 from splinterjax.core.arrays import einsum, matmul
 from splinterjax.core.checks import is_concrete
 from splinterjax.core.pytrees import pytree, static
-from splinterjax.schemes.messages import (
-    SMALL_SLOTS,
-    ContentError,
-    Limits,
-    Message,
-    Request,
-    require_at_most,
-    require_finite,
-)
-from splinterjax.schemes.padding import crop_to, next_power_of_two, pad_to, zeros_like
+from splinterjax.kernels.runtime.padding import padded_size, resize
+from splinterjax.schemes.messages import SMALL_SLOTS, ContentError, Message, Request, zeros_like
 from splinterjax.schemes.protocol import Secret
 
 _TILE = 256
@@ -39,19 +31,12 @@ class VectorSplinters(Request):
     generation: int = static(default=0)
 
     operation = "vectors"
+    slots_per_query = SMALL_SLOTS
 
     @property
     def slots(self) -> int:
         """How many vectors there are."""
         return math.prod(self.vectors.shape[:-1])
-
-    def require_valid(self) -> None:
-        """Refuse NaN and infinity."""
-        require_finite(self)
-
-    def require_within(self, limits: Limits) -> None:
-        """Refuse too many vectors."""
-        require_at_most(self.slots, SMALL_SLOTS * limits.batch, "The batch", "max_batch")
 
     def answer_padded(self, respond: Callable[[Any], Any], expected: Any) -> "VectorReply":
         """Answer a tile of vectors at a time, in their own float type."""
@@ -61,10 +46,10 @@ class VectorSplinters(Request):
         with jax.enable_x64(vectors.dtype == np.float64):
             for start in range(0, max(len(vectors), 1), _TILE):
                 rows = slice(start, start + _TILE)
-                length = max(next_power_of_two(len(vectors[rows])), _TILE // 8)
-                tile = pad_to(vectors[rows], (length, vectors.shape[1]))
+                length = padded_size(max(len(vectors[rows]), _TILE // 8), spare=_TILE, finest=1)
+                tile = resize([vectors[rows]], (length, vectors.shape[1]))
                 padded = respond(VectorSplinters(tile, self.generation))
-                products[rows] = crop_to(padded.products, products[rows].shape)
+                products[rows] = np.asarray(padded.products)[: len(vectors[rows])]
         if reply.squared_norms is not None:
             reply.squared_norms[...] = padded.squared_norms
         return reply
@@ -76,10 +61,6 @@ class VectorReply(Message):
 
     products: Float[Array, "*sets splinters records"]
     squared_norms: Float[Array, "*sets records"] | None = None
-
-    def require_valid(self) -> None:
-        """Refuse NaN and infinity."""
-        require_finite(self)
 
 
 @pytree

@@ -28,7 +28,9 @@ def test_products_with_a_ternary_polynomial_are_exact(bits, every, rng, x64):
         spectrum = ring.to_spectrum(ternary[None])
         if bits == 48:
             return ring.times_ternary(words, spectrum)
-        return ring.from_spectrum(ring.to_spectrum(ring.centred(words, bits)) * spectrum, every)
+        return ring.from_spectrum(
+            ring.to_spectrum(ring.signed_residues(words, bits)) * spectrum, every
+        )
 
     exact = np.stack([exact_product(row, ternary)[::every] for row in words])
     np.testing.assert_array_equal(multiply(words, ternary) % 2**bits, exact % 2**bits)
@@ -55,7 +57,7 @@ def test_a_table_times_ciphertexts(width, is_stored, rng, x64):
     def multiply(words, table):
         stored = ring_table.transform_table(table, lambda blocks: blocks, shards=2)
         operands = ring_table.transform_ciphertexts(words, lambda x: x, width, is_stored)
-        return ring_table.multiply(table, lambda blocks: blocks, stored, operands, width)
+        return ring_table.multiply_table(table, lambda blocks: blocks, stored, operands, width)
 
     exact = np.array([[sum(map(exact_product, row, block)) for row in words] for block in table])
     scores = exact[:, 1:, ::width]

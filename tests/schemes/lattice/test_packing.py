@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splinterjax.schemes.lattice import Layout
+from splinterjax.schemes.lattice import LatticeLayout
 from splinterjax.schemes.lattice.packing import (
     Packing,
     choose_packing,
@@ -47,7 +47,7 @@ def test_a_batch_never_costs_more_than_its_queries_alone(count, dim, queries):
 )
 @pytest.mark.parametrize("dim", [384, 385])
 def test_traffic_per_query(count, dim, queries, limit):
-    assert Layout("scores", count, dim).traffic(queries).total <= limit * queries
+    assert LatticeLayout("scores", count, dim).traffic(queries).total <= limit * queries
 
 
 @pytest.mark.parametrize(("count", "dim", "most"), [(9000, 384, 24), (384, 9000, 24), (40, 3, 13)])

@@ -36,14 +36,14 @@ def test_the_published_key():
 def test_the_published_vectors(vector):
     message, blinded, evaluated, output = map(bytes.fromhex, vector)
     assert oprf.blind(BLIND, message) == blinded
-    assert oprf.multiply(KEY, blinded) == evaluated
+    assert oprf.scalar_multiply(KEY, blinded) == evaluated
     assert oprf.finalize(BLIND, message, evaluated) == output == oprf.evaluate(KEY, message)
 
 
 @pytest.mark.parametrize("element", [bytes(32), b"\xff" * 32, b"\x01" + bytes(31)])
 def test_the_identity_and_invalid_points_are_refused(element):
     with pytest.raises(ValueError, match="ristretto255"):
-        oprf.multiply(KEY, element)
+        oprf.scalar_multiply(KEY, element)
 
 
 def test_threads_keep_the_order():

@@ -10,7 +10,7 @@ import pytest
 import splinterjax as sj
 from benchmarks.accuracy.inverse import allowance, matrices, relative_error, with_spectrum
 from splinterjax.schemes.matrix import MatrixReply, MatrixSplinters, woodbury
-from splinterjax.schemes.matrix.messages import padded_size
+from splinterjax.schemes.matrix.messages import inverted_size
 from splinterjax.schemes.matrix.verification import PROBES, Operator, probes_from, verify
 
 N = 257
@@ -113,5 +113,5 @@ def test_woodbury_matches_numpy(rng):
 
 
 def test_every_matrix_size_shares_one_of_a_few_programs():
-    assert len({padded_size(n) for n in range(1, 4097)}) == 21
-    assert all(n <= padded_size(n) <= max(256, 1.25 * n) for n in range(1, 4097))
+    assert len({inverted_size(n) for n in range(1, 4097)}) == 21
+    assert all(n <= inverted_size(n) <= max(256, 1.25 * n) for n in range(1, 4097))
