@@ -36,7 +36,7 @@ def costs(server, query):
 
 
 def wait_until_saved(server):
-    while server.state.read("SELECT 1 FROM changes"):
+    while server.state.execute("SELECT 1 FROM changes"):
         time.sleep(0.1)
     server.state.empty_log()
 

@@ -1,25 +1,21 @@
 """`splinterjax query`: each task, from files, against a running server."""
 
+import io
+import json
+import os
 import sys
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import numpy as np
 import typer
 
-from splinterjax.cli.items import read_members
-from splinterjax.cli.results import Output
-from splinterjax.cli.service import CollectionOption, printing_the_log
-from splinterjax.cli.tables import (
-    DecimalOption,
-    EncodingOption,
-    HeaderOption,
-    IgnoreOption,
-    LabelOption,
-    SkipOption,
-    read_table,
-)
-from splinterjax.service.client.jobs import Task, run_job
+from splinterjax.cli import tables
+from splinterjax.cli.service import CollectionOption, printing_the_log, read_members
+from splinterjax.core.files import atomically
+from splinterjax.service.client.jobs import Result, Task, run_job
 from splinterjax.service.client.remote import TIMEOUT, RemoteServer, connect
 
 _DEFAULT_K = 10
@@ -40,12 +36,12 @@ def query(
     ] = None,
     fetch: Annotated[bool, typer.Option("--fetch", help="Retrieve the nearest's items.")] = False,
     collection: CollectionOption = "",
-    label: LabelOption = None,
-    ignore: IgnoreOption = None,
-    header: HeaderOption = None,
-    decimal: DecimalOption = None,
-    skip: SkipOption = 0,
-    encoding: EncodingOption = None,
+    label: tables.LabelOption = None,
+    ignore: tables.IgnoreOption = None,
+    header: tables.HeaderOption = None,
+    decimal: tables.DecimalOption = None,
+    skip: tables.SkipOption = 0,
+    encoding: tables.EncodingOption = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", dir_okay=False, help="Save as .npy or .json.")
     ] = None,
@@ -75,14 +71,20 @@ def query(
         raise ValueError("-k and --fetch belong to the task `nearest`.")
     if (label or ignore) and task == "contains":
         raise ValueError("`contains` takes no --label or --ignore.")
-    out, k = Output(output, as_json), k or _DEFAULT_K
-    read = partial(read_table, header=header, decimal=decimal, skip=skip, encoding=encoding)
+    if output is not None:
+        _require_writable(output, as_json)
+    k = k or _DEFAULT_K
+    read = partial(tables.read_table, header=header, decimal=decimal, skip=skip, encoding=encoding)
     asked = read_members(file, encoding) if task == "contains" else read(file, label, ignore).values
     sides = None if rhs is None else read(rhs).values
     server = _choose(connect(url, token, timeout=timeout, ca_file=ca_file), collection)
     with printing_the_log(), run_job(server, task, asked, sides, k=k, fetch=fetch) as result:
-        out.write(result)
-        sys.stdout.flush()
+        if output is not None:
+            _save(result, output)
+        else:
+            for line in [_json(result)] if as_json else _table(result):
+                print(line)
+            sys.stdout.flush()
 
 
 def _choose(server: RemoteServer, collection: str) -> RemoteServer:
@@ -91,3 +93,57 @@ def _choose(server: RemoteServer, collection: str) -> RemoteServer:
     if collection not in (names := list(server)):
         raise ValueError(f"Give --collection, with one of the server's names: {names}.")
     return server[collection]
+
+
+def _require_writable(path: Path, as_json: bool) -> None:
+    """This is checked first, since a result costs budget."""
+    if path.suffix.lower() not in ((".json",) if as_json else (".json", ".npy")):
+        raise ValueError("--output must end in .json, or without --json in .npy.")
+    places = [path.parent, path] if path.exists() else [path.parent]
+    if not (path.parent.is_dir() and all(os.access(each, os.W_OK) for each in places)):
+        raise OSError(f"Cannot write {path}: its folder is missing, or it is read-only.")
+
+
+def _save(result: Result, path: Path) -> None:
+    with atomically(path) as unfinished:
+        if path.suffix.lower() == ".json":
+            unfinished.write_bytes(_json(result).encode() + b"\n")
+        else:
+            # In memory first, because NumPy's own writes do not say why they failed.
+            np.save(content := io.BytesIO(), _array(result), allow_pickle=False)
+            unfinished.write_bytes(content.getbuffer())
+
+
+def _json(result: Result) -> str:
+    """A removed record's score and item are null."""
+
+    def listed(array: np.ndarray) -> Any:
+        if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
+            array = np.where(finite, array.astype(object), None)  # type: ignore[call-overload]
+        return array.tolist()
+
+    return json.dumps(result, default=listed)
+
+
+def _array(result: Result) -> np.ndarray:
+    if not isinstance(result, dict):
+        return np.where(result, result, "").astype(str) if result.dtype == object else result
+    return np.rec.fromarrays(list(map(_array, result.values())), names=list(result))  # type: ignore
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, str):
+        # A server's text must not steer the terminal.
+        return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in value)
+    return "" if value is None else str(value).lower()
+
+
+def _table(result: Result) -> Iterator[str]:
+    """Tab-separated rows. Named columns get a header, and the number of the input's row."""
+    if not isinstance(result, dict):
+        for row in result if result.ndim > 1 else result[:, None]:
+            yield "\t".join(map(_cell, row))
+        return
+    yield "\t".join(["query", *result])
+    for index in np.ndindex(next(iter(result.values())).shape):
+        yield "\t".join([str(index[0]), *(_cell(column[index]) for column in result.values())])

@@ -5,16 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+from splinterjax.cli import tables
 from splinterjax.cli.service import CollectionOption, StateOption, printing_the_log
-from splinterjax.cli.tables import (
-    DecimalOption,
-    EncodingOption,
-    HeaderOption,
-    IgnoreOption,
-    LabelOption,
-    SkipOption,
-    naming_flags,
-)
 from splinterjax.core.names import counted
 from splinterjax.service.server.editing import StoredTable
 from splinterjax.service.server.records import RecordFile, as_ids
@@ -32,17 +24,17 @@ def add(
     file: Annotated[Path | None, _file(typer.Argument, "A table like the one served.")] = None,
     items: Annotated[Path | None, _file(typer.Option, "Their items, one on each line.")] = None,
     collection: CollectionOption = "",
-    label: LabelOption = None,
-    ignore: IgnoreOption = None,
-    header: HeaderOption = None,
-    decimal: DecimalOption = None,
-    skip: SkipOption = 0,
-    encoding: EncodingOption = None,
+    label: tables.LabelOption = None,
+    ignore: tables.IgnoreOption = None,
+    header: tables.HeaderOption = None,
+    decimal: tables.DecimalOption = None,
+    skip: tables.SkipOption = 0,
+    encoding: tables.EncodingOption = None,
 ) -> None:
     """Append records. One whose ID is in use replaces that record."""
     reading = label, tuple(ignore or ()), header, decimal, skip, encoding
     given = RecordFile(file, items, None, None, *reading)
-    with printing_the_log(), naming_flags():
+    with printing_the_log(), tables.naming_flags():
         indices = StoredTable(state, collection).add(given)
     print(f"Added {counted(len(indices), 'record')}, from index {indices.start}.")
 

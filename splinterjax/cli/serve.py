@@ -11,17 +11,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from splinterjax.cli.items import read_members
-from splinterjax.cli.service import StateOption, printing_the_log
-from splinterjax.cli.tables import (
-    DecimalOption,
-    EncodingOption,
-    HeaderOption,
-    IgnoreOption,
-    LabelOption,
-    SkipOption,
-    naming_flags,
-)
+from splinterjax.cli import tables
+from splinterjax.cli.service import StateOption, printing_the_log, read_members
 from splinterjax.schemes.messages import Limits
 from splinterjax.servers.inverter import Inverter
 from splinterjax.service.server import start
@@ -54,12 +45,12 @@ def serve(
     text_column: Annotated[
         str | None, _option(_HOLDS, "The column of texts to retrieve.", "--text", metavar="COLUMN")
     ] = None,
-    label: LabelOption = None,
-    ignore: IgnoreOption = None,
-    header: HeaderOption = None,
-    decimal: DecimalOption = None,
-    skip: SkipOption = 0,
-    encoding: EncodingOption = None,
+    label: tables.LabelOption = None,
+    ignore: tables.IgnoreOption = None,
+    header: tables.HeaderOption = None,
+    decimal: tables.DecimalOption = None,
+    skip: tables.SkipOption = 0,
+    encoding: tables.EncodingOption = None,
     metric: Annotated[
         Literal["dot", "cosine", "l2"] | None, _option(_HOLDS, "How records score; dot by default.")
     ] = None,
@@ -176,7 +167,7 @@ def _naming_options() -> Iterator[None]:
     """Put this command's flags in place of the keywords that the library's errors name."""
     keywords = "|".join(inspect.signature(serve).parameters.keys() - {"records", "members"})
     try:
-        with naming_flags():
+        with tables.naming_flags():
             yield
     except ValueError as error:
         flagged = re.sub(f"`({keywords})`", lambda m: f"--{m[1].replace('_', '-')}", str(error))

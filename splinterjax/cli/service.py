@@ -2,11 +2,14 @@
 
 import contextlib
 import logging
+import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+from splinterjax.core.names import counted
 
 StateOption = Annotated[
     Path,
@@ -28,3 +31,17 @@ def printing_the_log(form: str = "%(message)s") -> Iterator[logging.Logger]:
         yield log
     finally:
         log.removeHandler(handler)
+
+
+def read_members(path: Path, encoding: str | None) -> Any:
+    """The items of a set: lines of text, or the numbers or rows of a .npy or .npz file."""
+    # `token` starts without Arrow.
+    from splinterjax.cli.tables import read_table
+    from splinterjax.tables.files import read_lines
+
+    if path.suffix.lower() in (".npy", ".npz"):
+        values = read_table(path).values
+        return values[:, 0] if values.shape[1] == 1 else values
+    lines = read_lines(path, encoding)
+    print(f"Read {path}: {counted(len(lines), 'line')}", file=sys.stderr)
+    return lines

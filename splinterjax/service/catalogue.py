@@ -1,6 +1,6 @@
 """What a collection publishes, and the rule that both sides apply to a request before any work."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -29,11 +29,12 @@ class Labelled(msgspec.Struct):
     text: str
 
 
-class Plan(NamedTuple):
-    """Which holding answers a request, and the reply's shapes and types."""
-
-    holding: str
-    reply: Any
+def holding_for(request: Any) -> str:
+    """Which of the `HOLDINGS` answers `request`."""
+    if not isinstance(request, Request):
+        raise TypeError(f"A server cannot answer {type(request).__name__}.")
+    require_choice(request.operation, "operation", _HOLDING_FOR)
+    return _HOLDING_FOR[request.operation]
 
 
 @pytree
@@ -72,17 +73,13 @@ class Catalogue(Message):
             )
         return info
 
-    def plan(self, request: Any) -> Plan:
-        """Refuse `request` or say how it is answered, from its shapes and types alone."""
-        if not isinstance(request, Request):
-            raise TypeError(f"A server cannot answer {type(request).__name__}.")
-        require_choice(request.operation, "operation", _HOLDING_FOR)
-        holding = _HOLDING_FOR[request.operation]
-        reply = self.info(holding).reply_like(request)
+    def reply_like(self, request: Any) -> Any:
+        """Refuse `request` or give its reply's shapes and types, from its own alone."""
+        reply = self.info(holding_for(request)).reply_like(request)
         request.require_within(self.limits)
         for name, message in (("request", request), ("reply", reply)):
             require_at_most(size_of(message), self.limits.body, f"The {name}'s size", "max_body")
-        return Plan(holding, reply)
+        return reply
 
     def require_valid(self) -> None:
         """Refuse an edition that a header cannot carry."""

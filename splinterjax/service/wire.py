@@ -6,6 +6,7 @@ A message is a dataclass pytree. Only the classes that the receiver expects are 
 import dataclasses
 import functools
 import hashlib
+import logging
 import typing
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -23,6 +24,8 @@ MEDIA_TYPE = "application/octet-stream"
 # The most that a body holds beside its arrays.
 FRAME_BYTES = 4096
 REPLACED = "The server's data has been built anew, so indices may mean others. Connect again."
+
+log = logging.getLogger("splinterjax.service")
 
 _ENTRY = "splinterjax"
 _DTYPES = {"BOOL": "?", "F32": "<f4", "F64": "<f8"} | {

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import splinterjax as sj
 from benchmarks.faults.serving import COMMAND, running
-from splinterjax.cli import results
+from splinterjax.cli import query
 from splinterjax.cli.app import create_app
 from splinterjax.core.files import read_tensors
 from splinterjax.service.client import checkpoints
@@ -72,13 +72,13 @@ def test_a_job_survives_a_lost_reply_and_a_full_disk_at_every_step(server, tmp_p
         once(path, OSError(errno.ENOSPC, "No space left on device"))
         usual(path, *arguments)
 
-    def as_json(result, usual=results._json):
+    def as_json(result, usual=query._json):
         once("output", OSError(errno.ENOSPC, "No space left on device"))
         return usual(result)
 
     monkeypatch.setattr(Transport, "exchange", exchange)
     monkeypatch.setattr(checkpoints, "write_tensors", write)
-    monkeypatch.setattr(results, "_json", as_json)
+    monkeypatch.setattr(query, "_json", as_json)
     (tmp_path / "out.json").write_text("old")
     for turn in itertools.count():
         try:
@@ -137,7 +137,7 @@ def test_a_killed_job_goes_on_and_no_secret_reaches_the_compiled_programs(tmp_pa
         assert len(programs(cache)) == count > 0
 
     key = hmac.digest(seed, f"{VERSION} scores-0".encode(), "sha256")
-    server_key = server.state.read("SELECT key FROM server")[0][0]
+    server_key = server.state.execute("SELECT key FROM server")[0][0]
     for secret in (key, seed, server_key, RECORDS.tobytes(), np.float32(QUERIES).tobytes()):
         assert not holds(programs(cache), secret)
     closure = f"key = sj.secret_key({key}); jax.jit(lambda n: jax.random.fold_in(key, n))(1)"

@@ -12,7 +12,7 @@ import pytest
 
 import splinterjax as sj
 from splinterjax.schemes.matrix import MatrixReply, MatrixSplinters
-from splinterjax.service.server import bodies, connections, running
+from splinterjax.service.server import connections, endpoints
 from splinterjax.service.wire import encode
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n"
@@ -74,9 +74,9 @@ def scene(tmp_path):
 
 
 def test_clients_that_keep_the_server_waiting_are_dropped(scene, monkeypatch):
-    for module in (connections, bodies):
+    for module in (connections, endpoints):
         monkeypatch.setattr(module, "IDLE_SECONDS", 0.5)
-    monkeypatch.setattr(running, "_TICK_SECONDS", 0.05)
+    monkeypatch.setattr(connections, "_TICK_SECONDS", 0.05)
     scene = scene()
     never_reads = scene.post(matrices(LARGE))
     for sock in [scene.open(sent) for sent in (b"", HEALTH[:-1], HEALTH + b"G")]:

@@ -8,8 +8,10 @@ import pandas as pd
 import pytest
 
 import splinterjax as sj
-from splinterjax.service.server import editing, journal, sources
+from splinterjax.service.server import editing
 from splinterjax.service.server.records import as_id
+from splinterjax.service.server.store import inputs
+from splinterjax.service.server.store.journal import read_journal
 
 VECTORS = pd.DataFrame(np.random.default_rng(1).normal(size=(4, 3)), columns=["a", "b", "c"])
 NEW = np.float32([[2, 4, 6]])
@@ -52,6 +54,30 @@ def test_an_id_is_replaced_and_removed_by_value(table, tmp_path):
         table.remove(ids=["1.10", "007"])
 
 
+def test_a_record_is_not_replaced_by_one_that_lacks_its_text(table, tmp_path):
+    with pytest.raises(ValueError, match="has items"):
+        table.add(NEW, ids=[7])
+    assert exported(table, tmp_path)["text"].tolist() == list("wxyz")
+
+
+def test_nor_is_one_whose_text_came_from_a_file_of_items(tmp_path):
+    (path := tmp_path / "table.csv").write_text("id,x\na,1\n")
+    (items := tmp_path / "items.txt").write_text("its text\n")
+    sj.serve(sj.RecordFile(path, items, id_column="id"), tmp_path / "state", budget=9).stop()
+    table = sj.StoredTable(tmp_path / "state")
+    with pytest.raises(ValueError, match="no column 'text'"):
+        table.add(sj.RecordFile(path))
+    assert table.add(sj.RecordFile(path, items)) == range(1, 2)
+
+
+def test_a_change_past_the_room_for_items_is_undone(table, tmp_path):
+    sj.State(tmp_path / "state").execute("UPDATE tables SET room = 0")
+    with pytest.raises(ValueError, match="at most 2 GiB"):
+        table.add(NEW, ["far longer than the text that it replaces"], ids=[7])
+    assert exported(table, tmp_path)["text"].tolist() == list("wxyz")
+    assert table.add(NEW, ["v"], ids=[7]) == range(4, 5)
+
+
 def test_columns_are_matched_by_name_or_refused(table, tmp_path):
     table.add(pd.DataFrame(NEW, columns=["C", "B", "A"]), ["named"], ids=["n"])
     table.add(NEW, ["nameless"], ids=["p"])
@@ -81,7 +107,7 @@ def test_a_bad_change_is_refused_whole(tmp_path):
         ]:
             with pytest.raises(ValueError, match=cause):
                 change()
-        assert [journal.require_table(running.state, name).version for name in held] == [0] * 3
+        assert [read_journal(running.state, name).version for name in held] == [0] * 3
 
 
 def test_what_is_removed_leaves_the_folder_with_or_without_a_server(tmp_path):
@@ -136,12 +162,12 @@ def test_a_change_during_a_build_is_refused_and_not_lost(tmp_path, monkeypatch):
     sj.serve(sj.Records(items=["old"]), tmp_path, budget=9).stop()
     table, building, may_finish = sj.StoredTable(tmp_path), threading.Event(), threading.Event()
 
-    def slowly(*arguments, usual=sources._contents_of):
+    def slowly(*arguments, usual=inputs._numbered):
         building.set()
         assert may_finish.wait(60)
         return usual(*arguments)
 
-    monkeypatch.setattr(sources, "_contents_of", slowly)
+    monkeypatch.setattr(inputs, "_numbered", slowly)
     with ThreadPoolExecutor(2) as pool:
         started = pool.submit(sj.serve, sj.Records(items=["new"]), tmp_path, budget=9)
         assert building.wait(60)

@@ -6,22 +6,22 @@ import sys
 import pytest
 
 from splinterjax.service.client.transport import parse_url
-from splinterjax.service.server.exposure import Exposure
+from splinterjax.service.server.connections import tls_for
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "server.invalid", "localhost.invalid"])
 def test_beyond_loopback_needs_tls_or_the_operators_word(host):
     with pytest.raises(ValueError, match=r"`tls_cert`.*`behind_proxy`"):
-        Exposure(host, 8000)
-    assert Exposure(host, 8000, behind_proxy=True).host == host
+        tls_for(host, None, None, behind_proxy=False)
+    assert tls_for(host, None, None, behind_proxy=True) is None
 
 
 def test_a_bad_certificate_is_named(tmp_path):
     (pem := tmp_path / "certificate.pem").write_text("nonsense")
     with pytest.raises(ValueError, match="PEM certificate"):
-        Exposure("127.0.0.1", 0, pem)
+        tls_for("127.0.0.1", pem, None, behind_proxy=False)
     with pytest.raises(ValueError, match="needs `tls_cert`"):
-        Exposure("127.0.0.1", 0, private_key=pem)
+        tls_for("127.0.0.1", None, pem, behind_proxy=False)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from benchmarks.faults.serving import running
 from splinterjax.schemes.lattice import LatticeReply, Layout
 from splinterjax.schemes.matrix import MatrixSplinters
 from splinterjax.schemes.statistical.vectors import VectorSplinters
-from splinterjax.service.server.app import MOST_REQUESTS
+from splinterjax.service.server.endpoints import MOST_REQUESTS
 from splinterjax.service.wire import decode, encode
 
 RECORDS = np.random.default_rng(1).normal(size=(400, 6)).astype(np.float32)

@@ -52,7 +52,7 @@ def test_each_reply_to_one_request_is_charged_once(state):
 
 
 def test_no_statement_needs_a_later_sqlite_than_3_34():
-    for path in Path(inspect.getfile(State)).parent.glob("*.py"):
+    for path in Path(inspect.getfile(State)).parent.rglob("*.py"):
         code = re.sub("#.*", "", path.read_text(encoding="utf-8"))
         assert not re.search("DROP COLUMN|RETURNING|STRICT|MATERIALIZED|->>", code), path
 
@@ -95,7 +95,7 @@ def test_a_damaged_file_is_an_error_and_not_a_fresh_budget(tmp_path):
 
 
 def test_a_state_from_a_later_version_is_refused(tmp_path):
-    State(tmp_path).read("PRAGMA user_version = 4")
+    State(tmp_path).execute("PRAGMA user_version = 4")
     with pytest.raises(OSError, match="later version"):
         State(tmp_path)
 
@@ -131,7 +131,7 @@ def test_format_1_keeps_its_key_its_tokens_and_what_they_have_spent(tmp_path):
     shutil.copytree(Path(__file__).with_name("format_1"), folder := tmp_path / "state")
     key = bytes.fromhex("761e9ba2dffb8c80082398bc42833db37b84aa2847d6cb0890138a12d88a894b")
     for state in (State(folder), State(folder)):
-        assert state.read("SELECT key FROM server") == [(key,)]
+        assert state.execute("SELECT key FROM server") == [(key,)]
         ada = state.find_token("sj_a3pUckWcTEPlI0So5bU4q0b9oKdKYtPOxj8q1rqWjSI")
         assert [(each.name, each.revoked) for each in state.tokens()] == [("ada", 0), ("alan", 1)]
         assert state.account(ada, "queries") == state.account(ada, "items") == Account(7, None, 0)

@@ -1,5 +1,7 @@
 """Tables that change while they are served, and that outlive their server."""
 
+import threading
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import splinterjax as sj
 from benchmarks.faults import model, updates
 from splinterjax.servers.disclosure import describe_exposure
+from splinterjax.service.server.store.prepared import Prepared
 
 RECORDS = np.random.default_rng(1).normal(size=(4, 3)).astype(np.float32)
 QUERY, NEW = np.float32([1, 2, 3]), np.float32([[2, 4, 6]])
@@ -136,6 +139,22 @@ def test_a_damaged_file_is_prepared_again_with_its_changes(tmp_path, key, caplog
     with sj.serve(table, tmp_path, budget=9) as running:
         assert sj.retrieve(key, [0, 1], connect(running)) == [b"a", b"b"]
     assert path.name in caplog.text
+
+
+def test_a_save_that_runs_out_of_memory_is_tried_again(tmp_path, monkeypatch):
+    failures, saved = [MemoryError()], threading.Event()
+
+    def save(prepared, path, usual=Prepared.save):
+        if failures:
+            raise failures.pop()
+        usual(prepared, path)
+        saved.set()
+
+    monkeypatch.setattr("splinterjax.service.server.running._SAVE_SECONDS", 0.01)
+    with sj.serve(sj.Records(items=["a", "b"]), tmp_path, budget=9) as running:
+        monkeypatch.setattr(Prepared, "save", save)
+        running.remove([0])
+        assert saved.wait(60)
 
 
 def test_the_owner_is_told_what_the_budget_gives_away(held, tmp_path, caplog):

@@ -60,7 +60,7 @@ SENT = filled(
         BUCKETS.rows(None),
     ]
 )
-REPLIES = [filled(CATALOGUE.plan(request).reply) for request in SENT]
+REPLIES = [filled(CATALOGUE.reply_like(request)) for request in SENT]
 
 
 def assert_same(found, expected):
@@ -132,11 +132,11 @@ def damaged(draw, message):
 def test_a_damaged_request_is_refused_or_within_the_limits(body):
     try:
         request = decode(body, REQUESTS)
-        plan = CATALOGUE.plan(request)
+        reply = CATALOGUE.reply_like(request)
     except (ValueError, TypeError):
         return
     assert size_of(request) <= len(body)
-    assert size_of(plan.reply) <= CATALOGUE.limits.body
+    assert size_of(reply) <= CATALOGUE.limits.body
     assert any(jax.tree.structure(request) == jax.tree.structure(each) for each in SENT)
 
 
@@ -187,7 +187,7 @@ def test_slots_count_what_a_reply_answers():
 )
 def test_limits_are_applied_to_shapes_alone(request_, option):
     with pytest.raises(LimitError, match=option):
-        CATALOGUE.plan(request_)
+        CATALOGUE.reply_like(request_)
 
 
 @pytest.mark.parametrize(
@@ -204,7 +204,7 @@ def test_limits_are_applied_to_shapes_alone(request_, option):
 )
 def test_misshapen_requests_are_refused(request_):
     with pytest.raises((ValueError, TypeError), match="`splinters"):
-        CATALOGUE.plan(request_)
+        CATALOGUE.reply_like(request_)
 
 
 @pytest.mark.parametrize(

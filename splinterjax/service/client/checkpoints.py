@@ -7,7 +7,6 @@ description. So a job keeps a seed for its keys, with the result of each finishe
 import contextlib
 import hashlib
 import hmac
-import logging
 import os
 import secrets
 import shutil
@@ -22,7 +21,7 @@ from jax import Array
 
 from splinterjax.core.files import read_tensors, write_tensors
 from splinterjax.keys import secret_key
-from splinterjax.service.wire import VERSION
+from splinterjax.service.wire import VERSION, log
 
 Arrays = dict[str, np.ndarray]
 
@@ -42,7 +41,7 @@ class Checkpoints:
         # Release 0.3.0 kept the whole catalogue, with the edition in it.
         if not any(edition.encode() in array.tobytes() for array in saved.values()):
             return False
-        logging.getLogger("splinterjax.service").info("Going on with the job in %s.", self._folder)
+        log.info("Going on with the job in %s.", self._folder)
         return True
 
     def begin(self, edition: str) -> None:

@@ -62,8 +62,13 @@ def run_job(
         PermissionError: Before anything is spent, if the budget cannot finish the job.
         ValueError: If the inputs do not fit the server, or a reply is wrong.
 
-    >>> with sj.run_job(server, "nearest", queries, k=5, fetch=True) as found:  # doctest: +SKIP
-    ...     np.save("indices.npy", found["index"])
+    >>> import tempfile
+    >>> notes = sj.Records([[1, 0], [0, 1]], ["east", "north"])
+    >>> with tempfile.TemporaryDirectory() as state, sj.serve(notes, state, budget=9) as running:
+    ...     server = sj.connect(running.url, token=running.state.create_token("ada"))
+    ...     with sj.run_job(server, "nearest", [[1, 3]], k=2, fetch=True) as found:
+    ...         print(found["index"], found["item"])
+    [[1 0]] [['north' 'east']]
     """
     require_choice(task, "task", get_args(Task))
     if (rhs is None) == (task == "solve"):

@@ -159,7 +159,7 @@ class RemoteServer:
 
     def respond(self, key: Array, splinters: Any) -> Any:
         """Have the server answer `splinters`. It ignores `key`. A traced call is sent when run."""
-        expected = self.catalogue.plan(splinters).reply
+        expected = self.catalogue.reply_like(splinters)
         self._require_fit(size_of(expected))
         if is_concrete(splinters, _probe()):
             return self._ask(splinters, expected)
@@ -170,7 +170,7 @@ class RemoteServer:
 
     @jax.jit
     def _ask_when_run(self, splinters: Any) -> Any:
-        expected = self.catalogue.plan(splinters).reply
+        expected = self.catalogue.reply_like(splinters)
         sent = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), splinters)
         returned = jax.eval_shape(_to_words, expected)
 
@@ -239,8 +239,13 @@ def connect(
         TimeoutError: If no whole answer comes in time.
         ValueError: If a request or a reply is wrong, or the table has been built anew.
 
-    >>> server = sj.connect("http://127.0.0.1:8000", token=token)  # doctest: +SKIP
-    >>> indices, scores = sj.nearest(sj.secret_key(), queries, server, k=5)  # doctest: +SKIP
+    >>> import tempfile
+    >>> records = sj.Records([[1, 0], [0, 1]])
+    >>> with tempfile.TemporaryDirectory() as state, sj.serve(records, state, budget=9) as running:
+    ...     server = sj.connect(running.url, token=running.state.create_token("ada"))
+    ...     indices, scores = sj.nearest(sj.secret_key(), [1, 3], server, k=1)
+    >>> print(indices, scores.round(2))
+    [1] [3.]
     """
     if not 0 < timeout < math.inf:
         raise ValueError(f"`timeout` must be a positive number of seconds, not {timeout}.")

@@ -15,9 +15,8 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import Any
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult, urlencode, urlsplit
 
 import msgspec
 
@@ -29,7 +28,6 @@ _ERROR_FOR = {401: PermissionError, 403: PermissionError, 408: TimeoutError, 409
 _MOST_REFUSAL_BYTES = 4096
 # How long a server that has answered before may be away, as it is during a restart.
 _OUTAGE_SECONDS = 60.0
-_idle_workers: SimpleQueue[SimpleQueue[Any]] = SimpleQueue()
 
 
 class _Refusal(msgspec.Struct):
@@ -66,29 +64,20 @@ def _trusting(ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext:
         raise OSError(f"Cannot read a PEM certificate from {ca_file}: {error}") from None
 
 
-def _work(inbox: SimpleQueue[Any]) -> None:
-    def run(call: Callable[[], Any], result: Future[Any]) -> None:
-        try:
-            result.set_result(call())
-        except Exception as error:
-            result.set_exception(error)
-
-    while True:
-        run(*inbox.get())
-        _idle_workers.put(inbox)
-
-
 def _before(deadline: float, call: Callable[[], Any]) -> Any:
     """`call()`, or `TimeoutError`. httpx bounds only each read, which a trickle would outlast.
 
     An executor's threads would hold up the exit of a program that was interrupted.
     """
-    try:
-        inbox = _idle_workers.get_nowait()
-    except Empty:
-        threading.Thread(target=_work, args=[inbox := SimpleQueue()], daemon=True).start()
     result: Future[Any] = Future()
-    inbox.put((call, result))
+
+    def run() -> None:
+        try:
+            result.set_result(call())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
     return result.result(deadline - time.monotonic())
 
 
@@ -128,7 +117,8 @@ class Transport:
         """
         deadline, pause = time.monotonic() + self._timeout, 0.02
         outage_ends = None
-        send = partial(self._send, path, most, collection, headers or {}, body, deadline)
+        query = f"?{urlencode({'collection': collection})}" if collection else ""
+        send = partial(self._send, self.url + path + query, headers or {}, body, most, deadline)
         while True:
             try:
                 status, reply = _before(deadline, send)
@@ -151,13 +141,7 @@ class Transport:
             pause = min(2 * pause, 1.0)
 
     def _send(
-        self,
-        path: str,
-        most: int,
-        collection: str,
-        headers: dict[str, str],
-        body: bytes | None,
-        deadline: float,
+        self, url: str, headers: dict[str, str], body: bytes | None, most: int, deadline: float
     ) -> tuple[int, bytes]:
         import httpx
 
@@ -166,8 +150,7 @@ class Transport:
         try:
             with self._client.stream(
                 "GET" if body is None else "POST",
-                self.url + path,
-                params={"collection": collection} if collection else None,
+                url,
                 headers=headers,
                 content=None if body is None else pieces_of(body),
                 timeout=max(deadline - time.monotonic(), 1e-3),

@@ -1,8 +1,8 @@
 """The server's side of the service.
 
-`start` checks the options, and `running` keeps the thread. `app` admits a request, has a
-collection's `holdings` answer it, and charges it in `state`.
+Five files hold the public names: `start` has `serve`, `running` has what that returns, `state` has
+the tokens and charges, `records` has what an owner gives, and `editing` has `StoredTable`.
 
-A table's live records are in `blocks`, which its owner changes through `editing`. The `journal`
-notes each change, and `tables` applies those to the `prepared` form that answers.
+A request arrives on one of the `connections`, is admitted and charged by `endpoints`, and is
+answered by a `collection`. The folder `store` keeps each collection's table in the state folder.
 """

@@ -7,7 +7,6 @@ it answers any later request. No endpoint leads here, so no token can make a cha
 import contextlib
 import dataclasses
 import re
-import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,21 +19,20 @@ from splinterjax.core.names import folded
 from splinterjax.schemes.database import MOST_INDICES
 from splinterjax.schemes.lattice.encoding import Encoding
 from splinterjax.schemes.lookup.members import as_indices
-from splinterjax.service.server import journal, upgrade
-from splinterjax.service.server.blocks import Rows, joined
-from splinterjax.service.server.journal import Form, TableRow
 from splinterjax.service.server.records import (
     PathLike,
     RecordFile,
     Records,
     as_ids,
     in_order_of,
-    log,
     served_items,
 )
 from splinterjax.service.server.state import State
-from splinterjax.service.server.tables import holding_tables, load_table, tidy
-from splinterjax.service.wire import decode
+from splinterjax.service.server.store.blocks import NO_RECORDS, LiveRecords, joined
+from splinterjax.service.server.store.journal import Form, Journal, lock_tables, read_journal, tidy
+from splinterjax.service.server.store.prepared import LiveTable, Prepared
+from splinterjax.service.server.store.upgrade import upgraded
+from splinterjax.service.wire import decode, log
 
 # The squares of such values add up within float32, at any width.
 _LARGEST = 1e15
@@ -63,15 +61,15 @@ class StoredTable:
 
     def __init__(self, state: State | PathLike, collection: str = "") -> None:
         self._state = state if isinstance(state, State) else State(state, create=False)
-        self._row = journal.require_table(self._state, collection)
+        self._opened = read_journal(self._state, collection)
 
     def __repr__(self) -> str:
-        return f"StoredTable({str(self._state.folder)!r}, {self._row.name!r})"
+        return f"StoredTable({str(self._state.folder)!r}, {self._opened.name!r})"
 
     @property
     def has_ids(self) -> bool:
         """Whether its records have IDs."""
-        return bool(self._row.form.id_column)
+        return bool(self._opened.form.id_column)
 
     def add(
         self,
@@ -95,12 +93,12 @@ class StoredTable:
             ValueError: If the records are unlike the table's, or it could not hold one of them.
         """
         given = self._as_records(records, items, ids)
-        with self._changing() as (sql, row):
-            vectors, texts = in_order_of(row.form.columns, given), served_items(given)
-            _require_fit(row, vectors, texts, given.ids)
-            blocks, indices = row.blocks(sql), range(row.count, row.count + given.count)
-            replaced = [index for id_ in given.ids or () for index in blocks.find(id_)]
-            _change(sql, row, Rows(np.array(indices, np.int64), vectors, texts), replaced)
+        with self._locked() as journal:
+            vectors, texts = in_order_of(journal.form.columns, given), served_items(given)
+            _require_fit(journal, given, vectors)
+            indices = range(journal.count, journal.count + given.count)
+            replaced = [index for id_ in given.ids or () for index in journal.blocks.find(id_)]
+            _change(journal, LiveRecords(np.array(indices, np.int64), vectors, texts), replaced)
         return indices
 
     def remove(
@@ -121,14 +119,13 @@ class StoredTable:
         if (indices is None) == (ids is None):
             raise ValueError("Give either `indices` or `ids`.")
         names = as_ids(() if ids is None else ids)
-        with self._changing() as (sql, row):
-            blocks = row.blocks(sql)
-            wanted = as_indices([] if indices is None else indices, row.count).reshape(-1).tolist()
+        with self._locked() as journal:
+            wanted = as_indices([] if indices is None else indices, journal.count).ravel().tolist()
             for id_ in names:
-                if not (found := blocks.find(id_)):
+                if not (found := journal.blocks.find(id_)):
                     raise ValueError(f"No record has the ID {id_!r}, so nothing was removed.")
                 wanted += found
-            return _change(sql, row, joined([]), wanted)
+            return _change(journal, NO_RECORDS, wanted)
 
     def export(self, path: PathLike) -> int:
         """Write the live records, for their owner alone to read.
@@ -145,11 +142,11 @@ class StoredTable:
         from splinterjax.tables.files import check_writable, write_table
 
         check_writable(path := Path(path))
-        with self._held() as row, self._state.transaction(writes=False) as sql:
-            rows = joined(row.blocks(sql).read())
+        with self._locked() as journal:
+            records = joined(journal.blocks.read())
         is_parquet = path.suffix.lower() in (".parquet", ".pq")
-        write_table(path, _as_arrow(rows, row.form, is_parquet), private=True)
-        return len(rows.indices)
+        write_table(path, _as_arrow(records, journal.form, is_parquet), private=True)
+        return len(records.indices)
 
     def _as_records(self, records: Any, items: Any, ids: Any) -> Records:
         if not isinstance(records, Records | RecordFile):
@@ -158,80 +155,74 @@ class StoredTable:
             raise ValueError(f"A {type(records).__name__} has its own items and IDs.")
         if isinstance(records, Records):
             return records
-        form = self._row.form
+        form = self._opened.form
         text_column = records.text_column or (None if records.items else form.text_column)
         id_column = records.id_column or form.id_column
         return dataclasses.replace(records, id_column=id_column, text_column=text_column).read()
 
     @contextlib.contextmanager
-    def _held(self) -> Iterator[TableRow]:
-        with holding_tables(self._state, _WAIT_SECONDS):
-            row = journal.require_table(self._state, self._row.name)
-            if row.id != self._row.id:
+    def _locked(self) -> Iterator[Journal]:
+        """The table's journal, which nobody else can add to meanwhile."""
+        with lock_tables(self._state, _WAIT_SECONDS):
+            journal = read_journal(self._state, self._opened.name)
+            if journal.id != self._opened.id:
                 raise ValueError("The table has been built anew meanwhile, so nothing was changed.")
-            if row.form.obstacle:
-                raise ValueError(f"This table cannot be changed or exported. {row.form.obstacle}")
-            yield upgrade.upgraded(self._state, row)
-
-    @contextlib.contextmanager
-    def _changing(self) -> Iterator[tuple[sqlite3.Connection, TableRow]]:
-        with self._held(), self._state.transaction() as sql:
-            yield sql, journal.require_table(self._state, self._row.name)
-            sql.commit()
-            try:
-                self._erase_copies()
-            except (OSError, ValueError) as error:
-                log.warning("The change is made, but the table's file still lacks it. %s", error)
-
-    def _erase_copies(self) -> None:
-        """Leave no removed record in SQLite's log, nor in a file that no server will save."""
-        state, row = self._state, journal.require_table(self._state, self._row.name)
-        state.empty_log()
-        try:
-            with state.lock("server").acquire(timeout=0):
-                tidy(state)
-        except Timeout:
-            if row.is_served:
-                return
-        if state.read("SELECT 1 FROM changes WHERE owner = ? AND length(removed)", row.id):
-            load_table(state, row).save()
+            if obstacle := journal.form.obstacle:
+                raise ValueError(f"This table cannot be changed or exported. {obstacle}")
+            yield upgraded(journal)
 
 
-def _require_fit(row: TableRow, vectors: Any, items: Any, ids: Any) -> None:
-    form = row.form
-    expected = {"vectors": form.dim, "IDs": form.id_column, "items": form.has_items}
-    for (name, wanted), given in zip(expected.items(), (vectors, ids, items), strict=True):
-        if bool(wanted) != (given is not None):
-            raise ValueError(
-                f"The table has {'' if wanted else 'no '}{name}, so must what is added."
-            )
-    if vectors is not None and row.encoding is not None:
+def _require_fit(journal: Journal, given: Records, vectors: np.ndarray | None) -> None:
+    form = journal.form
+    parts: list[Any] = [("vectors", form.dim, vectors), ("IDs", form.id_column, given.ids)]
+    # Records with IDs may gain texts, but one that is replaced must not lose its own unnoticed.
+    if form.text_column or not form.id_column:
+        parts.append(("items", form.has_items, given.items))
+    for name, is_held, part in parts:
+        if bool(is_held) != (part is not None):
+            held = name if is_held else f"no {name}"
+            raise ValueError(f"The table has {held}, so must what is added.")
+    if vectors is not None and journal.encoding is not None:
         if vectors.shape[1] != form.dim:
             raise ValueError(f"Records must have shape (records, {form.dim}), not {vectors.shape}.")
         if (bad := ~(np.abs(vectors) <= np.float64(_LARGEST)).all(axis=1)).any():
             raise ValueError(f"Record {bad.argmax()} holds NaN, or a value beyond {_LARGEST:g}.")
-        decode(row.encoding, [Encoding]).require_storable(vectors)
+        decode(journal.encoding, [Encoding]).require_storable(vectors)
 
 
-def _change(sql: sqlite3.Connection, row: TableRow, added: Rows, removed: list[int]) -> int:
-    """Make one change, and say how many live records it removed."""
-    erased, count = row.blocks(sql).erase(removed), row.count + len(added.indices)
-    room = row.room + journal.room_for(erased.items) - journal.room_for(added.items)
-    if added.items and room < 0:
-        raise ValueError("A table holds at most 2 GiB of items; start another collection.")
-    if count > MOST_INDICES:
+def _change(journal: Journal, added: LiveRecords, removed: list[int]) -> int:
+    """Make one change durable, and say how many live records it removed."""
+    if journal.count + len(added.indices) > MOST_INDICES:
         raise ValueError(f"A table gives out {MOST_INDICES:,} indices; export it and build anew.")
-    if removed or count > row.count:
-        row.blocks(sql).append(added)
-        journal.update_table(sql, row, version=row.version + 1, count=count, room=room)
-        journal.write_change(sql, row, row.version + 1, count, removed)
-    return len(erased.indices)
+    with journal.state.transaction():
+        erased = journal.write_change(added, removed) if removed or len(added.indices) else 0
+        if added.items and journal.room < 0:
+            raise ValueError("A table holds at most 2 GiB of items; start another collection.")
+    try:
+        _erase_copies(journal)
+    except (OSError, ValueError) as error:
+        log.warning("The change is made, but the table's file still lacks it. %s", error)
+    return erased
 
 
-def _as_arrow(rows: Rows, form: Form, has_lists: bool) -> Any:
+def _erase_copies(journal: Journal) -> None:
+    """Leave no removed record in SQLite's log, nor in a file that no server will save."""
+    state = journal.state
+    state.empty_log()
+    try:
+        with state.lock("server").acquire(timeout=0):
+            tidy(state)
+    except Timeout:
+        if journal.is_served:
+            return
+    if state.execute("SELECT 1 FROM changes WHERE owner = ? AND length(removed)", journal.id):
+        LiveTable(journal, Prepared.load(journal.path)).save()
+
+
+def _as_arrow(records: LiveRecords, form: Form, has_lists: bool) -> Any:
     import pyarrow as pa
 
-    vectors = np.zeros((0, form.dim or 0)) if rows.vectors is None else rows.vectors
+    vectors = np.zeros((0, form.dim or 0)) if records.vectors is None else records.vectors
     names = form.columns
     if names == list(map(str, range(len(names)))):
         names = [f"vector[{place}]" for place in range(form.dim or 0)]
@@ -242,16 +233,16 @@ def _as_arrow(rows: Rows, form: Form, has_lists: bool) -> Any:
         values = list(zip(names, np.ascontiguousarray(vectors.T), strict=False))
     first = []
     if form.id_column:
-        labelled = rows.labelled()
+        labelled = records.labelled()
         ids, texts = [each.id for each in labelled], [each.text for each in labelled]
         first.append((_title(form.id_column, "id", names), pa.array(ids, pa.large_string())))
         if form.text_column or any(texts):
             title = _title(form.text_column, "text", names)
             first.append((title, pa.array(texts, pa.large_string())))
     else:
-        first.append((_title(None, "index", names), rows.indices))
+        first.append((_title(None, "index", names), records.indices))
         if form.has_items:
-            items = pa.array(rows.items or [], pa.large_binary())
+            items = pa.array(records.items or [], pa.large_binary())
             with contextlib.suppress(pa.ArrowInvalid):  # Bytes that are not text stay bytes.
                 items = items.cast(pa.large_string())
             first.append((_title(form.text_column, "text", names), items))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import logging
 import numbers
 import os
 import re
@@ -19,8 +18,8 @@ from splinterjax.core.names import counted, folded, listed
 from splinterjax.schemes.lookup.members import as_items
 from splinterjax.servers.items import as_byte_strings
 from splinterjax.service.catalogue import Labelled
+from splinterjax.service.wire import log
 
-log = logging.getLogger("splinterjax.service")
 PathLike = str | os.PathLike[str]
 
 # Leading zeros make text, as in a postcode.

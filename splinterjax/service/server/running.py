@@ -1,15 +1,13 @@
-"""A service on a thread of its own: warm up, answer, save changes, and stop cleanly."""
+"""A server on a thread of its own: warm up, answer, save changes, and stop cleanly."""
 
 import asyncio
-import contextlib
 import ctypes
 import logging
 import os
-import socket
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -18,19 +16,16 @@ from filelock import BaseFileLock
 
 from splinterjax.core.arrays import ArrayLike
 from splinterjax.servers.disclosure import describe_exposure
-from splinterjax.service.server import connections
-from splinterjax.service.server.app import Service, log
+from splinterjax.service.server.collection import Collection
+from splinterjax.service.server.connections import Connections
 from splinterjax.service.server.editing import StoredTable
-from splinterjax.service.server.exposure import Exposure
-from splinterjax.service.server.holdings import Collection
+from splinterjax.service.server.endpoints import Endpoints
 from splinterjax.service.server.records import PathLike, RecordFile, Records
 from splinterjax.service.server.state import State
-from splinterjax.service.server.tables import holding_tables
+from splinterjax.service.server.store.journal import lock_tables
+from splinterjax.service.wire import log
 
 _SHUTDOWN_SECONDS = 30
-_FLUSH_SECONDS = 1.0
-_TICK_SECONDS = 1.0
-_BACKLOG = 2048
 # Tables are saved at most this often, and for at most a tenth of the time.
 _SAVE_SECONDS = 10.0
 # aiohttp's own lines quote what a client sent, which may hold a token. This logger has no parent.
@@ -40,12 +35,18 @@ _SILENT = logging.Logger("silent", logging.CRITICAL + 1)
 def _get_ready(collections: dict[str, Collection], budgets: dict[str, int] | None) -> None:
     """Compile the first answers, and meanwhile tell the owner what is held and given away."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        held = [collection.holdings for collection in collections.values()]
-        answers = [pool.submit(each.warm_up, like) for each in held for like in each.examples()]
-        for name, collection in collections.items():
-            if servers := ", ".join(map(repr, collection.holdings.servers.values())):
+        snapshots = {name: collection.snapshot for name, collection in collections.items()}
+        answers = [
+            pool.submit(snapshot.warm_up, example)
+            for snapshot in snapshots.values()
+            for info in snapshot.catalogue.infos
+            for example in info.examples()
+        ]
+        for name, snapshot in snapshots.items():
+            if servers := ", ".join(map(repr, snapshot.servers.values())):
                 log.info("Holding %s%s.", servers, name and f" as {name}")
-            if budgets and collection.table and (database := collection.table.prepared.database):
+            database: Any = snapshot.servers.get("database")
+            if budgets and database:
                 exposure = describe_exposure(database, budgets["queries"])
                 log.warning("%s%s", name and f"{name}: ", exposure)
         for answer in answers:
@@ -74,18 +75,16 @@ class Running:
         claim: BaseFileLock,
         collections: dict[str, Collection],
         budgets: dict[str, int] | None,
-        exposure: Exposure,
-        listener: socket.socket,
+        connections: Connections,
     ) -> None:
         _get_ready(collections, budgets)
         _return_free_memory()
-        self.state, self.url, self._claim = state, exposure.url(listener), claim
-        self._connections = connections.Connections(connections.most_connections())
-        self._service = Service(state, collections, budgets, self._connections)
+        self.state, self.url, self._claim = state, connections.url, claim
+        self._collections, self._connections = collections, connections
+        self._endpoints = Endpoints(state, collections, budgets, connections)
         self._stopping: Future[None] = Future()
-        listener.listen(_BACKLOG)
-        run = self._run(listener, exposure.tls())
-        self._thread = threading.Thread(target=asyncio.run, args=[run], daemon=True)
+        connections.listen()
+        self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
     def __repr__(self) -> str:
@@ -151,9 +150,17 @@ class Running:
         """Write the live records of a `collection` to `path`, and say how many there were."""
         return StoredTable(self.state, collection).export(path)
 
-    async def _run(self, listener: socket.socket, tls: Any) -> None:
+    def _run(self) -> None:
+        asyncio.run(self._answer_until_stopped())
+        self._endpoints.close()
+        # A writer either comes before the last save, or finds no server and saves by itself.
+        with lock_tables(self.state):
+            self._save()
+            self._claim.release()
+
+    async def _answer_until_stopped(self) -> None:
         runner = web.AppRunner(
-            self._service.application(),
+            self._endpoints.application(),
             handler_cancellation=True,
             shutdown_timeout=_SHUTDOWN_SECONDS,
             auto_decompress=False,
@@ -162,62 +169,28 @@ class Running:
         )
         await runner.setup()
         assert runner.server is not None
-        with listener:
-            jobs = (
-                self._connections.accept(listener, runner.server, tls),
-                self._sweep(),
-                self._keep(),
-            )
+        with self._connections.listener:
+            jobs = self._connections.accept(runner.server), self._keep_saving()
             tasks = [asyncio.create_task(job) for job in jobs]
             await asyncio.wrap_future(self._stopping)
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
         await runner.cleanup()
-        # Closing TLS waits for the other side, which an idle client never answers.
-        deadline = time.monotonic() + _FLUSH_SECONDS
-        while self._connections.count() and time.monotonic() < deadline + _FLUSH_SECONDS:
-            await asyncio.sleep(0.01)
-            if time.monotonic() > deadline:
-                self._connections.drop_idle(0)
-        self._service.close()
-        await asyncio.get_running_loop().shutdown_default_executor()
-        # A writer either comes before the last save, or finds no server and saves by itself.
-        with holding_tables(self.state):
-            try:
-                for collection in self._service.collections.values():
-                    if collection.table is not None:
-                        with _saving():
-                            collection.table.catch_up()
-                            collection.table.save()
-            finally:
-                self._claim.release()
+        await self._connections.drain()
 
-    async def _sweep(self) -> None:
-        while True:
-            await asyncio.sleep(_TICK_SECONDS)
-            self._connections.drop_idle(connections.IDLE_SECONDS)
-
-    async def _keep(self) -> None:
+    async def _keep_saving(self) -> None:
         pause = _SAVE_SECONDS
         while True:
             await asyncio.sleep(pause)
             began = time.monotonic()
-            await self._save()
-            await asyncio.to_thread(_return_free_memory)
+            await asyncio.to_thread(self._save)
             pause = max(_SAVE_SECONDS, 10 * (time.monotonic() - began))
 
-    async def _save(self) -> None:
-        for name, collection in self._service.collections.items():
-            if collection.table is not None:
-                with _saving():
-                    await self._service.present(name)
-                    await asyncio.to_thread(collection.table.save)
-
-
-@contextlib.contextmanager
-def _saving() -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        log.error("A table was not saved, and its changes stay in the journal. %s", error)
+    def _save(self) -> None:
+        for collection in self._collections.values():
+            try:
+                collection.save()
+            except Exception as error:  # Even a lack of memory must not end all later saves.
+                log.error("A table was not saved, and its changes stay in the journal. %s", error)
+        _return_free_memory()

@@ -14,13 +14,12 @@ from splinterjax.schemes.messages import Limits
 from splinterjax.schemes.protocol import Server
 from splinterjax.servers.sets import ItemSet
 from splinterjax.service.catalogue import HOLDINGS
-from splinterjax.service.server import journal, sources
-from splinterjax.service.server.exposure import Exposure
-from splinterjax.service.server.holdings import Collection
+from splinterjax.service.server.collection import Collection
+from splinterjax.service.server.connections import Connections, tls_for
 from splinterjax.service.server.records import PathLike, RecordFile, Records
-from splinterjax.service.server.sources import Source
 from splinterjax.service.server.state import ACCOUNTS, State, require_slots
-from splinterjax.service.server.tables import LiveTable, holding_tables, open_table, tidy
+from splinterjax.service.server.store import inputs
+from splinterjax.service.server.store.opening import open_tables
 
 if TYPE_CHECKING:
     from splinterjax.service.server.running import Running
@@ -104,35 +103,35 @@ def serve(
     from splinterjax.service.server.running import Running  # Only a server needs the extra.
 
     budgets = _budgets(budget, item_budget, public)
-    exposure = Exposure(host, port, tls_cert, tls_key, behind_proxy)
+    tls = tls_for(host, tls_cert, tls_key, behind_proxy)
     sizes = {"max_body": max_body, "max_batch": max_batch, "max_matrix": max_matrix}
     limits = Limits(*(require_count(value, name) for name, value in sizes.items()))
     options = _given_options(metric, gradients, noise, passes)
     tables, fixed = _sort_out(held if isinstance(held, Mapping) else {"": held})
     if resume and (tables or rebuild):
         raise ValueError("`resume` takes the place of records and items, and rebuilds nothing.")
-    if options and not resume and all(source.built for source in tables.values()):
+    if options and not resume and all(given.built for given in tables.values()):
         raise ValueError(f"`{min(options)}` needs records that are not yet a Database.")
     if members is not None and "item_set" in fixed[""]:
         raise ValueError("Give an ItemSet or `members`, not both.")
 
     with contextlib.ExitStack() as on_failure:
-        listener = on_failure.enter_context(exposure.bind())
+        connections = Connections(host, port, tls)
+        on_failure.enter_context(connections.listener)
         folder = State(state, create=not resume)
         claim = folder.lock("server")
         try:
             on_failure.enter_context(claim.acquire(timeout=_CLAIM_SECONDS))
         except Timeout:
             raise ValueError(f"Another server is running on {state}. Stop it first.") from None
-        wanted = dict.fromkeys(journal.table_names(folder) or [""]) if resume else tables
-        live = _open_tables(folder, wanted, options, public, rebuild)
+        live = open_tables(folder, None if resume else tables, options, public, rebuild)
         if members is not None:
             fixed[""]["item_set"] = ItemSet.from_items(secret_key(folder.derive("set")), members)
         collections = {
             name: Collection(folder, limits, live.get(name), fixed.get(name, {}))
             for name in dict.fromkeys(["", *live, *fixed])
         }
-        running = Running(folder, claim, collections, budgets, exposure, listener)
+        running = Running(folder, claim, collections, budgets, connections)
         on_failure.pop_all()
     return running
 
@@ -164,25 +163,29 @@ def _given_options(metric: Any, gradients: Any, noise: Any, passes: Any) -> dict
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _sort_out(collections: Mapping[str, Any]) -> tuple[dict[str, Source], dict[str, Any]]:
-    """The source of each collection's table, and the servers beside it that never change."""
-    tables: dict[str, Source] = {}
+def _sort_out(collections: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The input of each collection's table, and the servers beside it that never change."""
+    found: list[tuple[str, inputs.TableInput]] = []
     fixed: dict[str, Any] = {"": {}}
     for name, held in collections.items():
         _require_name(name)
-        parts, found = _by_holding(held), []
-        for records in parts.pop("records", ()):
-            if isinstance(records, Records):
-                found.append((name, sources.from_records(records)))
+        servers: dict[str, Any] = {}
+        for part in [] if held is None else held if isinstance(held, list | tuple) else [held]:
+            part = RecordFile(part) if isinstance(part, str | os.PathLike) else part
+            if isinstance(part, Records):
+                found.append((name, inputs.from_records(part)))
+            elif isinstance(part, RecordFile):
+                found += inputs.from_file(name, part).items()
             else:
-                found += sources.from_file(name, records).items()
-        if any(built := [parts.pop(each, None) for each in ("database", "items")]):
-            found.append((name, sources.from_servers(*built)))
-        for each, source in found:
-            _require_name(each)
-            if tables.setdefault(each, source) is not source:
-                raise ValueError(f"Two tables are called {each!r}. Each needs a name of its own.")
-        fixed |= {name: parts} if parts else {}
+                servers[_free_holding(part, servers)] = part
+        if any(built := [servers.pop(each, None) for each in ("database", "items")]):
+            found.append((name, inputs.from_servers(*built)))
+        fixed |= {name: servers} if servers else {}
+    tables: dict[str, inputs.TableInput] = {}
+    for name, given in found:
+        _require_name(name)
+        if tables.setdefault(name, given) is not given:
+            raise ValueError(f"Two tables are called {name!r}. Each needs a name of its own.")
     return tables, fixed
 
 
@@ -191,41 +194,11 @@ def _require_name(name: Any) -> None:
         raise ValueError(f"{name!r} must be up to 128 letters, digits or any of _ . / -")
 
 
-def _by_holding(held: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for part in [] if held is None else held if isinstance(held, list | tuple) else [held]:
-        part = RecordFile(part) if isinstance(part, str | os.PathLike) else part
-        if isinstance(part, Records | RecordFile):
-            found.setdefault("records", []).append(part)
-            continue
-        info = getattr(part, "info", None)
-        name = next((name for name, (kind, _) in HOLDINGS.items() if isinstance(info, kind)), None)
-        if name is None or name in found:
-            raise TypeError(
-                "A collection holds Records or a file, and at most one each of Database, "
-                f"ItemTable, ItemSet and Inverter. So it cannot take this {type(part).__name__}."
-            )
-        found[name] = part
-    return found
-
-
-def _open_tables(
-    state: State,
-    wanted: Mapping[str, Source | None],
-    options: dict[str, Any],
-    public: bool,
-    rebuild: bool,
-) -> dict[str, LiveTable]:
-    """Writers wait meanwhile, so that none changes a table that is about to be replaced."""
-    with holding_tables(state), contextlib.ExitStack() as afterwards:
-        tidy(state)
-        afterwards.callback(tidy, state)
-        live = {
-            name: open_table(state, name, source, options, public, rebuild)
-            for name, source in wanted.items()
-        }
-        with state.transaction() as sql:
-            sql.execute("UPDATE tables SET is_served = 0")
-            for table in live.values():
-                journal.update_table(sql, table.row, is_served=True)
-    return live
+def _free_holding(server: Any, taken: dict[str, Any]) -> str:
+    for name, (kind, _) in HOLDINGS.items():
+        if isinstance(getattr(server, "info", None), kind) and name not in taken:
+            return name
+    raise TypeError(
+        "A collection holds Records or a file, and at most one each of Database, "
+        f"ItemTable, ItemSet and Inverter. So it cannot take this {type(server).__name__}."
+    )

@@ -20,26 +20,19 @@ ACCOUNTS = ("queries", "items")
 
 _FILE = "state.sqlite"
 _MOST_SLOTS = 2**53
-# Step n leads from format n to the next. A new folder takes every step. All SQL here must run on
-# SQLite 3.34, which has neither DROP COLUMN nor RETURNING.
-_STEPS = (
-    """
-    CREATE TABLE server (id INTEGER PRIMARY KEY, key BLOB NOT NULL);
-    CREATE TABLE tokens (
+_FORMAT = 3
+# All SQL here must run on SQLite 3.34, which has neither DROP COLUMN nor RETURNING.
+_SCHEMA = """
+    CREATE TABLE IF NOT EXISTS server (id INTEGER PRIMARY KEY, key BLOB NOT NULL);
+    CREATE TABLE IF NOT EXISTS tokens (
         id INTEGER PRIMARY KEY,
         name TEXT NOT NULL,
         hash BLOB NOT NULL UNIQUE,
         created TEXT NOT NULL DEFAULT (strftime('%Y-%m-%dT%H:%M:%SZ')),
-        spent INTEGER NOT NULL DEFAULT 0,
         revoked INTEGER NOT NULL DEFAULT 0
     );
-    CREATE UNIQUE INDEX names ON tokens (name) WHERE NOT revoked;
-    CREATE TABLE charges (
-        token INTEGER REFERENCES tokens, request BLOB, PRIMARY KEY (token, request)
-    ) WITHOUT ROWID;
-    """,
-    """
-    CREATE TABLE accounts (
+    CREATE UNIQUE INDEX IF NOT EXISTS names ON tokens (name) WHERE NOT revoked;
+    CREATE TABLE IF NOT EXISTS accounts (
         token INTEGER REFERENCES tokens,
         account TEXT,
         spent INTEGER NOT NULL DEFAULT 0,
@@ -47,10 +40,11 @@ _STEPS = (
         extra INTEGER NOT NULL DEFAULT 0,
         PRIMARY KEY (token, account)
     ) WITHOUT ROWID;
-    -- Format 1 had one count, and any of it may have gone on either.
-    INSERT INTO accounts (token, account, spent) SELECT id, 'queries', spent FROM tokens;
-    INSERT INTO accounts (token, account, spent) SELECT id, 'items', spent FROM tokens;
-    CREATE TABLE tables (
+    CREATE TABLE charges (
+        token INTEGER REFERENCES tokens, request BLOB, reply BLOB,
+        PRIMARY KEY (token, request, reply)
+    ) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS tables (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
         name TEXT NOT NULL UNIQUE,
         lineage TEXT NOT NULL,
@@ -59,25 +53,10 @@ _STEPS = (
         count INTEGER NOT NULL,
         room INTEGER NOT NULL,
         version INTEGER NOT NULL DEFAULT 0,
-        saved INTEGER NOT NULL DEFAULT 0
+        saved INTEGER NOT NULL DEFAULT 0,
+        encoding BLOB,
+        is_served INTEGER NOT NULL DEFAULT 0
     );
-    CREATE TABLE ids (
-        owner INTEGER, id TEXT, position INTEGER NOT NULL, PRIMARY KEY (owner, id)
-    ) WITHOUT ROWID;
-    CREATE TABLE changes (
-        owner INTEGER, version INTEGER, change BLOB NOT NULL, PRIMARY KEY (owner, version)
-    );
-    """,
-    """
-    -- An older charge names no reply, so it cannot make a retry free. Its slots stay spent.
-    DROP TABLE charges;
-    CREATE TABLE charges (
-        token INTEGER REFERENCES tokens, request BLOB, reply BLOB,
-        PRIMARY KEY (token, request, reply)
-    ) WITHOUT ROWID;
-    -- `upgrade.py` fills the next three from a table's file and its old changes.
-    ALTER TABLE changes RENAME TO old_changes;
-    DROP TABLE ids;
     CREATE TABLE ids (
         owner INTEGER, digest BLOB, position INTEGER, PRIMARY KEY (owner, digest, position)
     ) WITHOUT ROWID;
@@ -90,10 +69,21 @@ _STEPS = (
         ends_batch INTEGER NOT NULL DEFAULT 0,
         PRIMARY KEY (owner, version)
     );
-    ALTER TABLE tables ADD COLUMN encoding BLOB;
-    ALTER TABLE tables ADD COLUMN is_served INTEGER NOT NULL DEFAULT 0;
-    """,
-)
+    CREATE TABLE IF NOT EXISTS old_changes (owner INTEGER, version INTEGER, change BLOB);
+"""
+# What leads from each earlier format to the schema, where 0 is a new folder. An older charge names
+# no reply, so it cannot make a retry free, and is dropped. Its slots stay spent.
+_UPGRADES = {
+    0: _SCHEMA,
+    # Format 1 had one count, and any of it may have gone on either account.
+    1: f"""DROP TABLE charges; {_SCHEMA}
+        INSERT INTO accounts (token, account, spent) SELECT id, 'queries', spent FROM tokens;
+        INSERT INTO accounts (token, account, spent) SELECT id, 'items', spent FROM tokens;""",
+    # `store/upgrade.py` later fills the blocks and IDs, from each table's file and old changes.
+    2: f"""DROP TABLE charges; DROP TABLE ids; ALTER TABLE changes RENAME TO old_changes;
+        ALTER TABLE tables ADD COLUMN encoding BLOB;
+        ALTER TABLE tables ADD COLUMN is_served INTEGER NOT NULL DEFAULT 0; {_SCHEMA}""",
+}
 # A charge is on the disk before its reply leaves, even if the power then fails. macOS syncs only
 # with fullfsync. What is deleted, such as a removed record, is overwritten.
 _SETTINGS = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;"
@@ -181,17 +171,17 @@ class State:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         # SQLite does not wait for another process while it turns its write-ahead log on.
         with self.lock("state"), self._connection() as sql:
-            if (version := sql.execute("PRAGMA user_version").fetchone()[0]) > len(_STEPS):
+            if (version := sql.execute("PRAGMA user_version").fetchone()[0]) > _FORMAT:
                 raise OSError(f"{self._path} is from a later version; upgrade splinterjax.")
-            if version < len(_STEPS):
+            if version < _FORMAT:
                 # SQLite gives its log the same permissions.
                 self._path.chmod(0o600)
                 sql.executescript(
                     # With this, the file shrinks when records are removed.
                     "PRAGMA auto_vacuum = FULL; VACUUM;"
-                    f"PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {''.join(_STEPS[version:])}"
+                    f"PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {_UPGRADES[version]}"
                     f"INSERT OR IGNORE INTO server VALUES (1, x'{secrets.token_hex(32)}');"
-                    f"PRAGMA user_version = {len(_STEPS)}; COMMIT;"
+                    f"PRAGMA user_version = {_FORMAT}; COMMIT;"
                 )
             self._key = sql.execute("SELECT key FROM server").fetchall()[0][0]
 
@@ -211,20 +201,21 @@ class State:
         except sqlite3.Error as error:
             raise OSError(errno.EIO, f"Cannot use it: {error}", str(self._path)) from None
 
-    def read(self, query: str, *values: Any) -> list[Any]:
-        """The rows of one SQL `query`, with `values` for its parameters."""
+    def execute(self, statement: str, *values: Any) -> list[Any]:
+        """The rows that one SQL `statement` gives, with `values` for its parameters."""
         with self._connection() as sql:
-            return sql.execute(query, values).fetchall()
+            return sql.execute(statement, values).fetchall()
 
     @contextlib.contextmanager
-    def transaction(self, writes: bool = True) -> Iterator[sqlite3.Connection]:
-        """Changes that are made durably and together, or without `writes` reads of one moment."""
+    def transaction(self, writes: bool = True) -> Iterator[None]:
+        """This thread's changes are made durably and together. Without `writes` it only reads."""
         with self._connection() as sql, sql:
-            yield sql.execute("BEGIN IMMEDIATE" if writes else "BEGIN").connection
+            sql.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+            yield
 
     def empty_log(self) -> None:
         """Erase SQLite's log, which holds copies of what has been deleted."""
-        self.read("PRAGMA wal_checkpoint(TRUNCATE)")
+        self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def derive(self, purpose: str, data: bytes = b"") -> bytes:
         """32 secret bytes that are fixed by the stored server key, a `purpose` and some `data`."""
@@ -248,49 +239,46 @@ class State:
         require_slots(budget or 0, "budget")
         require_slots(item_budget or 0, "item_budget")
         token = f"sj_{secrets.token_urlsafe(32)}"
-        with self.transaction() as sql:
-            if self.read(f"{_TOKENS} WHERE name = ? AND NOT revoked", name):
+        with self.transaction():
+            if self.execute(f"{_TOKENS} WHERE name = ? AND NOT revoked", name):
                 raise ValueError(f"A token named {name!r} exists. Revoke it, or choose another.")
-            made = sql.execute(
-                "INSERT INTO tokens (name, hash) VALUES (?, ?)", [name, _hash(token)]
-            )
-            sql.executemany(
-                "INSERT INTO accounts (token, account, budget) VALUES (?, ?, ?)",
-                zip([made.lastrowid] * 2, ACCOUNTS, (budget, item_budget), strict=True),
-            )
+            self.execute("INSERT INTO tokens (name, hash) VALUES (?, ?)", name, _hash(token))
+            insert = "INSERT INTO accounts (token, account, budget) VALUES (?, ?, ?)"
+            for account, slots in zip(ACCOUNTS, (budget, item_budget), strict=True):
+                self.execute(insert, self._named(name), account, slots)
         return token
 
     def _named(self, name: str) -> int:
-        if not (rows := self.read(f"{_TOKENS} WHERE name = ? AND NOT revoked", name)):
+        if not (rows := self.execute(f"{_TOKENS} WHERE name = ? AND NOT revoked", name)):
             raise ValueError(f"No valid token is named {name!r}.")
         return rows[0][0]
 
     def revoke_token(self, name: str) -> None:
         """End the valid token of this `name`. A server refuses it from the next request."""
-        with self.transaction() as sql:
-            sql.execute("UPDATE tokens SET revoked = 1 WHERE id = ?", [self._named(name)])
+        with self.transaction():
+            self.execute("UPDATE tokens SET revoked = 1 WHERE id = ?", self._named(name))
 
     def top_up(self, name: str, queries: int = 0, items: int = 0) -> None:
         """Give the valid token of this `name` more slots for `queries` and for `items`."""
         update = "UPDATE accounts SET extra = extra + ? WHERE token = ? AND account = ?"
-        with self.transaction() as sql:
+        with self.transaction():
             for account, slots in zip(ACCOUNTS, (queries, items), strict=True):
                 require_slots(slots, account)
-                sql.execute(update, [slots, self._named(name), account])
+                self.execute(update, slots, self._named(name), account)
 
     def tokens(self) -> list[Token]:
         """Every token ever made, oldest first."""
-        return [Token(*row) for row in self.read(f"{_TOKENS} ORDER BY id")]
+        return [Token(*row) for row in self.execute(f"{_TOKENS} ORDER BY id")]
 
     def find_token(self, token: str) -> Token | None:
         """What is known of the text `token`, if it is valid."""
-        rows = self.read(f"{_TOKENS} WHERE hash = ? AND NOT revoked", _hash(token))
+        rows = self.execute(f"{_TOKENS} WHERE hash = ? AND NOT revoked", _hash(token))
         return Token(*rows[0]) if rows else None
 
     def account(self, token: Token, account: str) -> Account:
         """What a `token` has spent of one `account`, "queries" or "items"."""
         query = "SELECT spent, budget, extra FROM accounts WHERE token = ? AND account = ?"
-        return Account(*self.read(query, token.id, account)[0])
+        return Account(*self.execute(query, token.id, account)[0])
 
     def price(self, bill: Bill) -> int:
         """The slots that a `bill` takes, or `PermissionError` if the token lacks them.
@@ -300,12 +288,12 @@ class State:
         that it could cost.
         """
         token = bill.token
-        if self.read("SELECT 1 FROM tokens WHERE id = ? AND revoked", token.id):
+        if self.execute("SELECT 1 FROM tokens WHERE id = ? AND revoked", token.id):
             raise PermissionError("The token was revoked.")
         # Read first, so that a twin request that is charged in between counts as paid.
         left = self.account(token, bill.account).left(bill.usual)
         query = "SELECT reply FROM charges WHERE token = ? AND request = ?"
-        paid = [reply for (reply,) in self.read(query, token.id, bill.request)]
+        paid = [reply for (reply,) in self.execute(query, token.id, bill.request)]
         if paid and bill.reply in (None, *paid):
             return 0
         if bill.slots > left:
@@ -318,10 +306,10 @@ class State:
 
     def charge(self, bill: Bill) -> int:
         """Durably take the price of a `bill` that has its reply, and return it."""
-        with self.transaction() as sql:
+        with self.transaction():
             if price := self.price(bill):
                 values = bill.token.id, bill.request, bill.reply
-                sql.execute("INSERT INTO charges VALUES (?, ?, ?)", values)
+                self.execute("INSERT INTO charges VALUES (?, ?, ?)", *values)
                 update = "UPDATE accounts SET spent = spent + ? WHERE token = ? AND account = ?"
-                sql.execute(update, [price, bill.token.id, bill.account])
+                self.execute(update, price, bill.token.id, bill.account)
         return price
