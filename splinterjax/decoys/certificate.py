@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -45,5 +44,5 @@ def check(key: Array, target: Mixture, decoy: Mixture, tau: Array, step: Array) 
     """
     count = step.astype(jnp.float32)
     chance = FAILURE_PROBABILITY / (3 * (count + 1) * (count + 2))
-    fresh = jax.random.fold_in(key, step + 1)
-    return variation_in_batches(fresh, target, decoy, chance, batches_for(tau), BATCH_DRAWS)
+    batches, first = batches_for(tau), (step + 1) * _MOST_BATCHES
+    return variation_in_batches(key, target, decoy, chance, BATCH_DRAWS, batches, first)[0]

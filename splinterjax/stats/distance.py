@@ -1,17 +1,16 @@
 """Székely's distance covariance and correlation, with their gradients."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from splinterjax.core.arrays import ArrayLike, as_floats, as_real, float_type
-from splinterjax.core.checks import bad_rows, raise_if, require_known_shape
+from splinterjax.core.arrays import ArrayLike, as_floats, float_type
+from splinterjax.core.checks import bad_rows, raise_if
 from splinterjax.core.numerics import centred, median_row
 from splinterjax.kernels.linalg.distances import Finish, distance_statistic
 from splinterjax.kernels.runtime.shards import replicated
+from splinterjax.stats.faults import require_rows
 
 _CENTRE_ROWS = 9
 
@@ -38,7 +37,7 @@ def _normalised(rows: Array) -> tuple[Array, Array]:
     return rows / scale, scale
 
 
-@partial(jax.jit, static_argnums=0)
+@jax.jit(static_argnums=0)
 def _compiled(finish: Finish, x: Array, y: Array) -> tuple[Array, list[Array]]:
     dtype = jnp.result_type(x, y)
     samples = [replicated(side).reshape(len(side), -1).astype(dtype) for side in (x, y)]
@@ -51,10 +50,7 @@ def _compiled(finish: Finish, x: Array, y: Array) -> tuple[Array, list[Array]]:
 
 
 def _sample(values: ArrayLike, name: str) -> Array:
-    rows = as_real(values, name)
-    require_known_shape(rows, name)
-    if rows.ndim not in (1, 2) or not rows.size:
-        raise ValueError(f"`{name}` must have shape (rows,) or (rows, dim), not {rows.shape}.")
+    rows = require_rows(values, name)
     if isinstance(rows, np.ndarray) and (rows.itemsize > 4 or rows.dtype.kind in "iu"):
         # An offset would eat the digits of wide host data when it is narrowed.
         return centred(rows, median_row(rows, _CENTRE_ROWS), float_type(rows))

@@ -5,7 +5,6 @@ leaves the cross-entropies.
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -25,24 +24,20 @@ from splinterjax.stats.mixture import Mixture, alike, require_mixture
 _LOG_ZERO = -1e30
 
 
-def _log_ratios(f: Mixture, g: Mixture, within: Array, across: Array) -> Array:
-    """log Σ_α u_α exp(within_aα) − log Σ_b v_b exp(across_ab), for each row a.
+def _gap(f: Mixture, g: Mixture, within: Array, across: Table) -> Array:
+    """Σ_a u_a·(log Σ_α u_α exp(within_aα) − log Σ_b v_b exp(across_ab)), for weights u and v.
 
-    A table's columns are f's components and then g's.
+    A table's columns are f's components and then g's. Its rows are f's, and may go on to g's.
+    Those count negatively, which adds a bound on KL(g‖f).
     """
     own = log_weighted_sum(within[:, : f.components], f.weights[None], axis=1)
-    return own - log_weighted_sum(across[:, f.components :], g.weights[None], axis=1)
-
-
-def _gap(f: Mixture, g: Mixture, within: Array, across: Table) -> Array:
-    return jnp.sum(f.weights * _log_ratios(f, g, within, across))
+    other = log_weighted_sum(across[:, f.components :], g.weights[None], axis=1)
+    return jnp.sum(jnp.concatenate([f.weights, -g.weights])[: len(own)] * (own - other))
 
 
 def _average_gap(f: Mixture, g: Mixture, closeness: Table, overlap: Table) -> Array:
-    """D_avg(f‖g) over f's rows. If the tables have g's rows too, those add D_avg(g‖f)."""
-    signed = jnp.concatenate([f.weights, -g.weights])[: len(overlap)]
-    tables = jnp.concatenate([closeness, overlap])
-    return jnp.sum(jnp.tile(signed, 2) * _log_ratios(f, g, tables, tables)) / 2
+    lower, upper = _gap(f, g, closeness, overlap), _gap(f, g, overlap, closeness)
+    return (lower + upper) / 2
 
 
 def _lower(tabulate: Tabulate, f: Mixture, g: Mixture) -> Array:
@@ -88,7 +83,7 @@ def _coupled(tabulate: Tabulate, f: Mixture, g: Mixture, rounds: int) -> Array:
     return matmul(f.weights, log_u - jax.nn.logsumexp(log_psi - kl, axis=1))
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@jax.jit(static_argnums=(0, 1))
 def _compiled(formula: Callable[..., Array], options: tuple, f: Mixture, g: Mixture) -> tuple:
     f, g = alike(f, g)
     faults = weight_faults("f", f.weights) | weight_faults("g", g.weights)

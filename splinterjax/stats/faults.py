@@ -1,7 +1,10 @@
-"""What can be wrong with a mixture's parameters, as messages and the components that they fit."""
+"""What can be wrong with rows, or with a mixture's parameters.
 
-import contextlib
+`Faults` maps each message to flags that say which components it fits.
+"""
+
 import math
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -10,9 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from splinterjax.core.arrays import ArrayLike, as_floats, float_type
-from splinterjax.core.checks import bad_rows, is_concrete, raise_if
+from splinterjax.core.arrays import ArrayLike, as_real
+from splinterjax.core.checks import bad_rows, is_concrete, raise_if, require_known_shape
 from splinterjax.kernels.linalg.covariances import factor_and_whitener
+from splinterjax.kernels.runtime.meshes import over_batch
+from splinterjax.stats.batches import as_parameters
 from splinterjax.stats.covariances import symmetric, variances
 
 Faults = dict[str, Array]
@@ -23,35 +28,13 @@ _MEND = "Build it with Mixture.from_moments, and train it through `unconstrained
 _BAD_MEAN = "The mean of component {index} is not finite."
 
 
-def batch_shape(**given: Any) -> tuple[int, ...]:
-    """Check the shapes of weights, means and covariances, under their own names.
-
-    The result is the shape to which their leading axes broadcast.
-    """
-    weights, means, spreads = shapes = [part.shape for part in given.values()]
-    (k, dim), axes = means[-2:] if len(means) > 1 else (0, 0), max(len(means) - 2, 0)
-    if k * dim and weights[-1:] == (k,) and spreads[axes:] in ((k, dim), (k, dim, dim)):
-        with contextlib.suppress(ValueError, TypeError):
-            return jnp.broadcast_shapes(weights[:-1], means[:axes], spreads[:axes])
-    raise ValueError(
-        "`{}`, `{}` and `{}` must have shapes (k,), (k, dim) and either (k, dim) or ".format(*given)
-        + f"(k, dim, dim), not {', '.join(map(str, shapes))}. For a batch, give all three the same "
-        "leading axes, of which any may have length 1."
-    )
-
-
-def as_parameters(**given: ArrayLike) -> list[Array]:
-    """The three arrays that a user gave, with one batch shape and the type of the last two."""
-    arrays = {name: as_floats(values, name) for name, values in given.items()}
-    batch, (weights, means, spreads) = batch_shape(**arrays), arrays.values()
-    dtype, own_axes = float_type(means, spreads), (1, 2, spreads.ndim - means.ndim + 2)
-
-    def fitted(array: Array, axes: int) -> Array:
-        shape = *batch, *array.shape[-axes:]
-        array = array if array.shape == shape else jnp.broadcast_to(array, shape)
-        return array if array.dtype == dtype else array.astype(dtype)
-
-    return list(map(fitted, (weights, means, spreads), own_axes))
+def require_rows(values: ArrayLike, name: str, may_be_empty: bool = False) -> Any:
+    """A user's real numbers, of shape (rows, dim) or (rows,). Host data stays on the host."""
+    rows = as_real(values, name)
+    require_known_shape(rows, name)
+    if rows.ndim not in (1, 2) or 0 in rows.shape[1:] or not (may_be_empty or len(rows)):
+        raise ValueError(f"`{name}` must have shape (rows, dim) or (rows,), not {rows.shape}.")
+    return rows
 
 
 def _lopsided(covariances: Array) -> Array:
@@ -62,43 +45,56 @@ def _lopsided(covariances: Array) -> Array:
     return (jnp.abs(covariances - covariances.mT) > allowed).any(axis=(1, 2))
 
 
-def moment_faults(weights: Array, means: Array, covariances: Array) -> Faults:
-    """Whatever keeps these from being a mixture once the weights are scaled."""
-    covariances = lax.stop_gradient(covariances)
-    deviations = jnp.sqrt(variances(covariances))
-    if covariances.ndim == 2:
-        definite = (deviations > 0) & jnp.isfinite(deviations)
+def valid_moments(weights: Array, means: Array, covariances: Array) -> tuple[list[Array], Faults]:
+    """The moments of one mixture, with weights that sum to 1, and whatever is wrong with them."""
+    fixed = lax.stop_gradient(covariances)
+    deviations = jnp.sqrt(variances(fixed))
+    if fixed.ndim == 2:
+        is_definite = (deviations > 0) & jnp.isfinite(deviations)
     else:
-        pivots = variances(factor_and_whitener(symmetric(covariances))[0])
-        definite = pivots > math.sqrt(2 * jnp.finfo(pivots.dtype).eps) * deviations
-    return {
-        "The weight of component {index} is negative or not finite.": ~(
-            (weights >= 0) & jnp.isfinite(weights)
-        ),
+        pivots = variances(factor_and_whitener(symmetric(fixed))[0])
+        is_definite = pivots > math.sqrt(2 * jnp.finfo(pivots.dtype).eps) * deviations
+    is_weight = (weights >= 0) & jnp.isfinite(weights)
+    faults = {
+        "The weight of component {index} is negative or not finite.": ~is_weight,
         "All the weights are zero.": (weights == 0).all(),
         _BAD_MEAN: bad_rows(means),
         "The covariance of component {index} is not symmetric positive definite.": (
-            _lopsided(covariances) | ~definite.all(axis=1)
+            _lopsided(fixed) | ~is_definite.all(axis=1)
         ),
     }
+    moments = weights / weights.sum(), means, symmetric(covariances)
+    return [poison(faults) * moment for moment in moments], faults
 
 
-def factor_faults(logits: Array, means: Array, factors: Array) -> Faults:
-    """Whatever keeps these from being a mixture. A logit of −∞ is a weight of zero."""
+def valid_factors(logits: Array, means: Array, factors: Array) -> tuple[list[Array], Faults]:
+    """The same for the factored form. A logit of −∞ is a weight of zero."""
     flat, dim = factors.reshape(len(factors), -1), means.shape[1]
     sound = flat > 0
     if factors.ndim == 3:
         rows, columns = np.indices((dim, dim)).reshape(2, 1, -1)
         is_zero = jnp.abs(flat) <= _MAX_ASYMMETRY * flat[:, :1]
         sound = jnp.where(rows == columns, sound, (rows > columns) | is_zero)
-    unsound = ~(sound & jnp.isfinite(flat)).all(axis=1)
-    return {
+    faults = {
         "The logit of component {index} is NaN or +∞.": ~(logits < jnp.inf),
         "All the logits are −∞.": (logits == -jnp.inf).all(),
         _BAD_MEAN: bad_rows(means),
         "The factor of component {index} must be finite and lower triangular, with a positive "
-        "diagonal.": unsound,
+        "diagonal.": ~(sound & jnp.isfinite(flat)).all(axis=1),
     }
+    return [poison(faults) * logits, poison(faults) * means, factors], faults
+
+
+@jax.jit(static_argnums=0)
+def _check_each(check: Callable[..., Any], *parameters: Array) -> tuple[list[Array], Faults]:
+    return over_batch(check, parameters[0].ndim - 1)(*parameters)
+
+
+def checked(check: Callable[..., Any], **given: ArrayLike) -> list[Array]:
+    """A user's parameters, after `valid_moments` or `valid_factors` of each mixture of a batch."""
+    parameters, faults = _check_each(check, *as_parameters(**given))
+    raise_faults(faults)
+    return parameters
 
 
 def weight_faults(name: str, weights: Array) -> Faults:

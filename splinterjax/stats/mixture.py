@@ -24,9 +24,8 @@ from splinterjax.kernels.linalg.triangles import invert_lower, lower_factor
 from splinterjax.kernels.runtime.meshes import over_batch
 from splinterjax.keys import require_key
 from splinterjax.stats import conversions, faults, summaries
-from splinterjax.stats.batches import over_batch_and_points
-from splinterjax.stats.covariances import as_matrices, symmetric, times
-from splinterjax.stats.unconstrained import constrained, unconstrained
+from splinterjax.stats.batches import as_points, at_points, batch_shape
+from splinterjax.stats.covariances import as_matrices, times
 
 _NO_WEIGHT_GRADIENT = (
     "A draw has no gradient in the mixture's weights. Use `Mixture.expectation`, whose gradient "
@@ -68,7 +67,8 @@ class Mixture:
             ValueError: If a weight is negative, a value is not finite, or a matrix is not
                 symmetric positive definite. Under `jit`, that mixture is NaN.
         """
-        return _built(_from_moments, weights=weights, means=means, covariances=covariances)
+        given = {"weights": weights, "means": means, "covariances": covariances}
+        return Mixture(*faults.checked(faults.valid_moments, **given))
 
     @staticmethod
     def from_factors(logits: ArrayLike, means: ArrayLike, factors: ArrayLike) -> "Mixture":
@@ -83,7 +83,9 @@ class Mixture:
             ValueError: If a value is not finite, or a factor is not lower triangular with a
                 positive diagonal. Under `jit`, that mixture is NaN.
         """
-        return _built(_from_factors, logits=logits, means=means, factors=factors)
+        given = {"logits": logits, "means": means, "factors": factors}
+        logits, means, factors = faults.checked(faults.valid_factors, **given)
+        return FactoredMixture(means=means, logits=logits, factors=factors)
 
     @staticmethod
     def from_sklearn(model: Any) -> "Mixture":
@@ -103,7 +105,8 @@ class Mixture:
     def unconstrained(self) -> "UnconstrainedMixture":
         """Parameters of this mixture that any optimiser may change freely."""
         f = _checked(self)
-        return UnconstrainedMixture(*unconstrained(valid_weights(f), f.means, f.factorise()[0]))
+        fields = conversions.unconstrained(valid_weights(f), f.means, f.factorise()[0])
+        return UnconstrainedMixture(*fields)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -161,11 +164,13 @@ class Mixture:
         Returns:
             One value for each point, in the shape to which those axes broadcast.
         """
-        return _at_points(_log_prob, _checked(self), self._points(x))
+        return at_points(_log_prob, _checked(self), as_points(x, self.batch_shape, self.dim))
 
     def responsibilities(self, x: ArrayLike) -> Array:
         """The chance that each component drew each point `x`: `log_prob`'s shape, and then k."""
-        return _at_points(_responsibilities, _checked(self), self._points(x))
+        return at_points(
+            _responsibilities, _checked(self), as_points(x, self.batch_shape, self.dim)
+        )
 
     def bic(self, data: ArrayLike) -> Array:
         """The Bayesian information criterion on `data` of shape (n, dim). Lower is better.
@@ -231,18 +236,6 @@ class Mixture:
             self.weights, self.means[:, columns], rows if self.is_diagonal else rows[:, :, columns]
         )
 
-    def _points(self, x: ArrayLike) -> Array:
-        points = as_floats(x, "x")
-        if points.shape[-1:] != (self.dim,):
-            raise ValueError(f"`x` must have shape (..., {self.dim}), not {points.shape}.")
-        pairs = zip(points.shape[-2::-1], self.batch_shape[::-1], strict=False)
-        if any(ours != theirs and 1 not in (ours, theirs) for ours, theirs in pairs):
-            raise ValueError(
-                f"The leading axes of `x`, {points.shape[:-1]}, must broadcast against those of "
-                f"the batch, {self.batch_shape}."
-            )
-        return points
-
 
 @pytree
 class FactoredMixture(Mixture):
@@ -306,8 +299,9 @@ class UnconstrainedMixture:
     def mixture(self) -> Mixture:
         """The mixture, or the batch of them, that these parameters describe."""
         # A framework may have wrapped each array in a variable of its own.
-        parts = self.logits, self.means, self.log_scales, self.shears
-        logits, means, factors = constrained(*(x if x is None else jnp.asarray(x) for x in parts))
+        fields = self.logits, self.means, self.log_scales, self.shears
+        arrays = (field if field is None else jnp.asarray(field) for field in fields)
+        logits, means, factors = conversions.constrained(*arrays)
         return FactoredMixture(means=means, logits=logits, factors=factors)
 
     def log_prob(self, x: ArrayLike) -> Array:
@@ -334,8 +328,9 @@ def _widened(mixture: Mixture) -> Mixture:
 def _checked(mixtures: Mixture) -> Mixture:
     """A mixture or a batch that may have been built by hand, ready for arithmetic."""
     if not isinstance(mixtures, FactoredMixture):
-        parts = {name: getattr(mixtures, name) for name in ("weights", "means", "covariances")}
-        faults.batch_shape(**parts)
+        batch_shape(
+            weights=mixtures.weights, means=mixtures.means, covariances=mixtures.covariances
+        )
     return _widened(mixtures)
 
 
@@ -367,11 +362,6 @@ def alike(*mixtures: Mixture) -> list[Mixture]:
     return [Mixture(each.weights, each.means, each.covariances) for each in mixtures]
 
 
-def join(*mixtures: Mixture) -> Mixture:
-    """The components of all the mixtures, in order, with their weights as they are."""
-    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *alike(*mixtures))
-
-
 def whitened(mixture: Mixture) -> Whitened:
     """The mixture as the density kernels take it."""
     means, whiteners = mixture.means, mixture.factorise()[1]
@@ -379,29 +369,6 @@ def whitened(mixture: Mixture) -> Whitened:
         logits = jax.nn.log_softmax(mixture.logits)
         return Whitened(jnp.ones_like(logits), means, whiteners, logits)
     return Whitened(valid_weights(mixture), means, whiteners)
-
-
-def _from_moments(weights: Array, means: Array, spreads: Array) -> tuple[Mixture, faults.Faults]:
-    found = faults.moment_faults(weights, means, spreads)
-    parts = weights / weights.sum(), means, symmetric(spreads)
-    return Mixture(*(faults.poison(found) * part for part in parts)), found
-
-
-def _from_factors(logits: Array, means: Array, factors: Array) -> tuple[Mixture, faults.Faults]:
-    found = faults.factor_faults(logits, means, factors)
-    poison = faults.poison(found)
-    return FactoredMixture(means=poison * means, logits=poison * logits, factors=factors), found
-
-
-@jax.jit(static_argnums=0)
-def _build_each(build: Callable[..., Any], *parts: Array) -> tuple[Mixture, faults.Faults]:
-    return over_batch(build, parts[0].ndim - 1)(*parts)
-
-
-def _built(build: Callable[..., Any], **given: ArrayLike) -> Mixture:
-    mixture, found = _build_each(build, *faults.as_parameters(**given))
-    faults.raise_faults(found)
-    return mixture
 
 
 def _at_rows(function: Callable[..., Array], mixture: Mixture, points: Array) -> Array:
@@ -421,9 +388,6 @@ def _log_prob(mixture: Mixture, x: Array) -> Array:
         point = Point(valid_weights(mixture), None, mixture.means, mixture.factorise()[0], x)
     dtype = float_type(mixture.means, x)
     return point_density(jax.tree.map(lambda leaf: leaf.astype(dtype), point))
-
-
-_at_points = jax.jit(over_batch_and_points, static_argnums=0)
 
 
 @jax.jit(static_argnums=0)
@@ -480,7 +444,7 @@ def random_mixture(key: Array, dim: int, components: int) -> Mixture:
     return _random_mixture(require_key(key), *sizes)
 
 
-@partial(jax.jit, static_argnums=(1, 2))
+@jax.jit(static_argnums=(1, 2))
 def _random_mixture(key: Array, dim: int, components: int) -> Mixture:
     normals = jax.random.normal(key, (components * (dim + 2) * dim,)).reshape(components, -1, dim)
     weights = jax.nn.softmax(jnp.linspace(0, -6, components) + normals[:, 0, 0] / 2)

@@ -1,7 +1,7 @@
 """Total variation between mixtures, with an upper confidence bound."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.batching import bounded_under_vmap
 from splinterjax.keys import require_key
 from splinterjax.stats.faults import Faults, hidden_faults, poison, raise_faults
-from splinterjax.stats.mixture import Mixture, join, require_mixture
+from splinterjax.stats.mixture import Mixture, require_mixture
 
 FAILURE_PROBABILITY = 1e-6
 _STAKES = np.array([0.98, 0.8, 0.5, 0.25, 0.12, 0.06, 0.03, 0.01])
@@ -33,21 +33,17 @@ class TotalVariation(NamedTuple):
     bound: Array
 
 
-def upper_confidence(values: Array, failure_probability: Array | float) -> Array:
-    """A bound on the mean μ of independent `values` in [0, 1]. Small values give a tight one.
+def log_growth(values: Array) -> Array:
+    """The mean of log(1 − λx) over `values` x in [0, 1], for each stake λ."""
+    return jnp.mean(jnp.log1p(-_STAKES.astype(values.dtype)[:, None] * values[None]), axis=1)
+
+
+def upper_confidence(growth: Array, count: Array | int, failure_probability: Any) -> Array:
+    """A bound on the mean μ of `count` independent values, from their `log_growth`.
 
     For a stake λ, ∏(1 − λx)/(1 − λμ) has mean 1, so by Markov's inequality it exceeds 1/δ with
     probability at most δ. This solves that for μ, sharing δ among several stakes.
     """
-    return _bound(_growth(values), len(values), failure_probability)
-
-
-def _growth(values: Array) -> Array:
-    """The mean of log(1 − λx) for each stake λ."""
-    return jnp.mean(jnp.log1p(-_STAKES.astype(values.dtype)[:, None] * values[None]), axis=1)
-
-
-def _bound(growth: Array, count: Array | int, failure_probability: Array | float) -> Array:
     stakes = _STAKES.astype(growth.dtype)
     margin = jnp.log(len(stakes) / failure_probability).astype(growth.dtype) / count
     bound = jnp.min(-jnp.expm1(growth - margin) / stakes).clip(max=1)
@@ -57,17 +53,19 @@ def _bound(growth: Array, count: Array | int, failure_probability: Array | float
 
 def _whitened_pair(f: Mixture, g: Mixture) -> tuple[Whitened, Whitened, Array]:
     """Both mixtures as the density kernels take them, and f's factors."""
+    if f.is_diagonal != g.is_diagonal:
+        f, g = f.as_full(), g.as_full()
     if type(f) is type(g) is Mixture:
         # One elimination compiles and runs faster than two.
-        factors, whiteners = join(f, g).factorise()
+        factors, whiteners = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), f, g).factorise()
         factors, own, other = factors[: f.components], *jnp.split(whiteners, [f.components])
     else:
         (factors, own), (_, other) = f.factorise(), g.factorise()
     return Whitened(f.weights, f.means, own), Whitened(g.weights, g.means, other), factors
 
 
-def _shortfalls(key: Array, f: Mixture, g: Mixture, draws: int) -> Array:
-    """(1 − g/f)₊ at fresh draws of f, or NaN if either mixture is not finite."""
+def _shortfall(key: Array, f: Mixture, g: Mixture, draws: int) -> tuple[Array, Array]:
+    """The mean and `log_growth` of (1 − g/f)₊ at draws of f. NaN if a mixture is not finite."""
     own, other, factors = _whitened_pair(f, g)
     uniform, normals = draw_noise(key, draws, f.means)
     chosen = choose_components(own.weights, uniform[:, 0])
@@ -76,47 +74,34 @@ def _shortfalls(key: Array, f: Mixture, g: Mixture, draws: int) -> Array:
     chance = own.weights[chosen] / lax.stop_gradient(own.weights[chosen])
     values = -jnp.expm1(jnp.where(ratios > 0, 0, ratios)) * chance
     sound = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((own, other))]).all()
-    return jnp.where(sound, values, jnp.nan)
-
-
-def _estimate(
-    key: Array, f: Mixture, g: Mixture, failure_probability: Array, draws: int
-) -> TotalVariation:
-    values = _shortfalls(key, f, g, draws)
-    return TotalVariation(values.mean(), upper_confidence(values, failure_probability))
+    values = jnp.where(sound, values, jnp.nan)
+    return values.mean(), log_growth(values)
 
 
 def variation_in_batches(
-    key: Array, f: Mixture, g: Mixture, failure_probability: Array, batches: Array, draws: int
-) -> TotalVariation:
-    """`total_variation` on a traced number of `batches` of `draws` each. It has no gradient."""
-    measure = bounded_under_vmap(partial(_shortfalls, draws=draws))
+    key: Array, f: Mixture, g: Mixture, chance: Any, draws: int, batches: Any = 1, first: Any = 0
+) -> tuple[TotalVariation, Faults]:
+    """`total_variation` with this `chance` of failure, and the faults that make it NaN.
+
+    It takes so many `batches` of `draws`, and has no gradient if their count is traced. They are
+    numbered from `first`, and each number gives its own draws.
+    """
+    measure = bounded_under_vmap(partial(_shortfall, draws=draws))
 
     def add(batch: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-        values = measure(jax.random.fold_in(key, batch), f, g)
-        return sums[0] + values.mean(), sums[1] + _growth(values)
+        return jax.tree.map(jnp.add, sums, measure(jax.random.fold_in(key, first + batch), f, g))
 
     dtype = jnp.result_type(f.means, g.means)
-    total, growth = loops.fori_loop(
-        0, batches, add, (jnp.zeros((), dtype), _STAKES.astype(dtype) * 0)
-    )
+    zeros = jnp.zeros((), dtype), jnp.zeros(len(_STAKES), dtype)
+    total, growth = loops.fori_loop(0, batches, add, zeros)
     faults = hidden_faults("f", f.weights, f.covariances)
     faults |= hidden_faults("g", g.weights, g.covariances)
-    count = batches.astype(dtype) * poison(faults)
-    return TotalVariation(total / count, _bound(growth / count, count * draws, failure_probability))
+    count = jnp.asarray(batches, dtype) * poison(faults)
+    bound = upper_confidence(growth / count, count * draws, chance)
+    return TotalVariation(total / count, bound), faults
 
 
-@partial(jax.jit, static_argnums=3)
-def _total_variation(
-    key: Array, f: Mixture, g: Mixture, draws: int, failure_probability: Array | float
-) -> tuple[TotalVariation, Faults]:
-    faults = hidden_faults("f", f.weights, f.covariances)
-    faults |= hidden_faults("g", g.weights, g.covariances)
-    estimate = bounded_under_vmap(partial(_estimate, draws=draws))
-    if f.is_diagonal != g.is_diagonal:
-        f, g = f.as_full(), g.as_full()
-    found = estimate(key, f, g, failure_probability)
-    return jax.tree.map(lambda value: value * poison(faults), found), faults
+_variation = jax.jit(variation_in_batches, static_argnames="draws")
 
 
 def total_variation(
@@ -154,6 +139,6 @@ def total_variation(
     if is_concrete(failure_probability) and not 0 < failure_probability < 1:
         raise ValueError(f"`failure_probability` must lie in (0, 1), not {failure_probability}.")
     draws = require_count(draws, "draws")
-    found, faults = _total_variation(require_key(key), f, g, draws, failure_probability)
+    found, faults = _variation(require_key(key), f, g, failure_probability, draws)
     raise_faults(faults)
     return found

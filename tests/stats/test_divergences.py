@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import integrate
 
 import splinterjax as sj
-from splinterjax.stats.variation import upper_confidence
+from splinterjax.stats.variation import log_growth, upper_confidence
 from tests.mixtures import mixture, moments
 from tests.references import gaussians as reference
 
@@ -123,7 +123,8 @@ def test_a_zero_weight_changes_nothing(rng):
 @pytest.mark.parametrize("mean", [0.01, 0.3])
 def test_the_confidence_bound_fails_no_more_often_than_stated(rng, mean):
     values = (rng.random((2000, 300)) < mean).astype(np.float32)
-    assert np.mean(jax.vmap(upper_confidence, (0, None))(values, 0.05) < mean) < 0.05
+    bounds = jax.vmap(lambda x: upper_confidence(log_growth(x), len(x), 0.05))(values)
+    assert np.mean(bounds < mean) < 0.05
     assert np.mean(values.mean(axis=1) < mean) > 0.3
 
 

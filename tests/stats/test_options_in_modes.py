@@ -1,4 +1,6 @@
-"""The fits' other options, traced in the two modes whose faults show before anything runs."""
+"""Other options and closures, traced in the modes whose faults show before anything runs."""
+
+from functools import partial
 
 import jax
 import numpy as np
@@ -30,3 +32,19 @@ def test_they_trace_under_shard_map_with_strict_promotion(function, shape, covar
     mapped = jax.shard_map(lambda rows: function(covariance, rows), mesh=mesh, **specs)
     with jax.numpy_dtype_promotion("strict"):
         assert jax.eval_shape(mapped, np.ones((50, 3), np.float32)).shape == shape
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda f, rows: jax.grad(lambda f: f.log_prob(rows).sum())(f).means,
+        lambda f, rows: jax.grad(lambda f: f.log_prob(rows[0]))(f).means,
+        lambda f, rows: sj.fit_mixture(KEY, rows, 2, init=f).mixture.means,
+    ],
+    ids=["gradient", "gradient at a point", "fit"],
+)
+def test_a_mixture_may_be_closed_over_under_vmap_of_an_explicit_axis(function):
+    f = sj.Mixture(np.float32([0.5, 0.5]), np.ones((2, 3), "f"), np.ones((2, 3), "f"))
+    with jax.set_mesh(jax.make_mesh((1,), ("tables",), (jax.sharding.AxisType.Explicit,))):
+        tables = jax.device_put(np.ones((4, 50, 3), np.float32), jax.P("tables"))
+        assert jax.eval_shape(jax.vmap(partial(function, f)), tables).shape == (4, 2, 3)

@@ -18,7 +18,6 @@ from splinterjax.core.checks import (
     require_choice,
     require_count,
     require_finite_rows,
-    require_known_shape,
 )
 from splinterjax.core.pytrees import pytree, select, static
 from splinterjax.kernels.runtime import loops
@@ -27,10 +26,11 @@ from splinterjax.kernels.runtime.shards import take_rows
 from splinterjax.kernels.runtime.single_evaluation import evaluated_once
 from splinterjax.keys import require_key
 from splinterjax.stats.covariances import COVARIANCE_TYPES, DIAGONAL_TYPES, variances
-from splinterjax.stats.em.columns import COLUMN_ROWS, Columns, describe, offsets_of, sample_rows
+from splinterjax.stats.em.columns import COLUMN_ROWS, describe, offsets_of, sample_rows
 from splinterjax.stats.em.fixed_point import at_fixed_point
-from splinterjax.stats.em.moments import Shrinkage, effective_rows, likelihood, maximise, moments
+from splinterjax.stats.em.moments import Constraints, Shrinkage, likelihood, maximise, moments
 from splinterjax.stats.em.seeding import kmeans_start, start_rows
+from splinterjax.stats.faults import require_rows
 from splinterjax.stats.mixture import Mixture, require_mixture
 
 
@@ -50,7 +50,7 @@ class MixtureFit(NamedTuple):
     converged: Array
 
 
-class _Progress(NamedTuple):
+class _Run(NamedTuple):
     mixture: Mixture
     previous: Array  # the log-likelihood before the last step
     change: Array
@@ -87,54 +87,54 @@ class _Table(NamedTuple):
         return jnp.divide(*self.total(likelihood, mixture))
 
 
-def _start(table: _Table, columns: Columns, options: _Options, attempt: Any) -> Mixture:
-    init, components, covariance = options.init, options.components, options.covariance
-    if init is None:
-        key, sample = jax.random.fold_in(options.key, attempt), table.sample(start_rows(components))
-        return kmeans_start(key, *sample, columns, options.shrinkage, components, covariance)
-    is_diagonal = covariance in DIAGONAL_TYPES
+def _constraints(table: _Table, options: _Options) -> Constraints:
+    columns = describe(*table.sample(COLUMN_ROWS), table.offsets)
+    return Constraints(columns, options.shrinkage, options.covariance)
+
+
+def _start(table: _Table, constraints: Constraints, options: _Options, attempt: Any) -> Mixture:
+    if (init := options.init) is None:
+        key, count = jax.random.fold_in(options.key, attempt), options.components
+        return kmeans_start(count, key, *table.sample(start_rows(count)), constraints)
+    is_diagonal = options.covariance in DIAGONAL_TYPES
     spreads = variances(init.covariances) if is_diagonal else init.as_full().covariances
-    start = Mixture(init.weights, init.means - columns.offsets[None], spreads)
-    return jax.tree.map(lambda leaf: leaf.astype(columns.floors.dtype), start)
+    start = Mixture(init.weights, init.means - constraints.columns.offsets[None], spreads)
+    return jax.tree.map(lambda leaf: leaf.astype(table.offsets.dtype), start)
 
 
-def _iterate(table: _Table, columns: Columns, options: _Options, attempt: Any) -> _Progress:
-    def step(state: _Progress) -> _Progress:
+def _iterate(table: _Table, constraints: Constraints, options: _Options, attempt: Any) -> _Run:
+    def step(state: _Run) -> _Run:
         sums = table.total(moments, state.mixture)
-        score, means = sums.mean_log_likelihood, state.mixture.means
-        rules = columns, options.shrinkage, options.covariance
-        mixture = maximise(means, sums.totals, sums.scatter, *rules)
-        return _Progress(mixture, score, jnp.abs(score - state.previous), state.steps + 1)
+        mixture = maximise(state.mixture.means, sums.totals, sums.scatter, constraints)
+        score = sums.mean_log_likelihood
+        return _Run(mixture, score, jnp.abs(score - state.previous), state.steps + 1)
 
-    def go_on(state: _Progress) -> Array:
+    def go_on(state: _Run) -> Array:
         return (state.steps < options.max_steps) & (state.change >= options.tol)
 
-    never = jnp.array(jnp.inf, columns.floors.dtype)
-    start = _start(table, columns, options, attempt)
-    return table.loop(go_on, step, _Progress(start, -never, never, jnp.array(0, jnp.int32)))
+    never = jnp.array(jnp.inf, table.offsets.dtype)
+    start = _start(table, constraints, options, attempt)
+    return table.loop(go_on, step, _Run(start, -never, never, jnp.array(0, jnp.int32)))
 
 
-def _best_run(table: _Table, options: _Options) -> tuple[_Progress, Columns]:
-    columns = describe(*table.sample(COLUMN_ROWS), table.offsets)
-    iterate = partial(_iterate, table, columns, options)
+def _best_run(table: _Table, constraints: Constraints, options: _Options) -> _Run:
     if options.restarts == 1:
-        return iterate(0), columns
+        return _iterate(table, constraints, options, 0)
 
     def attempt(state: tuple) -> tuple:
         number, best = state[0], state[1:]
-        run = iterate(number)
+        run = _iterate(table, constraints, options, number)
         score = table.score(run.mixture)
         return number + 1, *select((score > best[0]) | jnp.isnan(best[0]), (score, run), best)
 
     # A placeholder of the right shapes, so that the run is compiled once.
-    k, dim, nan = options.components, len(columns.floors), jnp.array(jnp.nan, columns.floors.dtype)
+    k, dim, nan = options.components, len(table.offsets), jnp.array(jnp.nan, table.offsets.dtype)
     shapes = (k,), (k, dim), (k, dim) if options.covariance in DIAGONAL_TYPES else (k, dim, dim)
-    blank = _Progress(Mixture(*(jnp.full(s, nan) for s in shapes)), nan, nan, jnp.int32(0))
-    last = table.loop(lambda state: state[0] < options.restarts, attempt, (0, nan, blank))
-    return last[2], columns
+    blank = _Run(Mixture(*(jnp.full(s, nan) for s in shapes)), nan, nan, jnp.int32(0))
+    return table.loop(lambda state: state[0] < options.restarts, attempt, (0, nan, blank))[2]
 
 
-def _finish(table: _Table, run: _Progress, tol: float) -> MixtureFit:
+def _finish(table: _Table, run: _Run, tol: float) -> MixtureFit:
     """Put the offsets back. That rounds the means, so the score is taken afterwards."""
     offsets, before = table.offsets[None], lax.stop_gradient(run.mixture.means)
     means = run.mixture.means + offsets
@@ -147,7 +147,7 @@ def _finish(table: _Table, run: _Progress, tol: float) -> MixtureFit:
 
 def _fit_in_blocks(host: HostRows, options: _Options) -> MixtureFit:
     table = _Table(len(host.rows), host.weights, host.offsets, host.take, host.total, python_while)
-    return _finish(table, _best_run(table, options)[0], options.tol)
+    return _finish(table, _best_run(table, _constraints(table, options), options), options.tol)
 
 
 @jax.jit
@@ -162,14 +162,14 @@ def _fit_on_device(
             len(rows), weights, offsets, partial(take_rows, rows), total, loops.while_loop
         )
 
-    run, columns = _best_run(table(*lax.stop_gradient((rows, weights))), lax.stop_gradient(options))
-    mixture = at_fixed_point(
-        options.covariance, run.mixture, columns, options.shrinkage, rows, weights
-    )
+    fixed = table(*lax.stop_gradient((rows, weights)))
+    constraints = _constraints(fixed, options)
+    run = _best_run(fixed, *lax.stop_gradient((constraints, options)))
+    mixture = at_fixed_point(run.mixture, constraints, rows, weights)
     return _finish(table(rows, weights), run._replace(mixture=mixture), options.tol)
 
 
-@partial(jax.jit, static_argnums=1)
+@jax.jit(static_argnums=1)
 def _relative(weights: Array, dtype: Any) -> tuple[Array, Array]:
     bad = ~((weights >= 0) & jnp.isfinite(weights))
     return jnp.where(bad, jnp.nan, weights / lax.stop_gradient(weights.max())).astype(dtype), bad
@@ -240,27 +240,26 @@ def fit_mixture(
     >>> print(f"{fit.mixture.means[0, 0]:.2f}")
     0.25
     """
-    rows = as_real(data, "data")
-    require_known_shape(rows, "data")
+    rows = require_rows(data, "data")
     rows = rows[:, None] if rows.ndim == 1 else rows
-    if rows.ndim != 2 or not rows.size:
-        raise ValueError(f"`data` must have shape (rows, dim), not {rows.shape}.")
     (count, dim), dtype = rows.shape, float_type(rows)
     if require_count(components, "components") > count:
         raise ValueError(f"`components` is {components}, but `data` has only {count} rows.")
     init = None if init is None else require_mixture(init, "init", dim)
     if init is not None and init.components != components:
         raise ValueError(f"`init` has {init.components} components, not {components}.")
-    if is_concrete(max_steps, tol) and not (require_count(max_steps, "max_steps", 0) >= 0 <= tol):
+    if is_concrete(tol) and not tol >= 0:
         raise ValueError(f"`tol` must be zero or more, not {tol}.")
     weights = None if sample_weights is None else _checked_weights(sample_weights, count, dtype)
     require_choice(covariance, "covariance", COVARIANCE_TYPES)
     if require_count(restarts, "restarts") > 1 and init is not None:
         raise ValueError("Every restart from `init` would be the same. Leave out one of the two.")
-    if is_concrete(max_steps) and not max_steps:
+    if is_concrete(max_steps) and not require_count(max_steps, "max_steps", 0):
         message = "With `max_steps=0` the fit is no fixed point of EM, so it has no gradient."
         rows, weights, init = refuse_gradient((rows, weights, init), message)
-    shrunk = Shrinkage(_checked_shrinkage(shrinkage), effective_rows(count, weights))
+    # Kish's count of equally weighted rows whose mean is as precise.
+    effective_rows = float(count) if weights is None else weights.sum() ** 2 / jnp.sum(weights**2)
+    shrunk = Shrinkage(_checked_shrinkage(shrinkage), effective_rows)
     key = require_key(key)
     options = _Options(key, init, max_steps, tol, shrunk, components, covariance, restarts)
 

@@ -3,6 +3,7 @@
 If θ = F(θ, x), then (I − ∂F/∂θ)·dθ = ∂F/∂x·dx. Solving that needs none of the steps that led to θ.
 """
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,8 +16,7 @@ from jax.flatten_util import ravel_pytree
 from splinterjax.core.arrays import matmul
 from splinterjax.kernels.runtime import loops
 from splinterjax.stats.covariances import times, transformed
-from splinterjax.stats.em.columns import Columns
-from splinterjax.stats.em.moments import Shrinkage, maximise, moments
+from splinterjax.stats.em.moments import Constraints, maximise, moments
 from splinterjax.stats.mixture import Mixture
 
 _KEPT_DIRECTIONS, _MAX_STEPS = 30, 300
@@ -72,16 +72,10 @@ def _scaled(change: Mixture, weights: Array, factors: Array) -> Mixture:
     return Mixture(weights * change.weights, means, transformed(factors, change.covariances))
 
 
-def _solved(
-    covariance: str,
-    fit: Mixture,
-    columns: Columns,
-    shrinkage: Shrinkage,
-    rows: Array,
-    weights: Array | None,
-) -> Mixture:
+def _solved(fit: Mixture, constraints: Constraints, rows: Array, weights: Array | None) -> Mixture:
     """`fit`, as the root of F(θ) − θ. Changes are whitened, so that units do not matter."""
-    fit, columns = lax.stop_gradient((fit, columns))
+    fit, columns = lax.stop_gradient((fit, constraints.columns))
+    constraints = dataclasses.replace(constraints, columns=columns)
     (factors, whiteners), is_used = fit.factorise(), jnp.sign(fit.weights)
     # A component without rows stays as it is.
     whiteners = whiteners * jnp.expand_dims(is_used, range(1, whiteners.ndim))
@@ -93,7 +87,7 @@ def _solved(
     def residual(change: Array) -> Array:
         mixture = moved(change)
         sums = moments(mixture, rows, weights)
-        after = maximise(mixture.means, sums.totals, sums.scatter, columns, shrinkage, covariance)
+        after = maximise(mixture.means, sums.totals, sums.scatter, constraints)
         step = jax.tree.map(jnp.subtract, after, fit)
         scaled = _scaled(step, is_used / jnp.where(fit.weights > 0, fit.weights, 1), whiteners)
         return ravel_pytree(scaled)[0] - change
@@ -102,19 +96,10 @@ def _solved(
     return moved(lax.custom_root(residual, zeros, lambda _, root: root, solve))
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def at_fixed_point(
-    covariance: str,
-    fit: Mixture,
-    columns: Columns,
-    shrinkage: Shrinkage,
-    rows: Array,
-    weights: Array | None,
-) -> Mixture:
+@jax.custom_jvp
+def at_fixed_point(fit: Mixture, constraints: Constraints, rows: Array, weights: Any) -> Mixture:
     """`fit` itself, with the derivative in the rows and weights that a fixed point of EM has."""
     return fit
 
 
-@at_fixed_point.defjvp
-def _at_fixed_point_jvp(covariance: str, primals: tuple, tangents: tuple) -> Any:
-    return jax.jvp(partial(_solved, covariance), primals, tangents)
+at_fixed_point.defjvp(lambda primals, tangents: jax.jvp(_solved, primals, tangents))

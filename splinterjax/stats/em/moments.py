@@ -9,7 +9,8 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.arrays import einsum
-from splinterjax.kernels.gaussian.densities import row_likelihood
+from splinterjax.core.pytrees import pytree, static
+from splinterjax.kernels.gaussian.densities import log_density
 from splinterjax.kernels.gaussian.moments import Moments, row_moments
 from splinterjax.stats.covariances import (
     DIAGONAL_TYPES,
@@ -40,9 +41,13 @@ class Shrinkage(NamedTuple):
         return _MOST_SHRINKAGE * jax.nn.relu(1 - weights * self.rows / (_AMPLE_ROWS * dim))
 
 
-def effective_rows(count: int, weights: Array | None) -> Array | float:
-    """The number of equally weighted rows whose mean is as precise, after Kish."""
-    return float(count) if weights is None else weights.sum() ** 2 / jnp.sum(weights**2)
+@pytree
+class Constraints:
+    """What the M-step holds covariances to: the columns' floors, a shrinkage and a type."""
+
+    columns: Columns
+    shrinkage: Shrinkage
+    covariance: str = static()
 
 
 @jax.jit
@@ -52,9 +57,11 @@ def moments(mixture: Mixture, rows: Float[Array, "n dim"], weights: Array | None
 
 
 @jax.jit
-def likelihood(mixture: Mixture, rows: Float[Array, "n dim"], weights: Array | None) -> Array:
+def likelihood(mixture: Mixture, rows: Array, weights: Array | None) -> tuple[Array, Array]:
     """The rows' summed log-likelihood and their summed weight, without the E-step's moments."""
-    return row_likelihood(whitened(mixture), rows, weights)
+    densities = log_density(whitened(mixture), rows)
+    weights = jnp.ones_like(densities) if weights is None else weights
+    return jnp.sum(weights * densities), weights.sum()
 
 
 def _about_own_means(totals: Array, scatter: Array, is_diagonal: bool) -> tuple[Array, Array]:
@@ -81,16 +88,10 @@ def _floors(spreads: Array, weights: Array, means: Array, steps: Array, columns:
     return jnp.maximum(least - spreads, 0) + margin
 
 
-@jax.jit(static_argnums=5)
-def maximise(
-    means: Array,
-    totals: Array,
-    scatter: Array,
-    columns: Columns,
-    shrinkage: Shrinkage,
-    covariance: str,
-) -> Mixture:
-    """The M-step, from `weighted_sums` about `means`."""
+@jax.jit
+def maximise(means: Array, totals: Array, scatter: Array, constraints: Constraints) -> Mixture:
+    """The M-step, from the `totals` and `scatter` of `Moments` about `means`."""
+    columns, covariance = constraints.columns, constraints.covariance
     steps, spreads = _about_own_means(totals, scatter, covariance in DIAGONAL_TYPES)
     weights, means = totals / totals.sum(), means + steps
     if covariance == "spherical":
@@ -106,7 +107,7 @@ def maximise(
         spreads = jnp.broadcast_to(einsum("k,kij->ij", weights, spreads), spreads.shape)
         support = jnp.ones_like(weights)
     dim = means.shape[1]
-    kept = 1 - shrinkage.shares(support, dim)[:, None, None]
+    kept = 1 - constraints.shrinkage.shares(support, dim)[:, None, None]
     return Mixture(weights, means, spreads * jnp.where(np.eye(dim, dtype=bool)[None], 1, kept))
 
 

@@ -16,8 +16,8 @@ from splinterjax.kernels.linalg.sorting import is_least
 from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.batching import bounded_under_vmap
 from splinterjax.stats.covariances import DIAGONAL_TYPES, inverse_and_logdet
-from splinterjax.stats.em.columns import Columns, without_units
-from splinterjax.stats.em.moments import Shrinkage, maximise
+from splinterjax.stats.em.columns import without_units
+from splinterjax.stats.em.moments import Constraints, maximise
 from splinterjax.stats.mixture import Mixture
 
 _LLOYD_STEPS = 12
@@ -66,15 +66,10 @@ def _whitened(rows: Float[Array, "n dim"], weights: Array) -> Float[Array, "n di
 
 
 def _likeliest_start(
-    key: Array,
-    rows: Array,
-    weights: Array,
-    columns: Columns,
-    shrinkage: Shrinkage,
-    components: int,
-    covariance: str,
+    key: Array, rows: Array, weights: Array, constraints: Constraints, components: int
 ) -> Mixture:
     """The moments of the likeliest of a few clusterings, which weigh the columns differently."""
+    columns, covariance = constraints.columns, constraints.covariance
     weights, points = weights.astype(rows.dtype), without_units(rows, columns)
     middle = columns.quantiles[None, :, columns.quantiles.shape[1] // 2]
     # A column of far-apart clusters outweighs the others in the first view, and less in the second.
@@ -88,7 +83,7 @@ def _likeliest_start(
         shares = _kmeans(*view, weights)
         centres = middle + _means(shares, rows - middle, jnp.zeros_like(middle))
         scatter = cluster_scatter(centres, shares, rows, covariance in DIAGONAL_TYPES)
-        start = maximise(centres, shares.sum(axis=1), scatter, columns, shrinkage, covariance)
+        start = maximise(centres, shares.sum(axis=1), scatter, constraints)
         logs = jnp.log(start.weights) - inverse_and_logdet(start.covariances)[1] / 2
         return start, jnp.sum(jnp.where(start.weights > 0, start.weights * logs, 0))
 
@@ -98,16 +93,10 @@ def _likeliest_start(
     return starts[jnp.argmax(jnp.where(jnp.isnan(scores), -jnp.inf, scores))]
 
 
-@partial(jax.jit, static_argnums=(5, 6))
+@jax.jit(static_argnums=0)
 def kmeans_start(
-    key: Array,
-    rows: Array,
-    weights: Array,
-    columns: Columns,
-    shrinkage: Shrinkage,
-    components: int,
-    covariance: str,
+    components: int, key: Array, rows: Array, weights: Array, constraints: Constraints
 ) -> Mixture:
     """A start for EM from k-means. A `vmap` takes its tables in bounded memory."""
-    start = partial(_likeliest_start, components=components, covariance=covariance)
-    return bounded_under_vmap(start)(key, rows, weights, columns, shrinkage)
+    start = bounded_under_vmap(partial(_likeliest_start, components=components))
+    return start(key, rows, weights, constraints)

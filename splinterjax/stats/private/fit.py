@@ -4,7 +4,6 @@ The fit starts as one component that covers the public region. It closes in on t
 splits that component in later rounds. Every round sees the rows only through `release`.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +19,6 @@ from splinterjax.core.checks import (
     require_choice,
     require_count,
     require_finite_rows,
-    require_known_shape,
 )
 from splinterjax.kernels.linalg.exact_sums import exact_word_sum
 from splinterjax.kernels.linalg.group_sums import group_sums, tiles_from_host, tiles_in_place
@@ -36,11 +34,12 @@ from splinterjax.stats.covariances import (
     outer,
     symmetric,
 )
+from splinterjax.stats.faults import require_rows
 from splinterjax.stats.mixture import Mixture
 from splinterjax.stats.private.mechanism import signal_for
-from splinterjax.stats.private.progress import Progress, advance, schedule
 from splinterjax.stats.private.region import Region, region_from
-from splinterjax.stats.private.rounds import Frame, RowSums, usual_radius
+from splinterjax.stats.private.rounds import RowSums, Whitening, usual_radius
+from splinterjax.stats.private.schedule import FitState, advance, plan_rounds
 
 # Beyond these signals, the noise would not fit the digits of an exact sum.
 _LEAST_SIGNAL, _MOST_SIGNAL = 1e-18, 1e12
@@ -81,7 +80,7 @@ def _digest(key_words: Array, columns: Array, counted: Array) -> Array:
 
 
 @jax.jit(static_argnums=0)
-def _start(options: _Options, key: Array, digest: Array, region: Region, signal: Array) -> Progress:
+def _start(options: _Options, key: Array, digest: Array, region: Region, signal: Array) -> FitState:
     """One component for each class, with about the variances of a uniform draw from the region."""
     classes, components, covariance, is_standardised = options
     dim, dtype = len(region.lower), signal.dtype
@@ -100,55 +99,49 @@ def _start(options: _Options, key: Array, digest: Array, region: Region, signal:
     weights = jnp.zeros(shape[:2], dtype).at[:, 0].set(1)
     region, units = jax.tree.map(lambda x: jnp.broadcast_to(x, (classes, dim)), (region, units))
     radii = jnp.full(shape, usual_radius(dim), dtype)
-    frames = Frame(region, units, jnp.log(weights), means, factors, whiteners, radii)
+    whitenings = Whitening(region, units, jnp.log(weights), means, factors, whiteners, radii)
     counts, zero = jnp.zeros(classes, dtype), jnp.zeros((), dtype)
     estimates = Mixture(weights, means, spreads)
     spending = jnp.int32(0), signal, signal, jnp.ones((), dtype)
-    return Progress(key, estimates, frames, counts, counts, zero, *spending)
+    return FitState(key, estimates, whitenings, counts, counts, zero, *spending)
 
 
 @jax.jit
-def _finish(state: Progress) -> PrivateClasses:
+def _finish(state: FitState) -> PrivateClasses:
     """The mixtures in the columns' own units."""
 
-    def restored(estimate: Mixture, frame: Frame) -> Mixture:
-        units, like = frame.units[None], estimate.covariances
-        means = (units * estimate.means).clip(frame.region.lower[None], frame.region.upper[None])
+    def restored(estimate: Mixture, whitening: Whitening) -> Mixture:
+        region, units, like = whitening.region, whitening.units[None], estimate.covariances
+        means = (units * estimate.means).clip(region.lower[None], region.upper[None])
         return Mixture(estimate.weights, means, symmetric(like) * outer(units, like))
 
-    return PrivateClasses(state.counts, jax.vmap(restored)(state.estimates, state.frames))
+    return PrivateClasses(state.counts, jax.vmap(restored)(state.estimates, state.whitenings))
 
 
 def _run(
-    options: _Options, key: Array, tiles: Any, region: Region, signal: Any, loop: Callable[..., Any]
+    key: Array, rows: Any, labels: Any, region: Region, signal: Any, options: _Options
 ) -> PrivateClasses:
+    """All the rounds. For rows on the host, each round is a few programs of fixed shapes."""
     classes, components, covariance, is_standardised = options
-    plan = schedule(classes, components, finds_rows=not is_standardised)
-    digest = group_sums(_digest, _key_words(key, classes), tiles)
+    plan = plan_rounds(classes, components, finds_rows=not is_standardised)
+    tiles: Any
+    if isinstance(rows, np.ndarray):
+        tiles, loop = tiles_from_host(rows, labels, classes, components), python_while
+    else:
+        tiles = tiles_in_place(rows, labels, classes, components)
+        loop = partial(loops.while_loop, expected=len(plan.shares) + 3)
 
-    def step(state: Progress) -> Progress:
-        exact = group_sums(RowSums(covariance), state.frames, tiles)
+    def step(state: FitState) -> FitState:
+        exact = group_sums(RowSums(covariance), state.whitenings, tiles)
         return advance(covariance, plan, state, exact)
 
+    words = jax.random.key_data(key)
+    digest = group_sums(_digest, jnp.broadcast_to(words, (classes, len(words))), tiles)
     start = _start(options, key, digest, region, signal)
     return _finish(loop(lambda state: on_host(state.place) < len(plan.shares), step, start))
 
 
-@jax.jit(static_argnums=1)
-def _key_words(key: Array, classes: int) -> Array:
-    return jnp.tile(jax.random.key_data(key)[None], (classes, 1))
-
-
-def _run_in_place(
-    key: Array, rows: Array, labels: Array, region: Region, signal: Array, options: _Options
-) -> PrivateClasses:
-    tiles = tiles_in_place(rows, labels, options.classes, options.components)
-    usual_rounds = len(schedule(options.classes, options.components).shares) + 3
-    loop = partial(loops.while_loop, expected=usual_rounds)
-    return _run(options, key, tiles, region, signal, loop)
-
-
-_run_as_one_program = jit_on_any_mesh(_run_in_place, static_argnames="options")
+_run_as_one_program = jit_on_any_mesh(_run, static_argnames="options")
 
 
 def _fit(
@@ -164,18 +157,14 @@ def _fit(
         rows = rows.astype(dtype)
     # Under jit even a new constant is traced, and a Python loop could not stop.
     if fits_on_host(key, rows, labels, *jax.tree.leaves(region), jnp.zeros(())):
-        tiles = tiles_from_host(rows, labels, options.classes, options.components)
-        return _run(options, key, tiles, region, budget, python_while)
+        return _run(key, rows, labels, region, budget, options)
     rows, region = refuse_gradient((rows, region), "A private fit has no gradient.")
-    return _run_as_one_program(key, rows, labels, region, budget, options=options)
+    return _run_as_one_program(key, jnp.asarray(rows), labels, region, budget, options=options)
 
 
 def _as_rows(data: ArrayLike) -> Any:
     """The rows, on the host if they can be, where checking them compiles no shape."""
-    rows = on_host(as_real(data, "data"))
-    require_known_shape(rows, "data")
-    if rows.ndim not in (1, 2) or 0 in rows.shape[1:]:
-        raise ValueError(f"`data` must have shape (rows, dim), not {rows.shape}.")
+    rows = on_host(require_rows(data, "data", may_be_empty=True))
     return rows[:, None] if rows.ndim == 1 else rows
 
 

@@ -43,7 +43,7 @@ class Sums(NamedTuple):
     overflow: Any
 
 
-class Frame(NamedTuple):
+class Whitening(NamedTuple):
     """One class's estimate, as the rows are measured against it.
 
     Whitened offsets are clipped to an ellipsoid, which has its component's `radii`.
@@ -79,11 +79,11 @@ def signal_shares(covariance: str, dim: int, overflow: Any) -> Sums:
     return Sums._make([*((1 - overflow) * cost / sum(costs) for cost in costs), overflow])
 
 
-def frame_of(region: Region, units: Array, estimate: Mixture, radii: Array) -> Frame:
+def whitening_by(region: Region, units: Array, estimate: Mixture, radii: Array) -> Whitening:
     """Factorise the covariances."""
     factors, whiteners = estimate.factorise()
     log_scales = jnp.log(estimate.weights) - jnp.log(variances(factors)).sum(axis=1)
-    return Frame(region, units, log_scales, estimate.means, factors, whiteners, radii)
+    return Whitening(region, units, log_scales, estimate.means, factors, whiteners, radii)
 
 
 def _times(matrices: Array, columns: Float[Array, "k dim n"]) -> Float[Array, "k dim n"]:
@@ -96,13 +96,13 @@ class RowSums:
 
     covariance: str
 
-    def __call__(self, frame: Frame, columns: Array, counted: Bool[Array, " n"]) -> Sums:
+    def __call__(self, whitening: Whitening, columns: Array, counted: Bool[Array, " n"]) -> Sums:
         """A row that gives NaN is left out, since NaN would show it."""
-        points = frame.region.clipped(columns) * (1 / frame.units[:, None])
-        offsets = _times(frame.whiteners, points[None] - frame.means[:, :, None])
-        logs = frame.log_scales[:, None] - jnp.sum(offsets**2, axis=1) / 2
+        points = whitening.region.clipped(columns) * (1 / whitening.units[:, None])
+        offsets = _times(whitening.whiteners, points[None] - whitening.means[:, :, None])
+        logs = whitening.log_scales[:, None] - jnp.sum(offsets**2, axis=1) / 2
         shares = jax.nn.softmax(logs, axis=0)
-        offsets = offsets * (1 / frame.radii[:, :, None])
+        offsets = offsets * (1 / whitening.radii[:, :, None])
         lengths = jnp.sqrt(jnp.sum(offsets**2, axis=1))
         counted = counted[None] & jnp.isfinite(shares + lengths)
         shares = jnp.where(counted, shares, 0)
@@ -111,7 +111,7 @@ class RowSums:
         squares = clipped**2
         if self.covariance == "spherical":
             squares = squares.sum(axis=1, keepdims=True)
-        if frame.whiteners.ndim == 2:
+        if whitening.whiteners.ndim == 2:
             counts, first = exact_sum(shares), exact_sum(shares[:, None] * clipped)
             second = exact_sum(shares[:, None] * squares)
         else:
@@ -175,9 +175,9 @@ def next_weights(before: Array, counts: Array, total: Array, deviation: Array) -
     return sizes / sizes.sum()
 
 
-def updated(
+def noisy_m_step(
     covariance: str,
-    frame: Frame,
+    whitening: Whitening,
     counts: Array,
     sums: Sums,
     noise: Sums,
@@ -185,15 +185,15 @@ def updated(
     is_last: Array,
 ) -> Mixture:
     """The M-step from noisy `sums`, whose deviations are `noise`, and counts of rows."""
-    dim, eps = frame.means.shape[1], float(jnp.finfo(counts.dtype).eps)
-    radii, sizes = frame.radii, jnp.where(counts > 0, counts, 1)[:, None]
+    dim, eps = whitening.means.shape[1], float(jnp.finfo(counts.dtype).eps)
+    radii, sizes = whitening.radii, jnp.where(counts > 0, counts, 1)[:, None]
     steps = sums.first * radii / sizes
     steps *= _gains(steps, noise.first * radii / sizes, dim)
-    moves = _times(frame.factors, steps[:, :, None])[:, :, 0]
-    lower, upper = (side[None] / frame.units[None] for side in jax.tree.leaves(frame.region))
-    means = (frame.means + moves).clip(lower, upper)
+    moves = _times(whitening.factors, steps[:, :, None])[:, :, 0]
+    region, units = whitening.region, whitening.units[None]
+    means = (whitening.means + moves).clip(region.lower[None] / units, region.upper[None] / units)
 
-    like, entries = frame.factors, _free_entries(covariance, dim)
+    like, entries = whitening.factors, _free_entries(covariance, dim)
     scales, sizes = outer(radii, like), jnp.expand_dims(sizes, range(2, like.ndim))
     # A clipped step falls short. Part of it stays in the covariance, or that would collapse first.
     stepped = outer(steps, like) * jnp.where(is_last, 1, 8 / 9).astype(steps.dtype)
@@ -205,10 +205,8 @@ def updated(
     second, deviations = sums.second * scales / sizes, noise.second * scales / sizes
 
     # A variance below the noise's level cannot be told from zero, and stays at that level.
-    margin = jnp.where(is_finding, _FINDING_MARGIN, math.sqrt(max(entries / dim, 1))).astype(
-        steps.dtype
-    )
-    least = (margin * variances(deviations)).clip(eps, 0.5)
+    margin = jnp.where(is_finding, _FINDING_MARGIN, math.sqrt(max(entries / dim, 1)))
+    least = (margin.astype(steps.dtype) * variances(deviations)).clip(eps, 0.5)
     least = jnp.where(is_finding & overflows(sums, noise)[None], 1, least)
     resolution = (LEAST_DEVIATION * eps * means) ** 2 + _FINEST**2
     if like.ndim == 2:
@@ -236,7 +234,9 @@ def updated(
     return Mixture(counts / counts.sum(), means, covariances)
 
 
-def split(covariance: str, estimate: Mixture, radii: Array, before: Array, after: Array) -> Mixture:
+def split_components(
+    covariance: str, estimate: Mixture, radii: Array, before: Array, after: Array
+) -> Mixture:
     """Halve the heaviest of `before` components along their main axes, to make `after`.
 
     A column whose rows ask for wide `radii` has long tails, and so is split sooner.
@@ -261,9 +261,7 @@ def split(covariance: str, estimate: Mixture, radii: Array, before: Array, after
         spreads, directions = jax.vmap(eigh)(relative)
         axes = scales * directions[:, :, -1] * jnp.sqrt(spreads[:, -1:])
     parents = jnp.where(is_new, ranking[slots - before], slots)
-    weights, means, covariances = (
-        x[parents] for x in (estimate.weights, estimate.means, covariances)
-    )
+    weights, means, covariances = (leaf[parents] for leaf in jax.tree.leaves(estimate))
     offsets = _SPLIT_OFFSET * sides.astype(means.dtype)[:, None] * axes[parents]
     if covariance in ("full", "diag"):
         covariances -= outer(offsets, covariances)

@@ -18,7 +18,7 @@ from splinterjax.stats.private import (
     fit_private_classes,
     fit_private_mixture,
     fit_standardised,
-    progress,
+    schedule,
 )
 from splinterjax.stats.private.mechanism import ROUNDING_MARGIN, release
 
@@ -114,8 +114,8 @@ def test_the_rounds_compose_to_the_whole_budget(monkeypatch, count, looseness):
         jax.debug.callback(spent.append, sum(deviation**-2 for deviation in deviations))
         return release(key, sums, deviations)
 
-    monkeypatch.setattr(progress, "release", watched)
-    advance = jax.jit(lambda *given: progress.advance.__wrapped__(*given), static_argnums=0)
+    monkeypatch.setattr(schedule, "release", watched)
+    advance = jax.jit(lambda *given: schedule.advance.__wrapped__(*given), static_argnums=0)
     monkeypatch.setattr(module, "advance", advance)
     rows = ROWS[:count] / looseness
     fit = fit_private_classes(KEY, rows, LABELS[:count], 3, bounds=(-20, 20), covariance="diag")

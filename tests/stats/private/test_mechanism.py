@@ -24,10 +24,12 @@ def test_no_row_moves_any_of_the_sums_by_more_than_one(rng, covariance):
     whiteners = rng.standard_normal(shape) * 10.0 ** rng.integers(-2, 7, shape)
     means, radii, ones = rng.uniform(-1, 1, (3, 5)), rng.uniform(3, 30, (3, 5)), np.ones(5)
     region = Region(-ones, ones, False)
-    frame = rounds.Frame(region, ones, np.log([0.5, 0.3, 0.2]), means, None, whiteners, radii)
+    whitening = rounds.Whitening(
+        region, ones, np.log([0.5, 0.3, 0.2]), means, None, whiteners, radii
+    )
     rows = np.vstack([rng.uniform(-1, 1, (200, 5)), means, 1e30 * np.eye(5), [[np.nan] * 5]])
     of_one = jax.vmap(rounds.RowSums(covariance), (None, 0, None), 1)
-    for digits in jax.jit(of_one)(frame, rows[:, :, None], np.ones(1, bool)):
+    for digits in jax.jit(of_one)(whitening, rows[:, :, None], np.ones(1, bool)):
         moved = np.linalg.norm(to_floats(digits, np.float32).reshape(len(rows), -1), axis=1)
         assert 0.9 < moved.max() <= 1 + 1e-5
         assert moved[-1] == 0

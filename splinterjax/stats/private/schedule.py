@@ -18,7 +18,7 @@ from splinterjax.stats.covariances import variances
 from splinterjax.stats.mixture import Mixture
 from splinterjax.stats.private import rounds
 from splinterjax.stats.private.mechanism import ROUNDING_MARGIN, release
-from splinterjax.stats.private.rounds import Frame, Sums
+from splinterjax.stats.private.rounds import Sums, Whitening
 
 # The share of the whole signal for each round that looks for the rows, and for all of those.
 _FINDING_SHARE, _MOST_FOR_FINDING = 0.035, 0.8
@@ -43,7 +43,7 @@ class Schedule(NamedTuple):
     is_pooled: Bool[np.ndarray, " rounds"]
 
 
-def schedule(classes: int, components: int, finds_rows: bool = True) -> Schedule:
+def plan_rounds(classes: int, components: int, finds_rows: bool = True) -> Schedule:
     """Find all the rows and then each class's. Then split the components, and let them settle."""
     sizes = [1] * _AFTER_SPLIT
     while sizes[-1] < components:
@@ -64,12 +64,12 @@ def schedule(classes: int, components: int, finds_rows: bool = True) -> Schedule
     )
 
 
-class Progress(NamedTuple):
+class FitState(NamedTuple):
     """Each class's estimate so far, and what is left of the schedule and of the signal."""
 
     key: Array
     estimates: Mixture
-    frames: Frame
+    whitenings: Whitening
     counts: Float[Array, " classes"]
     mean_counts: Float[Array, " classes"]  # over the rounds, weighted by their `evidence`
     evidence: Float[Array, ""]
@@ -101,7 +101,7 @@ def _noise(covariance: str, dim: int, signal: Array, is_finding: Array) -> Sums:
     return Sums(*(ROUNDING_MARGIN * lax.rsqrt(signal * share) for share in shares))
 
 
-def _counted(state: Progress, sums: Sums, noise: Sums, size: Array) -> Progress:
+def _counted(state: FitState, sums: Sums, noise: Sums, size: Array) -> FitState:
     """Every round counts the same rows of a class, so their counts are averaged."""
     in_use = jnp.arange(sums.counts.shape[1]) < size
     found = jnp.where(in_use[None], sums.counts, 0).sum(axis=1)
@@ -112,7 +112,7 @@ def _counted(state: Progress, sums: Sums, noise: Sums, size: Array) -> Progress:
     return state._replace(counts=counts, mean_counts=means, evidence=evidence)
 
 
-def _next_boost(covariance: str, state: Progress, noise: Sums) -> Array:
+def _next_boost(covariance: str, state: FitState, noise: Sums) -> Array:
     """By how much to raise a finding round's signal, so that few rows can still be seen."""
     dim = state.estimates.dim
     scale = rounds.usual_radius(dim) ** 2 / (dim if covariance == "spherical" else 1)
@@ -121,7 +121,7 @@ def _next_boost(covariance: str, state: Progress, noise: Sums) -> Array:
     return jnp.where(needed < 2 * _MOST_BOOST, needed.clip(1, _MOST_BOOST), 1)
 
 
-def _is_moving(state: Progress, estimates: Mixture, is_widened: Array) -> Array:
+def _is_moving(state: FitState, estimates: Mixture, is_widened: Array) -> Array:
     """Whether a finding round changed the estimates. Of many classes, noise alone moves a few."""
     before, after = (variances(each.covariances[:, 0]) for each in (state.estimates, estimates))
     moved = (after > _SETTLED_RATIO * before) | (before > _SETTLED_RATIO * after) | is_widened
@@ -129,30 +129,29 @@ def _is_moving(state: Progress, estimates: Mixture, is_widened: Array) -> Array:
 
 
 @jax.jit(static_argnums=0)
-def advance(covariance: str, plan: Schedule, state: Progress, exact: Sums) -> Progress:
+def advance(covariance: str, plan: Schedule, state: FitState, exact: Sums) -> FitState:
     """Release one round's sums, and update the estimates from them."""
-    (classes, components, dim), frames = state.estimates.means.shape, state.frames
+    (classes, components, dim), whitenings = state.estimates.means.shape, state.whitenings
     size, share, is_finding, is_pooled = (part[state.place] for part in plan)
     last, share = len(plan.shares) - 1, share.astype(state.signal.dtype)
     signal = share * jnp.where(is_finding, state.boost * state.signal, state.signal_left)
     noise, (key, subkey) = _noise(covariance, dim, signal, is_finding), jax.random.split(state.key)
     sums = _pooled_release(subkey, exact, noise, is_pooled)
-    state = _counted(
-        state._replace(key=key, signal_left=state.signal_left - signal), sums, noise, size
-    )
+    state = state._replace(key=key, signal_left=state.signal_left - signal)
+    state = _counted(state, sums, noise, size)
 
-    def update(frame: Frame, before: Array, count: Array, sums: Sums) -> tuple[Mixture, Array]:
+    def update(whitening: Whitening, before: Array, count: Array, sums: Sums) -> tuple:
         counts = count * rounds.next_weights(before, sums.counts, count, noise.counts)
         stage = is_finding, state.place == last
-        estimate = rounds.updated(covariance, frame, counts, sums, noise, *stage)
-        return estimate, rounds.widened(frame.radii, sums, noise)
+        estimate = rounds.noisy_m_step(covariance, whitening, counts, sums, noise, *stage)
+        return estimate, rounds.widened(whitening.radii, sums, noise)
 
     def radii_for(estimates: Mixture) -> Array:
         shares = jnp.ones_like(estimates.weights) if covariance == "tied" else estimates.weights
         return jax.vmap(rounds.affordable)(wanted, shares * state.counts[:, None] / noise.second)
 
-    estimates, wanted = jax.vmap(update)(frames, state.estimates.weights, state.counts, sums)
-    is_wider = radii_for(estimates)[:, 0] > 1.25 * frames.radii[:, 0]
+    estimates, wanted = jax.vmap(update)(whitenings, state.estimates.weights, state.counts, sums)
+    is_wider = radii_for(estimates)[:, 0] > 1.25 * whitenings.radii[:, 0]
     goes_on = _is_moving(state, estimates, rounds.overflows(sums, noise) & is_wider)
     boost = jnp.where(is_pooled | (classes == 1), _next_boost(covariance, state, noise), 1)
     goes_on |= boost > 1.5 * state.boost
@@ -166,7 +165,8 @@ def advance(covariance: str, plan: Schedule, state: Progress, exact: Sums) -> Pr
 
     if components > 1:
         more = plan.components[jnp.minimum(state.place, last)]
-        split = jax.vmap(partial(rounds.split, covariance, before=size, after=more))
+        split = jax.vmap(partial(rounds.split_components, covariance, before=size, after=more))
         estimates = loops.cond(more > size, partial(split, estimates, wanted), lambda: estimates)
-    frames = jax.vmap(rounds.frame_of)(frames.region, frames.units, estimates, radii_for(estimates))
-    return state._replace(estimates=estimates, frames=frames)
+    region, units = whitenings.region, whitenings.units
+    whitenings = jax.vmap(rounds.whitening_by)(region, units, estimates, radii_for(estimates))
+    return state._replace(estimates=estimates, whitenings=whitenings)
