@@ -25,14 +25,14 @@ from splinterjax.cli.tables import (
 from splinterjax.core.names import counted, find_column, listed
 from splinterjax.decoys.certificate import require_tau
 from splinterjax.decoys.runs import TrainedDecoys, load_run
-from splinterjax.decoys.runs.batches import Options, fill_folder
+from splinterjax.decoys.runs.batches import DecoyOptions, fill_folder
 from splinterjax.decoys.runs.costs import Size, require_room
 from splinterjax.decoys.runs.folder import RunFolder, file_digest
-from splinterjax.decoys.runs.pictures import side_by_side
 from splinterjax.decoys.runs.trained import causes_of_misses
 from splinterjax.decoys.targets import DELTA, fit_target, rows_to_hold_out
 from splinterjax.decoys.training import OBJECTIVES
 from splinterjax.keys import secret_key
+from splinterjax.stats.covariances import DIAGONAL_TYPES
 from splinterjax.tables.files import parse_numbers, read_lines
 
 TauOption = Annotated[float, typer.Option(help="The total variation to certify.")]
@@ -158,7 +158,11 @@ def _compare(rows: np.ndarray, run: TrainedDecoys, seed: int, report: bool, plot
             f"{test.accuracy:.2f} ({test.low:.2f} to {test.high:.2f}; 0.50 is chance)"
         )
     if plot:
-        save_plot(side_by_side(real, draws, drawn.column_names), plot)
+        from splinterjax.audit.tables.figure import draw_comparison
+        from splinterjax.audit.tables.scales import Scale
+
+        scales = [Scale(name, "number") for name in drawn.column_names]
+        save_plot(draw_comparison(real, draws, scales), plot)
 
 
 def train(
@@ -224,39 +228,31 @@ def train(
     if classes and label is None:
         raise ValueError("--classes lists the labels in a column. Name that column with --label.")
     class_names = classes and [line.strip() for line in read_lines(classes) if line.strip()]
-    reading: dict[str, Any] = {
-        "label": label,
-        "ignore": ignore or None,
-        "header": header,
-        "decimal": decimal,
-    }
-    reading |= {"skip": skip, "encoding": encoding}
+    reading: dict[str, Any] = {"label": label, "ignore": ignore or None, "header": header}
+    reading |= {"decimal": decimal, "skip": skip, "encoding": encoding}
     fitting = {"components": count, "classes": class_names, "covariance": covariance}
     is_private, table = epsilon is not None, None
 
     with RunFolder(output) as folder:
         # A checksum of a private table would tell it from its neighbours.
         claim = {"data_sha256": None if is_private else file_digest(file), "seed": seed}
-        defaults = {
-            "skip": skip or None,
-            "covariance": None if covariance == "full" else covariance,
-        }
-        folder.claim_for_target(claim | privacy | reading | fitting | defaults)
+        claim |= privacy | reading | fitting
+        # A default is not stored, so that a folder from before its option still matches.
+        claim |= {"skip": skip or None, "covariance": None if covariance == "full" else covariance}
+        folder.claim_for_target(claim)
         if (target := folder.target()) is not None:
             unread = f" {file} is not read, and no more ε is spent." if is_private else ""
             print(f"Going on from the target in {output}.{unread}", file=sys.stderr)
         else:
             table = (_read_privately if is_private else _read_plainly)(file, reading)
             least = (1 if count == "auto" else count) * len(class_names or [None])
-            is_diagonal = covariance in ("diag", "spherical")
-            require_room(Size(least, table["rows"].shape[1], is_diagonal), decoys, output)
+            size = Size(least, table["rows"].shape[1], covariance in DIAGONAL_TYPES)
+            require_room(size, decoys, output)
             target = _fit(table, privacy, seed, folder=folder, **fitting)
         was_finished = folder.finished_count() == decoys
-        options = Options(tau, seed, max_steps, objective and OBJECTIVES[objective])
-        with showing_progress() as progress:
-            results = fill_folder(
-                folder, target, decoys, options, None if was_finished else progress
-            )
+        options = DecoyOptions(tau, seed, max_steps, objective and OBJECTIVES[objective])
+        with showing_progress() as show:
+            results = fill_folder(folder, target, decoys, options, None if was_finished else show)
 
     certified = int(results["converged"].sum())
     print(f"Target: {counted(target.components, 'component')}, in {folder.target_file}")

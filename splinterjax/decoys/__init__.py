@@ -2,16 +2,6 @@
 
 from splinterjax.decoys.results import DecoyRun, Stop
 from splinterjax.decoys.steps import DecoyState
-from splinterjax.decoys.storage import load, save
 from splinterjax.decoys.training import fit_decoy, init_decoy, step_decoy
 
-__all__ = [
-    "DecoyRun",
-    "DecoyState",
-    "Stop",
-    "fit_decoy",
-    "init_decoy",
-    "load",
-    "save",
-    "step_decoy",
-]
+__all__ = ["DecoyRun", "DecoyState", "Stop", "fit_decoy", "init_decoy", "step_decoy"]

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -13,7 +14,8 @@ from splinterjax.core.numerics import ceil_div
 from splinterjax.decoys.runs.costs import Size, fits
 from splinterjax.decoys.runs.folder import RunFolder, mixture_of, moments_of
 from splinterjax.decoys.runs.progress import Progress, Report
-from splinterjax.decoys.schema import LEAST_ROWS, blocks
+from splinterjax.decoys.schema import LEAST_ROWS, row_slices
+from splinterjax.stats.covariances import DIAGONAL_TYPES
 from splinterjax.stats.em.fit import fit_mixture
 from splinterjax.stats.mixture import Mixture
 
@@ -30,15 +32,15 @@ def _owners(mixture: Mixture, rows: np.ndarray, covariance: str) -> tuple[np.nda
     means, variances = np.asarray(mixture.means), np.asarray(mixture.covariances)
     variances = variances if mixture.is_diagonal else np.diagonal(variances, axis1=1, axis2=2)
     owners, squares = np.empty(len(rows), int), np.empty(len(rows))
-    for block in blocks(len(rows), mixture.dim + mixture.components):
+    for block in row_slices(len(rows), mixture.dim + mixture.components):
         owner = owners[block] = np.asarray(mixture.responsibilities(rows[block])).argmax(axis=1)
         scaled = (rows[block] - means[owner]) ** 2 / variances[owner]
         squares[block] = scaled.mean(axis=1) if covariance == "spherical" else scaled.max(axis=1)
     return owners, squares
 
 
-def _normalised(moments: dict[str, np.ndarray]) -> Mixture:
-    return mixture_of(moments | {"weights": moments["weights"] / moments["weights"].sum()})
+def _normalised(mixture: Mixture) -> Mixture:
+    return dataclasses.replace(mixture, weights=mixture.weights / mixture.weights.sum())
 
 
 class Fit(NamedTuple):
@@ -60,7 +62,7 @@ class Fitter:
 
     def size(self, components: int, dim: int) -> Size:
         """The shape of such a fit."""
-        return Size(components, dim, self.covariance in ("diag", "spherical"))
+        return Size(components, dim, self.covariance in DIAGONAL_TYPES)
 
     def _em(self, rows: np.ndarray, used: np.ndarray, count: int, init: Mixture | None) -> Mixture:
         call, weights = next(self._calls), used.astype(np.float32)
@@ -77,7 +79,7 @@ class Fitter:
             fit = fit_mixture(
                 self.key, rows, count, weights, mixture, steps, covariance=self.covariance
             )
-            mixture = mixture_of(jax.device_get(moments_of(fit.mixture)))
+            mixture = jax.device_get(fit.mixture)
             done = _EM_STEPS if fit.converged else done + steps
             if self.folder:
                 self.folder.keep("fit", call, moments_of(mixture) | {"steps": np.array(done)})
@@ -123,12 +125,12 @@ class Fitter:
             padded = np.resize(members, 1 << (len(members) - 1).bit_length())
             fit = self.fit(rows[padded], np.arange(len(padded)) < len(members), count)
             fitted[padded[fit.used]] = True
-            moments = moments_of(fit.mixture)
-            parts.append(moments | {"weights": moments["weights"] * int(fit.used.sum())})
+            counts = fit.mixture.weights * int(fit.used.sum())
+            parts.append(dataclasses.replace(fit.mixture, weights=counts))
             owners += [label] * fit.mixture.components
         if not parts:
             raise ValueError(f"No class has {2 * LEAST_ROWS} rows in the table.")
-        joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        joined = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
         return Fit(_normalised(joined), fitted), owners
 
     def _guarded(self, rows: np.ndarray, used: np.ndarray, count: int) -> Fit:
@@ -160,7 +162,7 @@ class Fitter:
             if turn < _FRESH_ROUNDS and max(fewest, LEAST_ROWS) <= rest.sum() < used.sum():
                 used, init = rest, None
             else:
-                init = _normalised({name: x[~is_small] for name, x in moments_of(mixture).items()})
+                init = _normalised(jax.tree.map(itemgetter(~is_small), mixture))
                 used = used & (lonely | ~dominant)
                 count = init.components
         return Fit(mixture, used)

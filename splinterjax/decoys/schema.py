@@ -76,7 +76,7 @@ def numbered_names(count: int) -> list[str]:
     return [f"column_{place}" for place in range(count)]
 
 
-def blocks(rows: int, width: int) -> Iterator[slice]:
+def row_slices(rows: int, width: int) -> Iterator[slice]:
     """Slices of a table that are small enough to copy."""
     length = max(1, _BLOCK_CELLS // width)
     return (slice(start, start + length) for start in range(0, rows, length))
@@ -98,7 +98,7 @@ def observed_columns(rows: np.ndarray, used: np.ndarray, names: Sequence[str]) -
     """
 
     def used_blocks() -> Iterator[np.ndarray]:
-        parts = (np.asarray(rows[block][used[block]], float) for block in blocks(*rows.shape))
+        parts = (np.asarray(rows[block][used[block]], float) for block in row_slices(*rows.shape))
         return filter(len, parts)
 
     extremes = np.array([(values.min(axis=0), values.max(axis=0)) for values in used_blocks()])

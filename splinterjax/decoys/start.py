@@ -5,14 +5,15 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Int
 
 from splinterjax.core.arrays import matmul
-from splinterjax.decoys.merging import merge_down
 from splinterjax.decoys.parameters import LOGIT_GAIN, Frame, Parameters, frame_at, moved
 from splinterjax.kernels.gaussian.sampling import draw_normals
-from splinterjax.stats.mixture import Mixture
+from splinterjax.kernels.runtime import loops
+from splinterjax.stats.covariances import from_variances, inverse_and_logdet, outer
+from splinterjax.stats.mixture import Mixture, alike
 
 # No component starts at more than e^(2·this) times its weight, however rare it is.
 _LOGIT_JITTER = 0.25
@@ -42,9 +43,8 @@ def _sampling_errors(key: Array, frame: Frame) -> Parameters:
     else:
         freedom = draws - 1 - jnp.arange(dim, dtype=dtype)[None, None]
         pivots = jnp.log((freedom - 1) / (draws - 1)) / 2 + factors / jnp.sqrt(2 * freedom)
-        factors = jnp.where(
-            jnp.eye(dim, dtype=bool)[None], pivots, factors * math.sqrt(dim / draws)
-        )
+        on_diagonal = jnp.eye(dim, dtype=bool)[None]
+        factors = jnp.where(on_diagonal, pivots, factors * math.sqrt(dim / draws))
     logits = _LOGIT_JITTER / LOGIT_GAIN * jnp.tanh(logits[:, 0])
     return Parameters(logits, means / math.sqrt(draws), factors)
 
@@ -57,13 +57,56 @@ def copied_frame(target: Mixture, components: int) -> Frame:
     return frame._replace(logits=frame.logits - np.log(copies))
 
 
+def _merged_with(mixture: Mixture, index: Array) -> Mixture:
+    """Each component merged with the one at `index`, keeping the pair's weight and moments."""
+    weights, own = mixture.weights + mixture.weights[index], mixture.covariances
+    share = jnp.where(weights > 0, mixture.weights[index] / weights, 0.5)[:, None]
+    offsets = mixture.means[index][None] - mixture.means
+    between = jnp.sqrt(share * (1 - share)) * offsets
+    # Between very distant means, rounding could leave a matrix that is not definite.
+    floor = from_variances(4 * mixture.dim * jnp.finfo(own.dtype).eps * between**2, own)
+    part = jnp.expand_dims(share, range(2, own.ndim))
+    covariances = (1 - part) * own + part * own[index][None] + outer(between, own) + floor
+    return Mixture(weights, mixture.means + share * offsets, covariances)
+
+
+def _merging_costs(mixture: Mixture, logdets: Array, index: Array) -> tuple[Array, Array]:
+    """Runnalls' bound on the KL that each merge with `index` adds, and that one's own logdet."""
+    merged = inverse_and_logdet(_merged_with(mixture, index).covariances)[1]
+    own = merged[index]
+    costs = mixture.weights * (merged - logdets) + mixture.weights[index] * (merged - own)
+    return costs.at[index].set(jnp.inf), own
+
+
+def _merged_down(target: Mixture, components: int) -> Mixture:
+    """Runnalls' (2007) greedy merging of pairs, which keeps the overall mean and covariance."""
+    (target,), count = alike(target), target.components
+
+    def merge(_: Array, carry: tuple[Mixture, Array, Array, Array]) -> tuple:
+        mixture, logdets, costs, is_left = carry
+        best = jnp.argmin(jnp.where(is_left[:, None] & is_left[None], costs, jnp.inf))
+        kept, gone = jnp.divmod(best, count)
+        merged = _merged_with(mixture, gone)
+        mixture = jax.tree.map(lambda old, new: old.at[kept].set(new[kept]), mixture, merged)
+        row, own = _merging_costs(mixture, logdets, kept)
+        costs = costs.at[kept].set(row).at[:, kept].set(row)
+        return mixture, logdets.at[kept].set(own), costs, is_left.at[gone].set(False)
+
+    logdets = inverse_and_logdet(target.covariances)[1]
+    costs = lax.map(lambda index: _merging_costs(target, logdets, index)[0], jnp.arange(count))
+    start = target, logdets, costs, jnp.ones(count, bool)
+    mixture, _, _, is_left = loops.fori_loop(0, count - components, merge, start)
+    (left,) = jnp.nonzero(is_left, size=components)
+    return jax.tree.map(lambda leaf: leaf[left], mixture)
+
+
 def warm_frame(key: Array, target: Mixture, components: int) -> Frame:
     """A copy of the target in which each component has errors of its own.
 
     With too few components for a copy, it is Runnalls' merging of the target's.
     """
     if components < target.components:
-        return frame_at(merge_down(target, components))
+        return frame_at(_merged_down(target, components))
     frame = copied_frame(target, components)
     return moved(frame, _sampling_errors(key, frame))
 
@@ -79,7 +122,7 @@ def cold_frame(key: Array, target: Mixture, components: int) -> Frame:
         overall += jnp.diag(4 * target.dim * jnp.finfo(overall.dtype).eps * jnp.diag(overall))
     one = frame_at(Mixture(jnp.ones(1, overall.dtype), target.mean()[None], overall[None]))
     frame = jax.tree.map(lambda leaf: jnp.repeat(leaf, components, axis=0), one)
-    return frame._replace(means=jax.lax.stop_gradient(target).sample(key, components))
+    return frame._replace(means=lax.stop_gradient(target).sample(key, components))
 
 
 STARTS = {"warm": warm_frame, "cold": cold_frame}

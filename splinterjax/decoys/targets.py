@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from splinterjax.core.arrays import as_host_array, as_real
+from splinterjax.core.arrays import as_host_array
 from splinterjax.core.checks import require_count, require_finite_rows
 from splinterjax.core.names import folded
 from splinterjax.decoys.guard import Fitter
@@ -23,14 +23,15 @@ from splinterjax.decoys.schema import (
     Column,
     Schema,
     Target,
-    blocks,
     numbered_names,
     observed_columns,
+    row_slices,
     with_schema,
 )
 from splinterjax.decoys.storage import restore, to_tensors
 from splinterjax.keys import require_key
 from splinterjax.stats.em.columns import ColumnError
+from splinterjax.stats.faults import require_rows
 from splinterjax.stats.private import fit_private_classes
 
 DELTA = 1e-6
@@ -62,28 +63,24 @@ def _identity(label: object) -> float | str:
     return text
 
 
-def _numbered(
-    labels: Any, classes: Sequence[Any] | None, rows: int
-) -> tuple[np.ndarray, list[str]]:
+def _numbered(labels: Any, classes: Any, rows: int) -> tuple[np.ndarray, list[str]]:
     given = as_host_array(labels, "labels")
     if given.shape != (rows,):
         raise ValueError(f"`labels` must have shape ({rows},), one a row, not {given.shape}.")
     texts = list(map(str, given))
-    identities = {text: _identity(text) for text in sorted(set(texts))}
     if classes is None:
-        classes = list({identity: text for text, identity in identities.items()}.values())
+        distinct, numbers = np.unique(texts, return_inverse=True)
+        return numbers, distinct.tolist()
     positions = {_identity(name): position for position, name in enumerate(classes)}
     if not positions or len(positions) < len(classes):
         raise ValueError("The classes must each be listed once, in any letter case.")
-    numbers = np.array([positions.get(identities[text], -1) for text in texts], int)
-    return numbers, list(map(str, classes))
+    found = {text: positions.get(_identity(text), -1) for text in set(texts)}
+    return np.array([found[text] for text in texts], int), list(map(str, classes))
 
 
 def _as_table(rows: Any, names: Any, labels: Any, classes: Any, label_name: str) -> _Table:
-    values = np.asarray(as_real(gathered(rows), "rows"))
+    values = np.asarray(require_rows(gathered(rows), "rows", may_be_empty=True))
     values = values[:, None] if values.ndim == 1 else values
-    if values.ndim != 2 or not values.shape[1]:
-        raise ValueError(f"`rows` must have shape (rows, dim), not {values.shape}.")
     if names is None:
         own = list(getattr(rows, "column_names", getattr(rows, "columns", [None])))
         names = own if all(isinstance(x, str) for x in own) else numbered_names(values.shape[1])
@@ -96,16 +93,23 @@ def _as_table(rows: Any, names: Any, labels: Any, classes: Any, label_name: str)
     return _Table(values, names, *_numbered(gathered(labels), classes, len(values)), label_name)
 
 
+def _held_out_rows(held_out: Any, rows: int) -> np.ndarray:
+    """A mask would pass for the positions 0 and 1, and its rows would be fitted."""
+    held = as_host_array(held_out, "held_out")
+    if held.size and (held.dtype.kind not in "iu" or held.min() < -rows or held.max() >= rows):
+        raise ValueError(
+            f"`held_out` must hold positions among {rows:,} rows. For a mask, use np.flatnonzero."
+        )
+    return held.astype(int)
+
+
 def _fit_plainly(fitter: Fitter, table: _Table, count: int | None, held_out: Any) -> Target:
     rows, offered, owners = table.rows, np.ones(len(table.rows), bool), None
     if count and count > len(rows):
-        raise ValueError(
-            f"The table has {len(rows):,} rows, so it cannot fit {count:,} components."
-        )
-    for block in blocks(*rows.shape):
-        if not np.isfinite(rows[block]).all():
-            require_finite_rows(rows, "rows")
-    offered[np.asarray(held_out, int)] = False
+        raise ValueError(f"A table of {len(rows):,} rows cannot fit {count:,} components.")
+    if not all(np.isfinite(rows[block]).all() for block in row_slices(*rows.shape)):
+        require_finite_rows(rows, "rows")
+    offered[held_out] = False
     if table.labels is None or table.classes is None:
         fit = fitter.fit(rows, offered, count)
     else:
@@ -115,18 +119,15 @@ def _fit_plainly(fitter: Fitter, table: _Table, count: int | None, held_out: Any
     return with_schema(fit.mixture, Schema(columns, table.label_name, owners, int(fit.used.sum())))
 
 
-def _fit_privately(key: Array, table: _Table, count: int, **options: Any) -> Target:
+def _fit_privately(key: Array, table: _Table, count: int, options: dict[str, Any]) -> Target:
     """Nothing but the private fit may look at the rows, and no row may raise an error."""
     is_finite = np.isfinite(table.rows).all(axis=1)
     labels = np.where(is_finite, 0 if table.labels is None else table.labels, -1)
     rows = table.rows if is_finite.all() else np.where(is_finite[:, None], table.rows, 0)
     fit = fit_private_classes(key, rows, labels, len(table.classes or [None]), count, **options)
-    columns = map(Column, table.names)
-    if options["bounds"] is not None:
-        ends = (
-            np.broadcast_to(np.float64(x), len(table.names)).tolist() for x in options["bounds"]
-        )
-        columns = map(Column, table.names, [False] * len(table.names), *ends)
+    bounds: Any = (None, None) if options["bounds"] is None else map(np.float64, options["bounds"])
+    lower, upper = (np.broadcast_to(end, len(table.names)).tolist() for end in bounds)
+    columns = (Column(name, False, lower[j], upper[j]) for j, name in enumerate(table.names))
     owners = None if table.classes is None else tuple(np.repeat(table.classes, count).tolist())
     schema = Schema(tuple(columns), table.label_name, owners, epsilon=float(options["epsilon"]))
     return with_schema(fit.mixtures[0] if table.classes is None else fit.joint, schema)
@@ -136,9 +137,9 @@ def _digest(key: Array, table: _Table, held_out: Any) -> str:
     """What decides a plain fit, beside its options."""
     digest = hashlib.sha256(repr((table.rows.shape, table.names, table.label_name)).encode())
     labels = () if table.labels is None else table.labels
-    for array in (jax.random.key_data(key), np.asarray(held_out, int), labels):
+    for array in (jax.random.key_data(key), held_out, labels):
         digest.update(np.asarray(array).tobytes())
-    for block in blocks(*table.rows.shape):
+    for block in row_slices(*table.rows.shape):
         digest.update(table.rows[block].tobytes())
     return digest.hexdigest()
 
@@ -187,7 +188,8 @@ def fit_target(
         covariance: "full", "diag", "tied" or "spherical", as in `fit_mixture`.
         names: The columns' names, if `rows` has none of its own.
         labels: A label for each row. Each class then gets its own components, and draws get labels.
-        classes: The labels to fit. By default they are all that have twenty rows or more.
+        classes: The labels to fit, which match in any letter case, or by value if they are numbers.
+            By default, each distinct label that has twenty rows or more is a class.
         label_name: The name of the column of labels in draws.
         held_out: The positions of rows not to fit, on which you can then test draws.
         epsilon: Fit with (ε, δ)-differential privacy, as `fit_private_mixture` does. `components`,
@@ -221,6 +223,7 @@ def fit_target(
     elif bounds is not None or norm is not None:
         raise ValueError("`bounds` and `norm` are for a private fit; pass `epsilon` too.")
     table = _as_table(rows, names, labels, classes, label_name)
+    held_out = _held_out_rows(held_out, len(table.rows))
 
     def options() -> dict[str, Any]:
         chosen = {"components": count or "auto", "classes": table.classes}
@@ -236,9 +239,8 @@ def fit_target(
         fitter, total = Fitter(key, covariance, opened, progress), len(table.classes or [None])
         require_working_memory(fitter.size((count or 1) * total, len(table.names)))
         if epsilon is not None and count:
-            return _fit_privately(
-                key, table, count, bounds=bounds, covariance=covariance, **privacy
-            )
+            given = privacy | {"bounds": bounds, "covariance": covariance}
+            return _fit_privately(key, table, count, given)
         try:
             return _fit_plainly(fitter, table, count, held_out)
         except ColumnError as error:

@@ -105,22 +105,11 @@ def _step(
 
 
 def _train(
-    key: Array,
-    target: Mixture,
-    state: DecoyState,
-    em: EmTerm | None,
-    limits: loop.Limits,
-    method: _Method,
+    method: _Method, limits: loop.Limits, key: Array, target: Mixture, state: DecoyState, em: Any
 ) -> DecoyRun:
-    recipe, components = _recipe(state, target, em, method), len(state.frame.means)
-    if recipe.step.func is natural_step:
-        # These steps use no optimiser's state, which the loop would otherwise copy in every turn.
-        bare = dataclasses.replace(state, optimizer_state=())
-        run = loop.train_until_certified(key, target, bare, recipe, limits)
-        whole = dataclasses.replace(run.state, optimizer_state=state.optimizer_state)
-        return run._replace(state=whole)
+    state, recipe = _resumed(state, method.optimizer), _recipe(state, target, em, method)
     run = loop.train_until_certified(key, target, state, recipe, limits)
-    objective = method.objective or divergences.kl_coupled
+    objective, components = method.objective or divergences.kl_coupled, len(state.frame.means)
     if (objective is divergences.kl_coupled and em is None) or components < target.components:
         return run
     copy = copied_frame(target, components).mixture
@@ -132,9 +121,8 @@ def _fit(
     inputs: tuple, limits: loop.Limits, components: int, start: str, method: _Method
 ) -> DecoyRun:
     def fit(limits: Any, key: Array, target: Mixture, state: Any, em: EmTerm | None) -> DecoyRun:
-        if state is None:
-            state = _init(key, target, components, start, method.optimizer)
-        return _train(key, target, _resumed(state, method.optimizer), em, limits, method)
+        state = state or _init(key, target, components, start, method.optimizer)
+        return _train(method, limits, key, target, state, em)
 
     return (fit if method.has_users_code else bounded_under_vmap(fit))(limits, *inputs)
 
@@ -178,7 +166,7 @@ def _checked_target(target: Mixture) -> Mixture:
     return require_mixture(without_schema(target), "target")
 
 
-def decoy_components(target: Mixture, components: int | None) -> int:
+def _decoy_components(target: Mixture, components: int | None) -> int:
     """The count that a user gave, or twice the target's."""
     return 2 * target.components if components is None else require_count(components, "components")
 
@@ -205,7 +193,7 @@ def init_decoy(
     """
     target = _checked_target(target)
     require_choice(start, "start", STARTS)
-    return _init(require_key(key), target, decoy_components(target, components), start, optimizer)
+    return _init(require_key(key), target, _decoy_components(target, components), start, optimizer)
 
 
 def step_decoy(
@@ -280,7 +268,7 @@ def fit_decoy(
     (True, 8)
     """
     target = _checked_target(target)
-    count = decoy_components(target, components)
+    count = _decoy_components(target, components)
     require_choice(start, "start", STARTS)
     if state is not None:
         count = len(_require_state(state, target).frame.means)

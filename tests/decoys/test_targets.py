@@ -77,6 +77,13 @@ def test_labels_become_classes():
     np.testing.assert_allclose(target.means, [[8, 8], [0, 0]], atol=0.2)
 
 
+@pytest.mark.parametrize("pair", [("A", "a"), ("250.0", "250.00"), (2**60, 2**60 + 1)])
+def test_labels_that_differ_are_never_merged(pair):
+    target = sj.fit_target(KEY, two_clusters(), 1, labels=pair * 300)
+    assert target.schema.classes == tuple(map(str, pair))
+    np.testing.assert_allclose(target.means, [[0, 0], [8, 8]], atol=0.2)
+
+
 def test_a_folder_gives_its_target_again_only_for_the_same_fit(tmp_path, monkeypatch):
     rows, seen = two_clusters(), []
     target = sj.fit_target(KEY, rows, 2, folder=tmp_path, progress=seen.append)
@@ -111,6 +118,8 @@ def test_a_private_target_is_fitted_once_and_keeps_only_what_is_public(tmp_path,
         ({"epsilon": 1, "norm": 1}, "give `components`"),
         ({"epsilon": 1, "components": 1, "labels": [0] * 600}, "give `classes`"),
         ({"epsilon": 1, "components": 1, "held_out": [0]}, "no privacy"),
+        ({"held_out": np.arange(600) % 10 == 0}, "For a mask"),
+        ({"held_out": [600]}, "positions among 600 rows"),
         ({"bounds": (0, 1)}, "pass `epsilon`"),
         ({"names": ["a"]}, "2 columns"),
         ({"labels": [0]}, r"\(600,\)"),

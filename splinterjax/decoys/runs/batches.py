@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -24,11 +25,11 @@ from splinterjax.decoys.schema import without_schema
 from splinterjax.decoys.start import STARTS
 from splinterjax.decoys.steps import DecoyState, Objective
 from splinterjax.decoys.storage import Tensors, restore, to_tensors
-from splinterjax.decoys.training import decoy_components, fit_decoy, init_decoy
+from splinterjax.decoys.training import fit_decoy, init_decoy
 from splinterjax.stats.mixture import Mixture, require_mixture
 
 
-class Options(NamedTuple):
+class DecoyOptions(NamedTuple):
     """How each decoy of a run is trained. The fields are `train_decoys`'s arguments."""
 
     tau: float = 0.05
@@ -80,7 +81,7 @@ def _on_host(arrays: dict[str, Any]) -> Tensors:
 
 
 def _starting_states(
-    folder: RunFolder, first: int, numbers: Array, target: Mixture, options: Options
+    folder: RunFolder, first: int, numbers: Array, target: Mixture, options: DecoyOptions
 ) -> DecoyState:
     """The batch's checkpoint, if it has one for as many devices as there now are."""
     kept = on_first_host(partial(folder.kept, "state", first))
@@ -97,7 +98,7 @@ def _train_in_legs(
     first: int,
     numbers: Array,
     target: Mixture,
-    options: Options,
+    options: DecoyOptions,
     leg: int,
     report: Callable[[], object],
 ) -> Tensors:
@@ -119,28 +120,28 @@ def _devices(count: int, is_large: bool) -> list[Any]:
     """Those that share each batch. One large decoy already keeps a host's whole CPU busy."""
     devices = jax.devices()
     if is_large and jax.default_backend() == "cpu":
-        devices = list({device.process_index: device for device in reversed(devices)}.values())[
-            ::-1
-        ]
+        hosts = [device.process_index for device in devices]
+        devices = [devices[hosts.index(host)] for host in sorted(set(hosts))]
     return devices[:count] if jax.process_count() == 1 else devices
 
 
 def fill_folder(
-    folder: RunFolder, target: Mixture, count: int, options: Options, progress: Report | None
+    folder: RunFolder, target: Mixture, count: int, options: DecoyOptions, progress: Report | None
 ) -> Tensors:
     """Train the decoys that a locked folder lacks, and return all its results."""
     size = Size(target.components, target.dim, target.is_diagonal, options.components)
+    kind, target_arrays = to_tensors(without_schema(target))
 
     def claim() -> dict[str, Any]:
         if folder.finished_count() < count:
             require_room(size, count, folder.path)
         folder.claim_for_decoys(target, count, options.stored())
-        return to_tensors(without_schema(target))[1] | {"done": folder.trained(count)}
+        return target_arrays | {"done": folder.trained(count)}
 
     # Every process takes the first one's target, so that all decoys are certified against it.
     arrays = on_first_host(claim)
     done = arrays.pop("done").copy()
-    shared = jax.device_get(restore(folder.path, to_tensors(without_schema(target))[0], arrays))
+    shared = jax.device_get(restore(folder.path, kind, arrays))
 
     def report() -> None:
         if progress:
@@ -220,14 +221,16 @@ def train_decoys(
     >>> run.decoys.means.shape, run.sample(jax.random.key(1), 100).shape
     ((10, 8, 3), (100, 3))
     """
-    target = require_mixture(target, "target")
+    # The folder must hold the floats that JAX trains on, which for NumPy's may be narrower.
+    target = jax.tree.map(jnp.asarray, require_mixture(target, "target"))
     require_choice(start, "start", STARTS)
     count, seed = require_count(count, "count"), require_count(seed, "seed", 0)
     if seed >= 2**31:
         raise ValueError(f"`seed` must be below 2**31, not {seed}.")
-    components = None if components is None else decoy_components(target, components)
+    components = None if components is None else require_count(components, "components")
     max_steps = require_count(max_steps, "max_steps", 0)
-    options = Options(require_tau(tau), seed, max_steps, objective, optimizer, components, start)
+    tau = require_tau(tau)
+    options = DecoyOptions(tau, seed, max_steps, objective, optimizer, components, start)
     with locked(folder) as opened:
         results = fill_folder(opened, target, count, options, progress)
     run = certified(target, results, opened)

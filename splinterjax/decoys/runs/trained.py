@@ -1,5 +1,6 @@
 """The certified decoys of a finished run, and synthetic rows from them."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -11,7 +12,7 @@ from jax import Array
 from splinterjax.core.checks import require_count
 from splinterjax.core.names import find_column
 from splinterjax.decoys.results import Stop
-from splinterjax.decoys.runs.folder import MOMENTS, UNKNOWN_STOP, RunFolder, mixture_of, moments_of
+from splinterjax.decoys.runs.folder import MOMENTS, UNKNOWN_STOP, RunFolder, mixture_of
 from splinterjax.decoys.schema import Column, Schema, Target, numbered_names, without_schema
 from splinterjax.decoys.storage import Tensors
 from splinterjax.keys import require_key
@@ -26,18 +27,17 @@ _MOST_BLENDED = 16
 
 def _blend(decoys: Mixture, rng: np.random.Generator) -> Mixture:
     """An even blend of a few decoys. It is within τ of the target, since each of them is."""
-    moments = {name: np.asarray(values) for name, values in moments_of(decoys).items()}
-    count = np.clip(_BLOCK_CELLS // moments["covariances"][0].size, 1, _MOST_BLENDED)
-    chosen = rng.permutation(len(moments["weights"]))[:count]
-    moments = {name: np.concatenate(values[chosen]) for name, values in moments.items()}
-    return mixture_of(moments | {"weights": moments["weights"] / len(chosen)})
+    count = np.clip(_BLOCK_CELLS // math.prod(decoys.covariances.shape[1:]), 1, _MOST_BLENDED)
+    chosen = rng.permutation(len(decoys.weights))[:count]
+    blend = jax.tree.map(lambda leaf: np.concatenate(np.asarray(leaf)[chosen]), decoys)
+    return Mixture(blend.weights / len(chosen), blend.means, blend.covariances)
 
 
 def _in_form(draws: np.ndarray, column: Column, is_whole: bool) -> np.ndarray:
     """One column's draws, within its range. Float32 cannot hold every whole or constant value."""
     lower = -np.inf if column.lower is None else column.lower
     upper = np.inf if column.upper is None else column.upper
-    if is_whole:
+    if is_whole or column.whole:
         return np.rint(draws, dtype=float).clip(np.ceil(lower), np.floor(upper)).astype(np.int64)
     return np.full(len(draws), lower) if lower == upper else draws.clip(lower, upper)
 
@@ -76,16 +76,9 @@ class TrainedDecoys(NamedTuple):
     def sample_blocks(
         self, key: Array, rows: int, *, whole: Sequence[str] | bool = ()
     ) -> Iterator["pa.Table"]:
-        """The rows of `sample`, a few million cells at a time.
+        """The rows that `sample` gives for this `key`, `rows` and `whole`, as several tables.
 
-        Args:
-            key: A random key.
-            rows: How many rows to draw in all.
-            whole: Columns to round to whole numbers, beside those that the schema marks. True
-                rounds them all.
-
-        Yields:
-            Arrow tables with the same columns.
+        Each holds a few million cells at most, so any number of rows can be written to a file.
         """
         import pyarrow as pa
 
@@ -97,6 +90,7 @@ class TrainedDecoys(NamedTuple):
             rounded = {find_column(name, names) for name in listed}
         except ValueError as error:
             raise ValueError(f"Cannot round the table to whole numbers: {error}") from None
+        is_whole = [whole is True or place in rounded for place in range(len(names))]
         rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,))))
         source = _blend(self.decoys, rng)
         longest = max(1, _BLOCK_CELLS // (source.dim + source.components))
@@ -104,13 +98,7 @@ class TrainedDecoys(NamedTuple):
         for block, start in enumerate(range(0, rows, length)):
             draws = source.sample(jax.random.fold_in(key, block), length)
             by_column = np.ascontiguousarray(np.asarray(draws).T)
-            arrays = [
-                _in_form(
-                    by_column[place], column, column.whole or whole is True or place in rounded
-                )
-                for place, column in enumerate(schema.columns)
-            ]
-            table = pa.table(arrays, names=names)
+            table = pa.table(list(map(_in_form, by_column, schema.columns, is_whole)), names=names)
             if schema.classes:
                 # The target's odds at each draw keep rows and labels together within τ of its own.
                 odds = np.asarray(self.target.responsibilities(draws), float).cumsum(axis=1)

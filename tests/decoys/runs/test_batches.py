@@ -44,6 +44,11 @@ def test_a_run_reports_its_progress_and_equals_what_is_loaded(tmp_path, target, 
         sj.train_decoys(tmp_path, target, 3, 0.1, start="cold")
 
 
+def test_a_target_of_numpys_float64_gives_a_folder_that_opens(tmp_path, target):
+    sj.train_decoys(tmp_path, jax.tree.map(np.float64, target), 8)
+    chex.assert_trees_all_equal(sj.load_run(tmp_path).target, target)
+
+
 def test_decoys_that_miss_are_left_out_with_their_cause(tmp_path, target):
     with pytest.raises(ValueError, match=r"No decoy .* is certified\. The steps ran out"):
         sj.train_decoys(tmp_path / "none", target, 8, max_steps=0)
