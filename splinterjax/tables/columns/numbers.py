@@ -227,6 +227,9 @@ class Looks:
         shares = self._steps(rough)
         step = min(shares)
         spread = rough and self._spread(rough, self._zoomed(rough, step, reserve), step)
+        if not spread:  # there is no rest after all, so its steps were noise
+            shares = self._steps(None)
+            step = min(shares)
         pieces = self._confirmed(spread, step)
         if rough and spread:
             rest = cut_pieces(spread, pieces.lower, step, self._limits(rough, step))

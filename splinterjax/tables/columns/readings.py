@@ -12,10 +12,15 @@ from splinterjax.tables.files.spelling import MISSING, DecimalMark, matches, par
 
 _CLOCK = (
     r"(?P<hours>\d\d?):(?P<minutes>[0-5]\d)(?::(?P<seconds>[0-5]\d(?:\.\d+)?))? ?(?P<half>[ap]m)?"
-    r" ?(?:z|utc|(?P<zone_hours>[+-]\d\d):?(?P<zone_minutes>\d\d)?)?"
+    r" ?(?:z|utc|gmt|(?P<zone_hours>[+-]\d\d):?(?P<zone_minutes>\d\d)?)?"
 )
-_DATE = r"(?P<date>\w{1,9}(?:[ ,./-]{1,2}\w{1,9}?){1,2}?)"
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
+_DATE = r"(?P<date>\w{1,9}(?:[ ,./-]{1,2}\w{1,9}?){0,2}?)"
+# Dates with nothing between their parts, such as 20240131 and 31jan2024.
+DIGITS_DATE = r"^(19\d\d|20\d\d)(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])$"
+_LETTERS_DATE = r"^(\d\d?)([a-z]{3})(\d+)$"
 _YEARS = {"%Y": r"\d{4}", "%y": r"\d\d"}
+_YEAR_2040, _CENTURY = 25_567 * DAY, 36_525 * DAY
 _SIGNS = r"^(-?)\p{Sc}\pZ?|\pZ?[\p{Sc}%]$"
 _NEGATIVE = r"^\((.+)\)$|^(.+)-$"
 _LARGEST = 1e60
@@ -73,19 +78,29 @@ def _midnights(dates: pa.Array, day_first: bool) -> np.ndarray:
         fits = matches(dates, f"^{pattern}$")
         parsed = pc.strptime(dates.filter(fits), layout, "s", error_is_null=True)
         seconds[fits] = parsed.cast(pa.int64()).to_numpy(zero_copy_only=False)
+        if "%y" in layout:  # 52 is far more often a year of birth than 2052
+            seconds[fits & (seconds >= _YEAR_2040)] -= _CENTURY
     return seconds
 
 
 def _dates(texts: pa.Array, day_first: bool) -> np.ndarray:
-    parts = pc.extract_regex(pc.utf8_lower(texts), rf"^{_DATE}(?:(?:t|,? ){_CLOCK})?$")
+    parts = pc.extract_regex(pc.utf8_lower(texts), rf"^{_WEEKDAY}{_DATE}(?:(?:t|,? ){_CLOCK})?$")
     # Many moments share a day, which is parsed once.
     days = pc.struct_field(parts, "date").fill_null("").dictionary_encode()
     dashed = pc.replace_substring_regex(days.dictionary, "[ ,./]+", "-")
+    for undivided in (DIGITS_DATE, _LETTERS_DATE):
+        dashed = pc.replace_substring_regex(dashed, undivided, r"\1-\2-\3")
     return _midnights(dashed, day_first)[np.asarray(days.indices)] + _clock_seconds(parts)
 
 
 def _times(texts: pa.Array) -> np.ndarray:
     return _clock_seconds(pc.extract_regex(pc.utf8_lower(texts), f"^{_CLOCK}$")) % DAY
+
+
+def _durations(texts: pa.Array) -> np.ndarray:
+    """Seconds, for durations as pandas writes them, such as 2 days 01:30:00."""
+    parts = pc.extract_regex(texts, rf"^(?P<days>-?\d{{1,9}}) days \+?{_CLOCK}$")
+    return DAY * parse_numbers(pc.struct_field(parts, "days")) + _clock_seconds(parts)
 
 
 def _numbers(texts: pa.Array, decimal: DecimalMark) -> np.ndarray:
@@ -94,6 +109,7 @@ def _numbers(texts: pa.Array, decimal: DecimalMark) -> np.ndarray:
     signed = pc.replace_substring_regex(texts.filter(np.isnan(values)), _NEGATIVE, r"-\1\2")
     bare = pc.replace_substring_regex(signed, _SIGNS, r"\1")
     values[np.isnan(values)] = parse_numbers(bare, decimal)
+    values[np.isnan(values)] = _durations(texts.filter(np.isnan(values)))
     return values
 
 
@@ -147,6 +163,6 @@ def votes(texts: pa.Array) -> np.ndarray:
         Vote.DOUBTFUL_NUMBER: abs(point) > abs(comma),
     }
     found = np.select(list(cases.values()), list(cases), Vote.NUMBER)
-    is_other = np.isnan(point) & np.isnan(comma)
+    is_other = (np.isnan(point) & np.isnan(comma)) | matches(texts, DIGITS_DATE)
     found[is_other] = _other_votes(texts.filter(is_other))
     return found

@@ -15,7 +15,7 @@ VOTES = {
     Vote.TEXT: ["York", "02134", "A-1", "25:00", "2024-13-01", "5 or more"],
     Vote.BOOLEAN: ["true", "FALSE"],
     Vote.TIME: ["9:05", "23:59:59.5", "1:30 PM"],
-    Vote.NUMBER: ["0", "-12", "1e5", "$40", "28%"],
+    Vote.NUMBER: ["0", "-12", "1e5", "$40", "28%", "20241301"],
     Vote.POINT_NUMBER: ["1.5", "1,234.5", "-$0.25"],
     Vote.COMMA_NUMBER: ["1,5", "1.234,5 €"],
     Vote.DOUBTFUL_NUMBER: ["1,234"],
@@ -48,6 +48,21 @@ def test_dates_are_read_as_python_wrote_them(layout, moment, minutes):
     moment = moment.replace(microsecond=0, tzinfo=zone)
     found = read(pa.array([moment.strftime(layout)]), Reading("date"))
     assert found[0] == pytest.approx(moment.timestamp(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "layout", ["%Y%m%d", "%d%b%Y", "%d/%m/%y", "%A, %B %d, %Y", "%a, %d %b %Y %H:%M:%S GMT"]
+)
+@given(day=st.dates(datetime.date(1940, 1, 1), datetime.date(2039, 12, 31)))
+def test_days_are_read_in_other_programs_forms(layout, day):
+    cells = pa.array([day.strftime(layout)])
+    assert votes(cells)[0] >= Vote.DATE
+    assert read(cells, Reading("date"))[0] == 86_400 * (day - datetime.date(1970, 1, 1)).days
+
+
+def test_a_written_duration_is_read_as_seconds():
+    cells = pa.array(["0 days 00:14:22", "-1 days +23:59:58.500000", "2 days", "7"])
+    np.testing.assert_array_equal(read(cells, Reading("number")), [862, -1.5, np.nan, 7])
 
 
 @given(st.lists(st.text(max_size=12) | st.text("0123456789-/:., eT+$%", max_size=20), max_size=30))

@@ -164,3 +164,9 @@ def test_a_doubtful_spelling_is_reported():
 def test_a_wrong_declaration_is_named(columns, message):
     with pytest.raises(ValueError, match=message):
         survey({"x": [1]}, columns=columns)
+
+
+def test_noise_gives_no_decimals_to_a_rare_flag(rng):
+    table = {str(share): (rng.random(6000) < share).astype(int) for share in np.arange(1, 9) / 200}
+    for seed in range(15):
+        assert {column.steps[0] for column, _ in survey(table, seed).surveyed} == {1}
