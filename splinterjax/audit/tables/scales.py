@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from splinterjax.tables.columns.readings import Reading, read
-from splinterjax.tables.files.spelling import MISSING, parse_numbers
+from splinterjax.tables.columns.readings import DIGITS_DATE, Reading, read
+from splinterjax.tables.files.spelling import MISSING, matches, parse_numbers
 
 _MOST_CATEGORIES = 100  # the rarer ones share a code
 _MOST_LEVELS = 20
@@ -34,8 +34,9 @@ def _is_numeric(column: pa.ChunkedArray) -> bool:
 
 
 def _distinct(column: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray, np.ndarray]:
-    """The distinct texts, their counts, and each cell's place among them, or -1 if it is empty."""
-    texts = column.cast(pa.large_string()).combine_chunks().dictionary_encode()
+    """The distinct texts, their counts, and each cell's place among them, or -1 if missing."""
+    cells = column.cast(pa.large_string()).combine_chunks()
+    texts = pc.if_else(pc.is_in(cells, pa.array(MISSING)), None, cells).dictionary_encode()
     places = np.asarray(texts.indices.fill_null(-1))
     counts = np.bincount(places[places >= 0], minlength=len(texts.dictionary))
     return as_unwritten(texts.dictionary.cast(pa.string())), counts, places
@@ -62,7 +63,7 @@ def _are_levels(texts: pa.Array, reading: Reading) -> bool:
     if len(texts) > _MOST_LEVELS:
         return False
     unread = texts.filter(np.isnan(read(texts, reading))).to_pylist()
-    return any(text not in MISSING and any(map(str.isalnum, text)) for text in unread)
+    return any(any(map(str.isalnum, text)) for text in unread)
 
 
 def find_scale(name: str, column: pa.ChunkedArray) -> Scale | str:
@@ -70,7 +71,10 @@ def find_scale(name: str, column: pa.ChunkedArray) -> Scale | str:
     if pa.types.is_nested(column.type):
         return "lists"
     if _is_numeric(column):
-        return Scale(name, "number") if np.isfinite(parse_numbers(column)).any() else "empty"
+        if not np.isfinite(parse_numbers(column)).any():
+            return "empty"
+        dates = matches(column.drop_null()[:10_000].cast(pa.string()), DIGITS_DATE)
+        return Scale(name, "date" if dates.mean() >= _LEAST_SHARE else "number")
     texts, counts, _ = _distinct(column)
     if not len(texts):
         return "empty"

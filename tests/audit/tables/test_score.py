@@ -119,3 +119,20 @@ def test_letter_case_of_names_and_the_form_of_accents_do_not_matter():
     real = {"Town": ["Zürich", "Bern"], "x": [1, 2], "X": [3, 4]}
     report = score_table(real, {"TOWN": ["Zu\u0308rich", "Bern"], "X": [3, 4], "x": [1, 2]})
     assert report.columns == {"Town": 0, "x": 0, "X": 0}
+
+
+def test_a_table_equals_itself_however_its_cells_are_spelled(rng):
+    days = pd.Timestamp("2020-01-01") + pd.to_timedelta(rng.integers(0, 900, 500), "D")
+    pay, is_there = rng.integers(1000, 9000, 500), rng.random(500) < 0.6
+    real = {
+        "day": days.strftime("%Y%m%d").astype(int),
+        "pay": np.where(is_there, [f"${each}" for each in pay], "NA"),
+        "town": np.where(is_there, "Bern", "NA"),
+    }
+    respelled = {
+        "day": days,
+        "pay": np.where(is_there, pay, np.nan),
+        "town": np.where(is_there, "Bern", None),
+    }
+    report = score_table(real, real | respelled)
+    assert report.columns == dict.fromkeys(real, 0)
