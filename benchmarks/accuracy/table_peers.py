@@ -40,7 +40,8 @@ def synthesise(method, rows, declared, seed):
     rows, domain, dates = rows.copy(), {}, []
     for name, entry in declared.items():
         if "categories" in entry:
-            domain[name] = {"categories": entry["categories"]}
+            rows[name] = rows[name].map(str, na_action="ignore")  # or dpmm would bin 0 and 1
+            domain[name] = {"categories": list(map(str, entry["categories"]))}
             continue
         lower, upper = entry["bounds"]
         if isinstance(lower, str):
