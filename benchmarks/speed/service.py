@@ -86,9 +86,25 @@ def large_table(count, text_bytes):
             yield race("Add 100 records and texts, until a client sees them", add)
             peers = {"as one change": lambda: remove(1)}
             yield race("20 separate removals, until a client sees them", lambda: remove(20), peers)
+        yield restart(folder, name)
+
+
+def restart(folder, name):
+    """From the start of the command until it is ready, on a state that was saved in `folder`."""
+    times = []
+    for _ in range(3):
         began = time.perf_counter()
-        with running(folder, "--resume", "--budget", 1):
-            yield Row(f"Restart from saved state, {name}", time.perf_counter() - began)
+        with running(folder, "--resume", "--budget", 1) as server:
+            times.append(time.perf_counter() - began)
+            note = f"the server holds {server.resident() / 1e9:.2f} GB"
+    return Row(f"Restart from saved state, {name}", float(np.median(times)), note=note)
+
+
+def restart_without_texts(count):
+    records = sj.Records(np.random.default_rng(0).standard_normal((count, 384), "f4"))
+    with tempfile.TemporaryDirectory() as folder:
+        sj.serve(records, Path(folder, "state"), budget=0).stop()
+        return restart(folder, f"{count:,} × 384")
 
 
 def rows(options):
@@ -121,3 +137,4 @@ def rows(options):
             yield behind_a_large_request(remote, queries[0])
     yield from large_table(200_000, 490)
     yield from large_table(10**6, 64)
+    yield restart_without_texts(10**6)
