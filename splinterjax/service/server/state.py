@@ -170,7 +170,7 @@ class State:
             raise FileNotFoundError(f"{folder} is not the state folder of any server.")
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         # SQLite does not wait for another process while it turns its write-ahead log on.
-        with self.lock("state"), self._connection() as sql:
+        with self.lock("state"), self.connection() as sql:
             if (version := sql.execute("PRAGMA user_version").fetchone()[0]) > _FORMAT:
                 raise OSError(f"{self._path} is from a later version; upgrade splinterjax.")
             if version < _FORMAT:
@@ -190,7 +190,8 @@ class State:
         return FileLock(self.folder / f"{name}.lock", mode=0o600, thread_local=False)
 
     @contextlib.contextmanager
-    def _connection(self) -> Iterator[sqlite3.Connection]:
+    def connection(self) -> Iterator[sqlite3.Connection]:
+        """This thread's connection, for a block in which any error of SQLite is an `OSError`."""
         try:
             if not hasattr(self._local, "sql"):
                 sql = _Connection(
@@ -203,13 +204,13 @@ class State:
 
     def execute(self, statement: str, *values: Any) -> list[Any]:
         """The rows that one SQL `statement` gives, with `values` for its parameters."""
-        with self._connection() as sql:
+        with self.connection() as sql:
             return sql.execute(statement, values).fetchall()
 
     @contextlib.contextmanager
     def transaction(self, writes: bool = True) -> Iterator[None]:
         """This thread's changes are made durably and together. Without `writes` it only reads."""
-        with self._connection() as sql, sql:
+        with self.connection() as sql, sql:
             sql.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
             yield
 

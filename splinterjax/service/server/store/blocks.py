@@ -109,10 +109,12 @@ class Blocks(NamedTuple):
         for (number,) in self.state.execute(query, self.owner, first // self.length):
             yield self._read(number)
 
-    def find(self, id_: str) -> list[int]:
-        """The indices that have an ID. A table of format 2 could hold both "7" and "7.0"."""
+    def find(self, ids: Iterable[str]) -> list[list[int]]:
+        """The indices that have each ID. A table of format 2 could hold both "7" and "7.0"."""
         query = "SELECT position FROM ids WHERE owner = ? AND digest = ?"
-        return [index for (index,) in self.state.execute(query, self.owner, _digest(id_))]
+        with self.state.transaction(writes=False), self.state.connection() as sql:
+            found = (sql.execute(query, [self.owner, _digest(id_)]) for id_ in ids)
+            return [[index for (index,) in rows] for rows in found]
 
     def append(self, records: LiveRecords) -> None:
         """Store records whose indices are above all others."""
@@ -146,6 +148,7 @@ class Blocks(NamedTuple):
 
     def _for_each_id(self, statement: str, records: LiveRecords) -> None:
         if self.has_ids:
-            digests = [_digest(as_id(item.id)) for item in records.labelled()]
-            for digest, index in sorted(zip(digests, records.indices.tolist(), strict=True)):
-                self.state.execute(statement, self.owner, digest, index)
+            pairs = zip(records.labelled(), records.indices.tolist(), strict=True)
+            rows = sorted((self.owner, _digest(as_id(item.id)), index) for item, index in pairs)
+            with self.state.connection() as sql:
+                sql.executemany(statement, rows)
