@@ -97,7 +97,7 @@ class StoredTable:
             vectors, texts = in_order_of(journal.form.columns, given), served_items(given)
             _require_fit(journal, given, vectors)
             indices = range(journal.count, journal.count + given.count)
-            replaced = [index for found in journal.blocks.find(given.ids or ()) for index in found]
+            replaced = list(journal.blocks.find(given.ids or ()))
             _change(journal, LiveRecords(np.array(indices, np.int64), vectors, texts), replaced)
         return indices
 
@@ -121,11 +121,10 @@ class StoredTable:
         names = as_ids(() if ids is None else ids)
         with self._locked() as journal:
             wanted = as_indices([] if indices is None else indices, journal.count).ravel().tolist()
-            for id_, found in zip(names, journal.blocks.find(names), strict=True):
-                if not found:
-                    raise ValueError(f"No record has the ID {id_!r}, so nothing was removed.")
-                wanted += found
-            return _change(journal, NO_RECORDS, wanted)
+            found = journal.blocks.find(names)
+            if unknown := set(names) - set(found.values()):
+                raise ValueError(f"No record has the ID {min(unknown)!r}, so nothing was removed.")
+            return _change(journal, NO_RECORDS, [*wanted, *found])
 
     def export(self, path: PathLike) -> int:
         """Write the live records, for their owner alone to read.

@@ -109,12 +109,12 @@ class Blocks(NamedTuple):
         for (number,) in self.state.execute(query, self.owner, first // self.length):
             yield self._read(number)
 
-    def find(self, ids: Iterable[str]) -> list[list[int]]:
-        """The indices that have each ID. A table of format 2 could hold both "7" and "7.0"."""
+    def find(self, ids: Iterable[str]) -> dict[int, str]:
+        """Each index that has one of `ids`, with its ID. Format 2 could hold "7" and "7.0"."""
         query = "SELECT position FROM ids WHERE owner = ? AND digest = ?"
         with self.state.transaction(writes=False), self.state.connection() as sql:
-            found = (sql.execute(query, [self.owner, _digest(id_)]) for id_ in ids)
-            return [[index for (index,) in rows] for rows in found]
+            found = ((id_, sql.execute(query, [self.owner, _digest(id_)])) for id_ in ids)
+            return {index: id_ for id_, rows in found for (index,) in rows}
 
     def append(self, records: LiveRecords) -> None:
         """Store records whose indices are above all others."""
