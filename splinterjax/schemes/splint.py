@@ -40,6 +40,8 @@ class _PublicSecret(Secret):
 
 @jax.jit
 def _finish(scores: Array, info: DatabaseInfo) -> Array:
+    # An older `info` gets scores for the records that it knew.
+    scores = scores[..., : info.rows]
     if info.bias_bits is not None:
         scores += jnp.broadcast_to(read_float64(info.bias_bits).astype(scores.dtype), scores.shape)
     # Clipping mends only rounding, so it must not change the gradient.

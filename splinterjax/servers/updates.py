@@ -171,16 +171,19 @@ def _needs_encoding(
     def read(positions: np.ndarray, columns: Any) -> np.ndarray:
         return records.read(live[positions], np.arange(info.dim)[columns])
 
-    passes, is_hopeless = judge(
-        info.encoding, read, np.asarray(info.exponents)[live], is_decoded=True
-    )
+    exponents = np.asarray(info.exponents)[live]
+    passes, is_hopeless = judge(info.encoding, read, exponents, is_decoded=True)
     if passes > info.passes or (may_fall and passes < info.passes):
         return True
-    if info.centre is None or passes == 1 or not (may_fall or is_hopeless):
+    if info.centre is None or not (passes == 1 or may_fall or is_hopeless):
         return False
     centre, radius = find_centre(read(spread_sample(len(live), _CENTRING_SAMPLE), slice(None)))
-    drift = np.maximum(np.linalg.norm(centre - info.centre), np.asarray(info.radius))
-    return bool(drift > _MOST_DRIFT * radius)
+    drift = np.linalg.norm(centre - info.centre)
+    if passes == 1:
+        # Seen from far enough, records look like copies, for which one pass would do. A record
+        # that is still near the old centre would lose its digits to a new one.
+        return bool(_MOST_DRIFT * radius < drift < np.ldexp(4.0, exponents.min()))
+    return bool(np.maximum(drift, np.asarray(info.radius)) > _MOST_DRIFT * radius)
 
 
 def _encoded_again(

@@ -4,9 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from splinterjax.core.arrays import ArrayLike, as_real, float_type
-from splinterjax.core.checks import raise_if
 from splinterjax.schemes.matrix import InverterInfo, splint_matrix
-from splinterjax.schemes.matrix.client import require_square
+from splinterjax.schemes.matrix.client import require_sides, require_square
 from splinterjax.schemes.protocol import Server, ask, server_info, unsplint
 
 
@@ -63,20 +62,7 @@ def solve(key: Array, matrix: ArrayLike, rhs: ArrayLike, server: Server) -> Arra
     server_info(server, InverterInfo)
     matrices, sides = as_real(matrix, "matrix"), as_real(rhs, "rhs")
     require_square(matrices.shape)
-    _require_sides(matrices.shape, sides.shape)
     dtype = float_type(matrices, sides)
-    columns = jnp.asarray(sides[:, None] if sides.ndim == 1 else sides, dtype)
-    raise_if(~jnp.isfinite(columns).all(), "`rhs` holds NaN or infinity.")
+    sides = require_sides(sides, matrices.shape, dtype)
     splinters, secret = splint_matrix(key, jnp.asarray(matrices, dtype))
-    solution = secret.solve(ask(key, server, splinters), columns)
-    return solution[..., 0] if sides.ndim == 1 else solution
-
-
-def _require_sides(matrix: tuple[int, ...], rhs: tuple[int, ...]) -> None:
-    n = matrix[-1]
-    batches = zip(reversed(matrix[:-2]), reversed(rhs[:-2]), strict=False)
-    if rhs[-2:][:1] != (n,) or not all(a == b or 1 in (a, b) for a, b in batches):
-        raise ValueError(
-            f"`rhs` must have shape ({n},) or (..., {n}, m), with leading axes that broadcast "
-            f"against {matrix[:-2]}, not {rhs}. For a batch of vectors, pass rhs[..., None]."
-        )
+    return secret.solve(ask(key, server, splinters), sides)

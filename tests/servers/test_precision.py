@@ -173,3 +173,23 @@ def test_a_group_that_no_precision_can_order_is_refused(rng):
     records[:40, 3] = 1e12
     with pytest.raises(ValueError, match="Rescale column 3"):
         sj.Database.from_records(records, "l2")
+
+
+@pytest.mark.parametrize("start", ["one record", "other records", "none left"])
+def test_records_that_all_lie_far_from_the_centre_get_a_new_one(start, key, rng):
+    # From the old centre, these differ by too little to be told from copies.
+    records, others = 1.7e9 + 100 * rng.normal(size=(100, 8)), rng.normal(size=(100, 8))
+    if start == "one record":
+        database = sj.Database.from_records(records[:1], "l2").add(records[1:])
+    elif start == "other records":
+        database = sj.Database.from_records(others, "l2").update(records, np.arange(100))
+    else:
+        database = sj.Database.from_records(others, "l2").remove(np.arange(100)).add(records)
+    indices, _ = sj.nearest(key, records[:16], database, 1)
+    assert (np.asarray(indices)[:, 0] % 100).tolist() == list(range(16))
+
+
+def test_records_near_the_centre_keep_their_digits_when_far_ones_are_added(rng):
+    records = rng.normal(size=(100, 8))
+    database = sj.Database.from_records(records[:30], "l2").add(1.7e9 + records[30:])
+    np.testing.assert_allclose(database.live_records()[1][:30], records[:30], atol=1e-7)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from splinterjax.core.arrays import ArrayLike, as_floats, matmul
+from splinterjax.core.arrays import ArrayLike, as_floats, as_real, matmul
 from splinterjax.core.checks import raise_if, require_known_shape
 from splinterjax.core.pytrees import pytree
 from splinterjax.kernels.linalg.dense import invert, minus_product, nan_unless
@@ -40,12 +40,13 @@ class MatrixSecret(Secret):
         _raise_if_refused(refused, inverse)
         return inverse
 
-    def solve(self, reply: MatrixReply, rhs: Float[Array, "... n m"]) -> Float[Array, "... n m"]:
+    def solve(self, reply: MatrixReply, rhs: ArrayLike) -> Array:
         """Like `unsplint(reply) @ rhs`, but more accurate, and without rotating the inverse."""
         require_reply(self.splinters, reply)
-        solution, refused = _solutions(self, reply, rhs)
+        sides = require_sides(rhs, self.matrix.shape, self.matrix.dtype)
+        solution, refused = _solutions(self, reply, sides[:, None] if sides.ndim == 1 else sides)
         _raise_if_refused(refused, solution)
-        return solution
+        return solution[..., 0] if sides.ndim == 1 else solution
 
 
 def splint_matrix(key: Array, matrix: ArrayLike) -> tuple[MatrixSplinters, MatrixSecret]:
@@ -83,6 +84,19 @@ def require_square(shape: tuple[int, ...]) -> None:
     """Check the shape of the argument `matrix`."""
     if len(shape) < 2 or not shape[-1] == shape[-2] > 0:
         raise ValueError(f"`matrix` must be square, of shape (..., n, n) with n ≥ 1, not {shape}.")
+
+
+def require_sides(rhs: ArrayLike, shape: tuple[int, ...], dtype: Any) -> Array:
+    """The argument `rhs` as `dtype`, checked against matrices of `shape`."""
+    sides, n = jnp.asarray(as_real(rhs, "rhs"), dtype), shape[-1]
+    batches = zip(reversed(shape[:-2]), reversed(sides.shape[:-2]), strict=False)
+    if sides.shape[-2:][:1] != (n,) or not all(a == b or 1 in (a, b) for a, b in batches):
+        raise ValueError(
+            f"`rhs` must have shape ({n},) or (..., {n}, m), with leading axes that broadcast "
+            f"against {shape[:-2]}, not {sides.shape}. For a batch of vectors, pass rhs[..., None]."
+        )
+    raise_if(~jnp.isfinite(sides).all(), "`rhs` holds NaN or infinity.")
+    return sides
 
 
 def require_reply(splinters: MatrixSplinters, reply: Any) -> None:

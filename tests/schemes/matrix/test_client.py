@@ -104,6 +104,15 @@ def test_malformed_messages_are_named(key):
             sj.respond(key, sj.Inverter(), MatrixSplinters(*np.ones((2, 2, 2), dtype)))
 
 
+def test_a_secret_takes_the_same_right_hand_sides_as_solve(key):
+    splinters, secret = sj.splint_matrix(key, [[2.0, 1.0], [1.0, 1.0]])
+    reply = sj.respond(key, sj.Inverter(), splinters)
+    np.testing.assert_allclose(secret.solve(reply, [4, 3]), [1, 2], atol=1e-5)
+    for rhs, message in [([[4, 3]], "`rhs` must have shape"), ([4, np.nan], "`rhs` holds NaN")]:
+        with pytest.raises(ValueError, match=message):
+            secret.solve(reply, rhs)
+
+
 def test_woodbury_matches_numpy(rng):
     large, small = np.float32(with_spectrum(np.linspace(1, 2, 9), rng)), np.eye(6, dtype="f4") / 9
     u, v = rng.standard_normal((9, 6), np.float32), rng.standard_normal((6, 9), np.float32)

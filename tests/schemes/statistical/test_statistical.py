@@ -162,3 +162,10 @@ def test_diagonal_and_factored_mixtures_give_splinters(key, rng, records, databa
     decoys = jax.vmap(sj.Mixture.from_factors)(np.zeros((2, 3)), *np.ones((2, 2, 3, DIM)))
     scores = sj.inner_products(key, records, database, sj.Statistical(target, decoys))
     assert worst_error(scores, records, records) < 1e-5
+
+
+def test_an_older_info_gets_scores_for_the_records_that_it_knew(key):
+    older = sj.Database.from_records(np.eye(2), "cosine", public=True)
+    splinters, secret = sj.splint(key, [3, 4], older.info, sj.Statistical())
+    scores = sj.unsplint(secret, sj.respond(key, older.add([[1, 1]]), splinters))
+    np.testing.assert_allclose(scores, [0.6, 0.8], atol=1e-4)
