@@ -19,7 +19,7 @@ def most_overdrawn(f, g, rng, draws):
     """The most by which g draws one of f's components more often than f does."""
     drawn = np.zeros_like(f.weights)
     for weight, *moments in zip(*g, strict=True):
-        one = reference.Moments(np.ones(1), *(moment[None] for moment in moments))
+        one = reference.Mixture64(np.ones(1), *(moment[None] for moment in moments))
         drawn += weight * reference.responsibilities(f, reference.sample(one, rng, draws)).mean(0)
     return np.max(drawn / f.weights)
 

@@ -70,7 +70,7 @@ def _pair_cases(rng, dim, count):
     inverted = np.concatenate([packed[::-1], normal(3, 1)], axis=2)
     each = partial(Case, component_kernels.each, component_kernels.plain_each)
     table = partial(Case, component_kernels.table, component_kernels.plain_table)
-    sums = partial(Case, component_kernels.sums, component_kernels.plain_sums)
+    sums = partial(Case, component_kernels.summed_slopes, component_kernels.plain_summed_slopes)
     programs = lane_algebra
     return {
         "inverses": each((packed,), _first(programs.inverted, entries + 1)),
@@ -91,7 +91,7 @@ def _log_density(mixture, columns):
     return formulas.log_density(mixture, columns.T)
 
 
-def _scores(mixture, columns):
+def _point_slopes(mixture, columns):
     return jax.grad(lambda columns: _log_density(mixture, columns).sum())(columns)
 
 
@@ -126,7 +126,7 @@ def _row_cases(rng, dim, rows):
     weights = rng.random((1, rows), np.float32)
     return {
         "log density": Case(densities.tile_log_density, _log_density, (f, columns)),
-        "scores": Case(densities.tile_scores, _scores, (f, columns)),
+        "points' slopes": Case(densities.tile_point_slopes, _point_slopes, (f, columns)),
         "log ratios": Case(densities.log_ratios, formulas.log_ratios, (f, g, factors, *draws)),
         "moments": Case(moments.tile_moments, _moments, (g, columns[:1], weights), _of_used),
         "whitened moments": Case(

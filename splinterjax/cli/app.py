@@ -59,6 +59,7 @@ def create_app(command: str | None) -> typer.Typer:
         callback=_overview,
         no_args_is_help=True,
         add_completion=False,
+        rich_markup_mode="markdown",  # which wraps a docstring's lines as paragraphs
         # A traceback with locals would print secrets.
         pretty_exceptions_enable=False,
     )

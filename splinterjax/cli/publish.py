@@ -21,7 +21,7 @@ from splinterjax.core.names import counted
 from splinterjax.keys import secret_key
 from splinterjax.storage import save as save_decoy
 from splinterjax.tables.files import check_writable, write_table
-from splinterjax.tables.fitting import fit_cells
+from splinterjax.tables.stages import fit_cells
 
 
 def _declared(path: Path | None) -> Any:

@@ -54,13 +54,12 @@ def query(
 ) -> None:
     """Ask a server, without showing it what is asked.
 
-    \b
-    scores    every record's score, for each row of FILE
-    nearest   the closest records to each row of FILE, best first, with ties marked
-    retrieve  the items whose positions, counted from 0, are in FILE
-    contains  whether each line of FILE, or row of a .npy file, is in the set
-    inverse   the inverse of the matrix in FILE
-    solve     the x with FILE @ x = RHS
+    * `scores`: every record's score, for each row of FILE
+    * `nearest`: the closest records to each row of FILE, best first, with ties marked
+    * `retrieve`: the items whose positions, counted from 0, are in FILE
+    * `contains`: whether each line of FILE, or row of a .npy file, is in the set
+    * `inverse`: the inverse of the matrix in FILE
+    * `solve`: the x with FILE @ x = RHS
 
     If it is cut short, run it again. It goes on, and pays again only if the table has changed,
     for the one batch that was under way.

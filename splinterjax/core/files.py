@@ -72,7 +72,9 @@ def remove_partials(folder: Path) -> None:
 
 
 def _checksum(tensors: dict[str, np.ndarray]) -> str:
-    return json.dumps({name: zlib.crc32(tensors[name].data) for name in sorted(tensors)})
+    # Python's buffers have no code for bfloat16, so each array is read as its bytes.
+    as_bytes = {name: tensors[name].reshape(-1).view(np.uint8) for name in sorted(tensors)}
+    return json.dumps({name: zlib.crc32(content.data) for name, content in as_bytes.items()})
 
 
 def write_tensors(

@@ -48,12 +48,17 @@ def _subtract(rows: Array, high: Array, low: Array) -> Array:
     return rows - jnp.broadcast_to(high, rows.shape) - jnp.broadcast_to(low, rows.shape)
 
 
+def largest_exponent(dtype: Any) -> float:
+    """A cap that keeps an exponential finite, with room to sum it."""
+    return 0.9 * math.log(jnp.finfo(dtype).max)
+
+
 def scaled_terms(log_terms: Array, weights: Array, axis: int) -> tuple[Array, Array]:
     """weights·exp(log_terms − shift), and the shift that makes the largest of them 1."""
     shift = lax.stop_gradient(jnp.max(log_terms + jnp.log(weights), axis, keepdims=True))
     shift = jnp.where(jnp.isfinite(shift), shift, 0)
     # Only a term of negligible weight can reach the cap, which keeps 0 × exp finite.
-    cap = 0.9 * math.log(jnp.finfo(log_terms.dtype).max)
+    cap = largest_exponent(log_terms.dtype)
     scaled = jnp.exp(jnp.where(log_terms - shift > cap, cap, log_terms - shift))
     return weights * scaled, shift.squeeze(axis)
 

@@ -28,7 +28,7 @@ _LEAST_SLOTS = 512
 
 
 @pytree
-class Limits:
+class StopRule:
     """When to stop. Only `slots`, the room in the history, shapes the compiled program."""
 
     tau: Any
@@ -83,12 +83,12 @@ def without_gradient(inputs: Any) -> Any:
     )
 
 
-def run_within(train: Callable[[Limits], DecoyRun], tau: Any, max_steps: int) -> DecoyRun:
-    """Check a user's limits, and call a compiled `train` so that nearby limits share a program."""
+def run_within(train: Callable[[StopRule], DecoyRun], tau: Any, max_steps: int) -> DecoyRun:
+    """Check a user's limits, and call a compiled `train` so that nearby ones share a program."""
     tau, max_steps = require_tau(tau), require_count(max_steps, "max_steps", 0)
     slots = _LEAST_SLOTS << (max(max_steps - 1, 0) // _LEAST_SLOTS).bit_length()
     tau = np.float64(tau) if is_concrete(tau) else without_gradient(tau)
-    run = train(Limits(tau, np.int32(max_steps), slots))
+    run = train(StopRule(tau, np.int32(max_steps), slots))
     return run._replace(history=dataclasses.replace(run.history, max_steps=max_steps))
 
 
@@ -162,14 +162,12 @@ def _why_stopped(training: _Training, tau: Array) -> Array:
 
 
 def train_until_certified(
-    key: Array, target: Mixture, state: Any, recipe: Recipe, limits: Limits
+    key: Array, target: Mixture, state: Any, recipe: Recipe, rule: StopRule
 ) -> DecoyRun:
     """Follow `recipe` from `state` until the decoy is within τ of `target`, or must stop."""
     dtype, first = target.means.dtype, state.steps
-    task = _Task(
-        key, target, recipe, jnp.asarray(limits.tau, dtype), first, first + limits.max_steps
-    )
-    empty = jnp.full(limits.slots, unmeasured(dtype))
+    task = _Task(key, target, recipe, jnp.asarray(rule.tau, dtype), first, first + rule.max_steps)
+    empty = jnp.full(rule.slots, unmeasured(dtype))
     training = _Training(
         state,
         checked=jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda x: x.mixture, state)),

@@ -14,7 +14,7 @@ LEAST_ROWS = 10  # behind anything that is stored, as is usual for a cell of pub
 _BLOCK_CELLS = 2**21
 
 
-class Column(msgspec.Struct, frozen=True, omit_defaults=True):
+class TargetColumn(msgspec.Struct, frozen=True, omit_defaults=True):
     """One column of a table.
 
     Attributes:
@@ -41,7 +41,7 @@ class Schema(msgspec.Struct, frozen=True, omit_defaults=True):
         epsilon: The ε of a private fit. Only the draws of a private fit are safe to publish.
     """
 
-    columns: tuple[Column, ...]
+    columns: tuple[TargetColumn, ...]
     label: str | None = None
     classes: tuple[str, ...] | None = None
     rows: int | None = None
@@ -90,7 +90,9 @@ def _round_below(value: float, span: float) -> float:
     return 0.0 if below <= 0 <= value else below
 
 
-def observed_columns(rows: np.ndarray, used: np.ndarray, names: Sequence[str]) -> list[Column]:
+def observed_columns(
+    rows: np.ndarray, used: np.ndarray, names: Sequence[str]
+) -> list[TargetColumn]:
     """Which columns of the `used` rows hold whole numbers, and the range of each.
 
     An end of a range is exact only if many rows share it. Otherwise it is rounded outwards, so
@@ -112,5 +114,5 @@ def observed_columns(rows: np.ndarray, used: np.ndarray, names: Sequence[str]) -
         (low, high), is_shared = ends[:, place].tolist(), at_ends[:, place] >= LEAST_ROWS
         lower = low if is_shared[0] else _round_below(low, high - low)
         upper = high if is_shared[1] else 0.0 - _round_below(-high, high - low)
-        columns.append(Column(name, bool(whole[place]), lower, upper))
+        columns.append(TargetColumn(name, bool(whole[place]), lower, upper))
     return columns

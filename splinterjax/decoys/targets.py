@@ -20,9 +20,9 @@ from splinterjax.decoys.runs.folder import RunFolder, locked
 from splinterjax.decoys.runs.hosts import gathered, on_first_host
 from splinterjax.decoys.runs.progress import Report
 from splinterjax.decoys.schema import (
-    Column,
     Schema,
     Target,
+    TargetColumn,
     numbered_names,
     observed_columns,
     row_slices,
@@ -127,7 +127,7 @@ def _fit_privately(key: Array, table: _Table, count: int, options: dict[str, Any
     fit = fit_private_classes(key, rows, labels, len(table.classes or [None]), count, **options)
     bounds: Any = (None, None) if options["bounds"] is None else map(np.float64, options["bounds"])
     lower, upper = (np.broadcast_to(end, len(table.names)).tolist() for end in bounds)
-    columns = (Column(name, False, lower[j], upper[j]) for j, name in enumerate(table.names))
+    columns = (TargetColumn(name, False, lower[j], upper[j]) for j, name in enumerate(table.names))
     owners = None if table.classes is None else tuple(np.repeat(table.classes, count).tolist())
     schema = Schema(tuple(columns), table.label_name, owners, epsilon=float(options["epsilon"]))
     return with_schema(fit.mixtures[0] if table.classes is None else fit.joint, schema)

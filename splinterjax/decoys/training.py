@@ -105,10 +105,10 @@ def _step(
 
 
 def _train(
-    method: _Method, limits: loop.Limits, key: Array, target: Mixture, state: DecoyState, em: Any
+    method: _Method, rule: loop.StopRule, key: Array, target: Mixture, state: DecoyState, em: Any
 ) -> DecoyRun:
     state, recipe = _resumed(state, method.optimizer), _recipe(state, target, em, method)
-    run = loop.train_until_certified(key, target, state, recipe, limits)
+    run = loop.train_until_certified(key, target, state, recipe, rule)
     objective, components = method.objective or divergences.kl_coupled, len(state.frame.means)
     if (objective is divergences.kl_coupled and em is None) or components < target.components:
         return run
@@ -118,13 +118,13 @@ def _train(
 
 @jax.jit(static_argnames=("components", "start", "method"))
 def _fit(
-    inputs: tuple, limits: loop.Limits, components: int, start: str, method: _Method
+    inputs: tuple, rule: loop.StopRule, components: int, start: str, method: _Method
 ) -> DecoyRun:
-    def fit(limits: Any, key: Array, target: Mixture, state: Any, em: EmTerm | None) -> DecoyRun:
+    def fit(rule: Any, key: Array, target: Mixture, state: Any, em: EmTerm | None) -> DecoyRun:
         state = state or _init(key, target, components, start, method.optimizer)
-        return _train(method, limits, key, target, state, em)
+        return _train(method, rule, key, target, state, em)
 
-    return (fit if method.has_users_code else bounded_under_vmap(fit))(limits, *inputs)
+    return (fit if method.has_users_code else bounded_under_vmap(fit))(rule, *inputs)
 
 
 def checked_rows(data: ArrayLike, target: Mixture, name: str = "data") -> Array:

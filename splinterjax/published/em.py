@@ -174,9 +174,9 @@ def _step(method: _Method, state: SampleState) -> tuple[SampleState, Array]:
 
 
 @jax.jit
-def _train(key: Array, method: _Method, state: SampleState, limits: loop.Limits) -> DecoyRun:
+def _train(key: Array, method: _Method, state: SampleState, rule: loop.StopRule) -> DecoyRun:
     recipe = loop.Recipe(Partial(_step, method), has_users_code=method.optimizer is not _OPTIMIZER)
-    run = loop.train_until_certified(key, method.target, state, recipe, limits)
+    run = loop.train_until_certified(key, method.target, state, recipe, rule)
     run = loop.blame_objective(run, lambda: method.loss(method.target))
     shows_labels = run.converged & ~(state.label_dependence <= 1)
     stop = jnp.where(shows_labels, Stop.LABELS_SHOW.value, run.stop)

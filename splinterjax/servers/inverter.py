@@ -9,7 +9,8 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import float_type, matmul
 from splinterjax.core.pytrees import pytree
-from splinterjax.kernels.linalg.dense import invert, iterate
+from splinterjax.kernels.linalg.dense import invert
+from splinterjax.kernels.runtime.loops import iterate
 from splinterjax.kernels.runtime.meshes import over_batch
 from splinterjax.schemes.matrix.messages import InverterInfo, MatrixReply, MatrixSplinters
 

@@ -10,6 +10,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from splinterjax.core.checks import is_concrete, raise_if
+from splinterjax.kernels.runtime.batching import in_threads
 from splinterjax.kernels.runtime.float64 import (
     float64_bits,
     float64_program,
@@ -20,7 +21,6 @@ from splinterjax.kernels.runtime.float64 import (
 )
 from splinterjax.kernels.runtime.meshes import spread_rows
 from splinterjax.kernels.runtime.padding import as_result, on_host, padded_size, resize_rows
-from splinterjax.kernels.runtime.threads import side_by_side
 from splinterjax.schemes.database import DatabaseInfo
 from splinterjax.schemes.lattice import LatticeLayout
 from splinterjax.schemes.lattice.encoding import MOST_PASSES, NOT_FINITE, Encoding
@@ -72,7 +72,7 @@ def _encode_in_parts(
         part = spread_rows(mesh, given, room) if mesh else resize_rows([given], room, first)
         return _encode(encoding, jax.tree.map(keep_digits, part), np.int32(count - first))
 
-    results = side_by_side(encode, [(encoding, given, *size) for size in sizes.items()])
+    results = in_threads(encode, [(encoding, given, *size) for size in sizes.items()])
     published = [each[1:] for each in results]
     # Clients have no part in a mesh.
     exponents, offsets = resize_rows(jax.device_get(published) if mesh else published, count)

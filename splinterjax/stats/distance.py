@@ -9,7 +9,7 @@ from splinterjax.core.arrays import ArrayLike, as_floats, float_type
 from splinterjax.core.checks import bad_rows, raise_if
 from splinterjax.core.numerics import centred, median_row
 from splinterjax.kernels.linalg.distances import Finish, distance_statistic
-from splinterjax.kernels.runtime.shards import replicated
+from splinterjax.kernels.runtime.meshes import replicated
 from splinterjax.stats.faults import require_rows
 
 _CENTRE_ROWS = 9

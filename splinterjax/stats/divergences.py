@@ -14,7 +14,7 @@ from splinterjax.core.arrays import matmul
 from splinterjax.core.checks import require_choice, require_count
 from splinterjax.core.numerics import log_weighted_sum
 from splinterjax.kernels.gaussian.divergences import of_pairs
-from splinterjax.kernels.gaussian.pairs import Table, Tabulate
+from splinterjax.kernels.gaussian.pairs import PairTable, Tabulate
 from splinterjax.kernels.linalg.covariances import traces
 from splinterjax.kernels.runtime import loops
 from splinterjax.stats.covariances import variances
@@ -24,7 +24,7 @@ from splinterjax.stats.mixture import Mixture, alike, require_mixture
 _LOG_ZERO = -1e30
 
 
-def _gap(f: Mixture, g: Mixture, within: Array, across: Table) -> Array:
+def _gap(f: Mixture, g: Mixture, within: Array, across: PairTable) -> Array:
     """Σ_a u_a·(log Σ_α u_α exp(within_aα) − log Σ_b v_b exp(across_ab)), for weights u and v.
 
     A table's columns are f's components and then g's. Its rows are f's, and may go on to g's.
@@ -35,7 +35,7 @@ def _gap(f: Mixture, g: Mixture, within: Array, across: Table) -> Array:
     return jnp.sum(jnp.concatenate([f.weights, -g.weights])[: len(own)] * (own - other))
 
 
-def _average_gap(f: Mixture, g: Mixture, closeness: Table, overlap: Table) -> Array:
+def _average_gap(f: Mixture, g: Mixture, closeness: PairTable, overlap: PairTable) -> Array:
     lower, upper = _gap(f, g, closeness, overlap), _gap(f, g, overlap, closeness)
     return (lower + upper) / 2
 

@@ -19,8 +19,12 @@ from splinterjax.core.pytrees import pytree
 from splinterjax.kernels.gaussian.densities import Whitened, log_density, responsibilities
 from splinterjax.kernels.gaussian.point_density import Point, point_density, suits_points
 from splinterjax.kernels.gaussian.sampling import draw, draw_normals
-from splinterjax.kernels.linalg.covariances import factor_and_whitener, gram
-from splinterjax.kernels.linalg.triangles import invert_lower, lower_factor
+from splinterjax.kernels.linalg.covariances import (
+    factor_and_whitener,
+    gram,
+    invert_lower,
+    lower_factor,
+)
 from splinterjax.kernels.runtime.meshes import over_batch
 from splinterjax.keys import require_key
 from splinterjax.stats import conversions, faults, summaries

@@ -67,7 +67,7 @@ def fit_table(
     """
     # These load Arrow, which programs that fit no table need not wait for.
     from splinterjax.tables.files import read_private
-    from splinterjax.tables.fitting import fit_cells
+    from splinterjax.tables.stages import fit_cells
 
     key = require_secret_key(secret_key, "secret_key")
     signal_for(epsilon, delta)

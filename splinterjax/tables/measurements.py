@@ -12,7 +12,7 @@ from splinterjax.core.numerics import ceil_div
 from splinterjax.tables.columns.column import bin_spans, merge_neighbours
 from splinterjax.tables.columns.survey import Surveyed
 from splinterjax.tables.privacy.curator import Axes, Curator, grouped
-from splinterjax.tables.training import Pairs, Triples
+from splinterjax.tables.training import MeasuredPairs, MeasuredTriples
 
 Places = tuple[int, ...]
 
@@ -43,8 +43,8 @@ class Measurements:
         size = 64 * ceil_div(self._spans[-1].stop, 64)
         self.membership = np.zeros((len(surveyed), size), np.float32)
         cells, signs = np.full((size, size), -1, np.int32), np.ones((size, size), np.float32)
-        self.pairs = Pairs(cells, signs, *np.zeros((2, size**2), np.float32))
-        self.triples = Triples(
+        self.pairs = MeasuredPairs(cells, signs, *np.zeros((2, size**2), np.float32))
+        self.triples = MeasuredTriples(
             np.zeros((room, 3, _TRIPLE_SIDE, size), np.float32),
             np.zeros((room, *[_TRIPLE_SIDE] * 3), np.float32),
             np.zeros(room, np.float32),

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from splinterjax.core.arrays import matmul
-from splinterjax.kernels.linalg.outer_means import mean_cubes, mean_square
+from splinterjax.kernels.linalg.sums import mean_cubes, mean_square
 
 _RATE = 0.5
 _DECAYS = 0.7, 0.9  # a short memory suits so few steps
@@ -22,7 +22,7 @@ _LARGEST_LOGIT = 30.0  # so that no exponential overflows
 Logits = Float[Array, "bins components"]
 
 
-class Pairs(NamedTuple):
+class MeasuredPairs(NamedTuple):
     """The measured 1- and 2-way tables.
 
     Each entry of P·Pᵀ, times its sign, adds to one measured cell, or to none if that is −1.
@@ -34,7 +34,7 @@ class Pairs(NamedTuple):
     weights: Float[Any, " cells"]
 
 
-class Triples(NamedTuple):
+class MeasuredTriples(NamedTuple):
     """The measured 3-way tables. `groups` says which bins make up each place on each axis."""
 
     groups: Float[Any, "tables 3 places bins"]
@@ -48,8 +48,8 @@ class Problem(NamedTuple):
     columns: Float[Any, "columns bins"]  # 1 where the bin is the column's
     start: Float[Any, "bins components"]
     pull: Float[Any, ""]
-    pairs: Pairs
-    triples: Triples | None
+    pairs: MeasuredPairs
+    triples: MeasuredTriples | None
 
 
 class Trained(NamedTuple):

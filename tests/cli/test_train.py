@@ -63,7 +63,7 @@ def test_training_survives_kills_and_a_full_disk_with_the_same_result(tmp_path):
     assert "Training decoys: 0 of 500\n" in output
     target, decoys = (sj.load(tmp_path / f"whole/{n}.safetensors") for n in ("target", "decoys"))
     assert len(np.unique(decoys.means, axis=0)) == DECOYS
-    last = reference.Moments(*(leaf[-1] for leaf in reference.to_numpy(decoys)))
+    last = reference.Mixture64(*(leaf[-1] for leaf in reference.to_numpy(decoys)))
     bound = json.loads((tmp_path / "whole/certificates.json").read_text())["tv_bound"][-1]
     rng = np.random.default_rng(0)
     assert reference.total_variation(reference.to_numpy(target), last, rng) < bound <= 0.05

@@ -30,6 +30,12 @@ def test_a_batch_comes_back_whole(tmp_path):
     chex.assert_trees_all_equal(sj.load(tmp_path / "batch"), batch)
 
 
+def test_a_mixture_in_bfloat16_comes_back_whole(rng, tmp_path):
+    narrow = jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), mixture(rng, 3, 2))
+    sj.save(tmp_path / "f", narrow)
+    chex.assert_trees_all_equal(sj.load(tmp_path / "f"), narrow, strict=True)
+
+
 def test_files_of_version_1_open_and_train_on():
     target, state = (sj.load(VERSION_1 / f"{name}.safetensors") for name in ("target", "state"))
     np.testing.assert_array_equal(target.means, [[0, 1], [2, 3]])

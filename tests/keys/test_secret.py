@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import splinterjax as sj
-from splinterjax.kernels.crypto.chacha import blocks
+from splinterjax.kernels.crypto.chacha import block_function
 from splinterjax.keys import require_key, require_secret_key
 
 
@@ -15,7 +15,7 @@ def words(text):
 
 def test_block_matches_rfc_8439_section_2_3_2():
     inputs = words("01000000" + "000000090000004a00000000")
-    block = blocks(words(bytes(range(32)).hex())[:, None], inputs[:, None])
+    block = block_function(words(bytes(range(32)).hex())[:, None], inputs[:, None])
     assert np.asarray(block).tobytes().hex() == (
         "10f1e7e4d13b5915500fdd1fa32071c4c7d1f4c733c068030422aa9ac3d46c4e"
         "d2826446079faa0914c2d705d98b02a2b5129cd1de164eb9cbd083e8a2503c4e"
@@ -36,7 +36,7 @@ def test_bits_are_the_keystream_of_rfc_8439_appendix_a_1(key, x64, width):
 def test_a_long_stream_counts_on_across_tiles(key):
     count = 5001
     inputs = jnp.zeros((4, count), jnp.uint32).at[0].set(jnp.arange(count, dtype=jnp.uint32))
-    expected = blocks(jax.random.key_data(key)[:, None], inputs).T.reshape(-1)[:-3]
+    expected = block_function(jax.random.key_data(key)[:, None], inputs).T.reshape(-1)[:-3]
     np.testing.assert_array_equal(jax.random.bits(key, expected.shape), expected)
 
 

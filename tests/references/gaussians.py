@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from splinterjax.published.compare.formulas import (  # noqa: F401
-    Moments,
+    Mixture64,
     gap,
     kl_table,
     log_prob,

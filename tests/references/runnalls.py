@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from tests.references.gaussians import Moments
+from tests.references.gaussians import Mixture64
 
 
 def _merged(first, second):
@@ -31,4 +31,4 @@ def merge_down(mixture, components):
             for pair, cost in costs.items()
             if j not in pair
         }
-    return Moments(*map(np.array, zip(*parts.values(), strict=True)))
+    return Mixture64(*map(np.array, zip(*parts.values(), strict=True)))

@@ -51,7 +51,7 @@ def test_a_model_from_scikit_learn_keeps_its_type_and_bic(rng, covariance):
 
 def test_a_marginal_times_a_conditional_is_the_joint(f, rng):
     x, (weights, means, covariances) = rng.standard_normal((1, 4)), reference.to_numpy(f)
-    part = reference.Moments(weights, means[:, [3, 1]], covariances[:, [3, 1]][:, :, [3, 1]])
+    part = reference.Mixture64(weights, means[:, [3, 1]], covariances[:, [3, 1]][:, :, [3, 1]])
     expected = reference.log_prob(part, x[:, [3, 1]])
     marginal, conditional = f.marginal([-1, 1]), f.condition([3, 1], x[0, [3, 1]])
     assert marginal.is_diagonal == conditional.is_diagonal == f.is_diagonal

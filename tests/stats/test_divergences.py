@@ -46,7 +46,7 @@ def test_extreme_sizes(rng, components, dim):
 def test_gradients_match_finite_differences_of_the_reference(rng, name, options):
     ours, theirs = both_forms(name, options)
     pair = mixture(rng, 3, 5), mixture(rng, 4, 5)
-    direction = [reference.Moments(*moments(rng, k, 5)) for k in (3, 4)]
+    direction = [reference.Mixture64(*moments(rng, k, 5)) for k in (3, 4)]
     slopes = map(reference.to_numpy, jax.grad(ours, (0, 1))(*pair))
     found = sum(map(np.vdot, jax.tree.leaves(list(slopes)), jax.tree.leaves(direction)))
 
@@ -113,7 +113,7 @@ def test_a_zero_weight_changes_nothing(rng):
     f, (weights, means, covariances) = mixture(rng, 3, 5), moments(rng, 4, 5)
     weights[0] = 0
     g = sj.Mixture.from_moments(weights, means, covariances)
-    without = reference.Moments(weights[1:] / weights.sum(), means[1:], covariances[1:])
+    without = reference.Mixture64(weights[1:] / weights.sum(), means[1:], covariances[1:])
     for name in ("kl_symmetric", "kl_coupled"):
         ours, theirs = both_forms(name, {})
         assert ours(f, g) == pytest.approx(theirs(reference.to_numpy(f), without), rel=1e-4)

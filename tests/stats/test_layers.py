@@ -15,7 +15,7 @@ from tests.references import gaussians as reference
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
-ROWS = np.float32(reference.sample(reference.Moments(*moments(RNG, 3, 2, spread=3)), RNG, 300))
+ROWS = np.float32(reference.sample(reference.Mixture64(*moments(RNG, 3, 2, spread=3)), RNG, 300))
 
 
 def loss(model, rows=ROWS):
@@ -136,7 +136,7 @@ def batch_of(rng, shape):
 def test_a_batch_broadcasts_against_its_points(rng, batch, points):
     parts, x = batch_of(rng, batch), rng.standard_normal((*points, 2))
     one = np.vectorize(
-        lambda *given: reference.log_prob(reference.Moments(*given[:3]), given[3][None])[0],
+        lambda *given: reference.log_prob(reference.Mixture64(*given[:3]), given[3][None])[0],
         signature="(k),(k,p),(k,p,p),(p)->()",
     )
     f = sj.Mixture.from_moments(*parts)

@@ -7,7 +7,7 @@ import splinterjax as sj
 from splinterjax.tables.columns.declared import declarations
 from splinterjax.tables.drawing import as_arrow, draw_bins, draw_values
 from splinterjax.tables.files import read_private
-from splinterjax.tables.fitting import survey_cells
+from splinterjax.tables.stages import survey_cells
 
 
 def survey(table, seed=0, epsilon=1.0, columns=None, delta=1e-6, **reading):

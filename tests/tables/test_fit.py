@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import splinterjax as sj
-from splinterjax.tables.fitting import fit_surveyed
+from splinterjax.tables.stages import fit_surveyed
 from tests.tables.surveying import survey
 
 ROWS = 20_000

@@ -10,7 +10,7 @@ from splinterjax.audit.inputs import as_matrix
 from splinterjax.audit.leaks.reconstruction import unit_rows
 from splinterjax.core.arrays import as_host_array
 from splinterjax.core.checks import require_count
-from splinterjax.kernels.linalg.shuffled_distances import shuffled_statistics
+from splinterjax.kernels.linalg.distances import shuffled_statistics
 from splinterjax.stats.distance import correlation_from
 
 LEVEL = 0.001

@@ -17,7 +17,7 @@ from splinterjax.audit.leaks.report import LeakReport
 from splinterjax.core.arrays import ArrayLike, as_host_array
 from splinterjax.core.checks import require_count
 from splinterjax.core.numerics import ceil_div
-from splinterjax.kernels.runtime.threads import side_by_side
+from splinterjax.kernels.runtime.batching import in_threads
 from splinterjax.keys import secret_key
 from splinterjax.published.labels import as_classes
 
@@ -133,7 +133,7 @@ def _audit(
     # Most of the time goes to compiling, which takes one core for each program. On busy cores,
     # BLAS's own threads make the many small decompositions a hundred times slower.
     with threadpool_limits(1, "blas"):
-        found = side_by_side(run, list(parts.items()))
+        found = in_threads(run, list(parts.items()))
     (of_decoys, samples), (of_queries, example), of_matrices, of_items = found
     leaks, real = (*of_queries, *of_items, *of_matrices, *of_decoys), real_splinters(dim)
     notes: tuple[str, ...] = (

@@ -13,7 +13,7 @@ from splinterjax.core.checks import require_count
 from splinterjax.core.names import find_column
 from splinterjax.decoys.results import Stop
 from splinterjax.decoys.runs.folder import MOMENTS, UNKNOWN_STOP, RunFolder, mixture_of
-from splinterjax.decoys.schema import Column, Schema, Target, numbered_names, without_schema
+from splinterjax.decoys.schema import Schema, Target, TargetColumn, numbered_names, without_schema
 from splinterjax.decoys.storage import Tensors
 from splinterjax.keys import require_key
 from splinterjax.stats.mixture import Mixture
@@ -33,7 +33,7 @@ def _blend(decoys: Mixture, rng: np.random.Generator) -> Mixture:
     return Mixture(blend.weights / len(chosen), blend.means, blend.covariances)
 
 
-def _in_form(draws: np.ndarray, column: Column, is_whole: bool) -> np.ndarray:
+def _in_form(draws: np.ndarray, column: TargetColumn, is_whole: bool) -> np.ndarray:
     """One column's draws, within its range. Float32 cannot hold every whole or constant value."""
     lower = -np.inf if column.lower is None else column.lower
     upper = np.inf if column.upper is None else column.upper
@@ -83,7 +83,7 @@ class TrainedDecoys(NamedTuple):
         import pyarrow as pa
 
         key, rows = require_key(key), require_count(rows, "rows")
-        schema = self.schema or Schema(tuple(map(Column, numbered_names(self.target.dim))))
+        schema = self.schema or Schema(tuple(map(TargetColumn, numbered_names(self.target.dim))))
         names = [column.name for column in schema.columns]
         listed = () if isinstance(whole, bool) else [whole] if isinstance(whole, str) else whole
         try:

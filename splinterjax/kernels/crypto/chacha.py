@@ -59,7 +59,9 @@ def _quarter_round(a: Array, b: Array, c: Array, d: Array) -> tuple[Array, ...]:
     return a, b, c, d
 
 
-def blocks(key: UInt32[Array, "8 #n"], inputs: UInt32[Array, "4 n"]) -> UInt32[Array, "16 n"]:
+def block_function(
+    key: UInt32[Array, "8 #n"], inputs: UInt32[Array, "4 n"]
+) -> UInt32[Array, "16 n"]:
     """One block per column of `inputs`, which holds a counter and three nonce words."""
 
     def one_round(state: Array, _: None) -> tuple[Array, None]:
@@ -76,9 +78,9 @@ def _by_xla(keys: Array, counters: Array, nonces: Array) -> Array:
     steps, count = counters.shape
     inputs = jnp.hstack([counters[:, None], jnp.broadcast_to(nonces, (steps, 3, count))])
     if steps == 1:
-        return blocks(keys, inputs[0])
+        return block_function(keys, inputs[0])
     start = jnp.tile(jnp.broadcast_to(keys, (8, count)), (2, 1))
-    return loops.scan(lambda last, each: (blocks(last[:8], each), None), start, inputs)[0]
+    return loops.scan(lambda last, each: (block_function(last[:8], each), None), start, inputs)[0]
 
 
 def _by_mosaic(keys: Array, counters: Array, nonces: Array) -> Array:

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import UInt32
 
-from splinterjax.kernels.linalg.sums import sums
+from splinterjax.kernels.linalg.sums import fused_sums
 from splinterjax.kernels.runtime.tiles import materialise
 
 _LOW_HALF = np.uint32(0xFFFF)
@@ -19,4 +19,4 @@ def nh(pads: UInt32[Array, "passes width"], words: UInt32[Array, " n"]) -> UInt3
         ((blocks + pad) & _LOW_HALF) * (((blocks >> 16) + (pad >> 16)) & _LOW_HALF)
         for pad in jnp.split(pads, len(pads))
     ]
-    return jnp.stack(sums(terms, (1,)), axis=1).reshape(-1)
+    return jnp.stack(fused_sums(terms, (1,)), axis=1).reshape(-1)

@@ -24,8 +24,8 @@ from splinterjax.kernels.crypto.ring import (
     to_spectrum,
     top_words,
 )
-from splinterjax.kernels.linalg.sums import sums
-from splinterjax.kernels.runtime.shards import on_shards
+from splinterjax.kernels.linalg.sums import fused_sums
+from splinterjax.kernels.runtime.meshes import on_shards
 from splinterjax.kernels.runtime.tiles import SHARED_CACHE, materialise
 
 _GROUP_POLYNOMIALS = 256
@@ -104,7 +104,7 @@ def _multiply_planes(table: Planes, ciphertexts: Array, width: int) -> Products:
     for other_re, other_im in ciphertexts[:, :, None, None, :, None]:
         terms += [re * other_re - im * other_im, re * other_im + im * other_re]
     half = re.shape[2]
-    parts = [part.swapaxes(2, 3).reshape(-1, half) for part in sums(terms, (4,))]
+    parts = [part.swapaxes(2, 3).reshape(-1, half) for part in fused_sums(terms, (4,))]
 
     def coefficients(*parts: Array) -> Products:
         mask, *bodies = map(lax.complex, parts[::2], parts[1::2])

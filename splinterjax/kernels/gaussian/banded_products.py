@@ -62,7 +62,7 @@ def squares(cut: Bands, rows: Float[Array, "n p"]) -> Float[Array, "k n"]:
     return mended(cut.cancels, exact, found, cut.means, cut.whiteners)
 
 
-def counted(shares: Float[Array, "k n"]) -> Bool[Array, "k n"]:
+def is_significant(shares: Float[Array, "k n"]) -> Bool[Array, "k n"]:
     """All but the shares that together are less than the rounding of their component's total."""
     return ~(shares <= jnp.finfo(shares.dtype).eps * shares.mean(axis=1, keepdims=True))
 
@@ -70,10 +70,10 @@ def counted(shares: Float[Array, "k n"]) -> Bool[Array, "k n"]:
 def sparse_scatter(
     means: Float[Array, "k p"], rows: Float[Array, "n p"], shares: Float[Array, "k n"]
 ) -> Float[Array, "k p+1 p"]:
-    """The `scatter` of `Moments` about the means, from the `counted` shares alone."""
+    """The `scatter` of `Moments` about the means, from the significant shares alone."""
     count, dim = rows.shape
     length = min(_CHUNK_ROWS, count)
-    ranks = jnp.cumsum(counted(shares), axis=1, dtype=jnp.int32)
+    ranks = jnp.cumsum(is_significant(shares), axis=1, dtype=jnp.int32)
 
     def of_component(own: tuple[Array, Array, Array]) -> Array:
         mean, shares, ranks = own

@@ -21,10 +21,10 @@ from splinterjax.kernels.gaussian.row_tiles import (
 )
 from splinterjax.kernels.gaussian.sampling import colour
 from splinterjax.kernels.runtime.batching import batch_in_tiles
+from splinterjax.kernels.runtime.devices import tuned_form_of
 from splinterjax.kernels.runtime.dispatch import batch_length, each_item, kernel, per_device
+from splinterjax.kernels.runtime.meshes import on_shards
 from splinterjax.kernels.runtime.pullbacks import with_pullback
-from splinterjax.kernels.runtime.references import tuned_form_of
-from splinterjax.kernels.runtime.shards import on_shards
 from splinterjax.kernels.runtime.tiles import (
     in_tiles,
     map_tiles,
@@ -81,18 +81,18 @@ def _differentiable(function: Callable[..., Array], mixture: Whitened, rows: Arr
     return on_shards(local, rows, mixture)
 
 
-def _plain_scores(mixture: Whitened, columns: Float[Array, "p n"]) -> Float[Array, "p n"]:
+def _plain_point_slopes(mixture: Whitened, columns: Float[Array, "p n"]) -> Float[Array, "p n"]:
     return jax.grad(lambda columns: _mixed(mixture, columns).sum())(columns)
 
 
-@kernel(_plain_scores)
-def tile_scores(mixture: Whitened, columns: Array) -> Array:
+@kernel(_plain_point_slopes)
+def tile_point_slopes(mixture: Whitened, columns: Array) -> Array:
     """The gradient of the log density at each column of one tile."""
     if suits_lanes(mixture, columns.shape[-1], batch_length(mixture, columns)):
         from splinterjax.kernels.mosaic import row_kernels
 
-        return row_kernels.scores(mixture, columns)
-    return each_item(_plain_scores, mixture, columns)
+        return row_kernels.point_slopes(mixture, columns)
+    return each_item(_plain_point_slopes, mixture, columns)
 
 
 @per_device
@@ -109,8 +109,8 @@ def _slopes(
         return jax.vjp(density, mixture, rows)[1](weights)
 
     def tile(start: Array, length: int) -> Array:
-        scores = tile_scores(mixture, take_rows_tile(rows, start, length).T)
-        return scores.T * take_tile(weights, start, length)[:, None]
+        slopes = tile_point_slopes(mixture, take_rows_tile(rows, start, length).T)
+        return slopes.T * take_tile(weights, start, length)[:, None]
 
     return (
         density_slopes(mixture, rows, weights) if in_mixture else mixture,
@@ -130,13 +130,6 @@ def log_density(mixture: Whitened, rows: Float[Array, "n p"]) -> Float[Array, " 
         return formulas.log_density(mixture, rows)
     forms = _tuned_log_density, _slopes, partial(_differentiable, _mixed)
     return with_pullback(*forms, *_of_one_type(mixture, rows))
-
-
-def row_likelihood(mixture: Whitened, rows: Array, weights: Array | None) -> Float[Array, " 2"]:
-    """The `log_likelihood` and `weight` of `row_moments`, alone."""
-    densities = log_density(mixture, rows)
-    weights = jnp.ones_like(densities) if weights is None else weights
-    return jnp.stack([jnp.sum(weights * densities), weights.sum()])
 
 
 @tuned_form_of(formulas.responsibilities)

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.kernels.runtime.batching import when
+from splinterjax.kernels.runtime.loops import when
 from splinterjax.kernels.runtime.tiles import materialise
 
 # The most that a mean may lie from the centre, in its own variances: on average over the columns,

@@ -1,7 +1,6 @@
 """A mixture's densities and moments as plain formulas, which are the kernels' references."""
 
-import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -82,11 +81,6 @@ class Moments:
     def mean_log_likelihood(self) -> Array:
         """Per row, or per unit of sample weight."""
         return self.log_likelihood / self.weight
-
-
-def largest_exponent(dtype: Any) -> float:
-    """A cap that keeps an exponential finite, with room to sum it."""
-    return 0.9 * math.log(jnp.finfo(dtype).max)
 
 
 def squares(mixture: Whitened, offsets: Float[Array, "k p n"]) -> Float[Array, "k n"]:

@@ -18,12 +18,11 @@ from splinterjax.kernels.linalg.covariances import (
     traces,
 )
 from splinterjax.kernels.linalg.elimination import SWEEP_DIM
-from splinterjax.kernels.runtime.devices import on_cpu
+from splinterjax.kernels.runtime.devices import needs_reference, on_cpu
 from splinterjax.kernels.runtime.dispatch import per_device
-from splinterjax.kernels.runtime.references import needs_reference
 from splinterjax.kernels.runtime.tiles import LANES, SHARED_CACHE, map_tiles, tile_length
 
-Table = Float[Array, "rows components"]
+PairTable = Float[Array, "rows components"]
 
 _MAX_KEPT_BYTES = 2**26  # past this, pairs are taken in tiles, and a gradient recomputes them
 _MAX_SELECTED = 64
@@ -41,7 +40,7 @@ class Gaussians(Protocol):
         """Of shape (k, p, p), or the diagonals (k, p)."""
 
 
-class Pairs:
+class ComponentPairs:
     """The reference. Its columns are the components of all the `parts`, and its rows the first."""
 
     def __init__(self, *parts: Gaussians) -> None:
@@ -49,22 +48,22 @@ class Pairs:
         self.covariances = jnp.concatenate([part.covariances for part in parts])
         self.components, self.dim = self.means.shape
 
-    def cross_entropies(self, rows: int) -> Table:
+    def cross_entropies(self, rows: int) -> PairTable:
         """−∫ f_a log f_b, which is KL(f_a‖f_b) plus the entropy of f_a."""
         return (self.dim * LOG_2PI + self._crossed(rows)) / 2
 
-    def log_overlaps(self, rows: int) -> Table:
+    def log_overlaps(self, rows: int) -> PairTable:
         """log ∫ f_a f_b, which is log N(μ_a; μ_b, Σ_a + Σ_b)."""
         return -(self.dim * LOG_2PI + self._convolved(rows)) / 2
 
-    def _crossed(self, rows: int) -> Table:
+    def _crossed(self, rows: int) -> PairTable:
         """log|Σ_b| + tr(Σ_b⁻¹Σ_a) + dᵀΣ_b⁻¹d for d = μ_a − μ_b."""
         precisions, logdets = inverse_and_logdet(self.covariances)
         d = self.means[:rows, None] - self.means[None]
         seconds = self.covariances[:rows, None] + d[..., None] * d[..., None, :]
         return logdets[None] + einsum("bij,abij->ab", precisions, seconds)
 
-    def _convolved(self, rows: int) -> Table:
+    def _convolved(self, rows: int) -> PairTable:
         """log|S| + dᵀS⁻¹d for S = Σ_a + Σ_b."""
         sums = self.covariances[:rows, None] + self.covariances[None]
         d = self.means[:rows, None] - self.means[None]
@@ -72,19 +71,19 @@ class Pairs:
         return flat.reshape(rows, self.components)
 
 
-Tabulate = Callable[..., Pairs]
+Tabulate = Callable[..., ComponentPairs]
 
 
-class MatrixPairs(Pairs):
+class MatrixPairs(ComponentPairs):
     """Matrix products, and one elimination for each unordered pair. It suits any device."""
 
-    def _crossed(self, rows: int) -> Table:
+    def _crossed(self, rows: int) -> PairTable:
         precisions, logdets = inverse_and_logdet(self.covariances)
         offsets = self.means[None, :rows] - self.means[:, None]
         squares = jnp.sum(product(offsets, precisions) * offsets, axis=-1).T
         return traces(self.covariances[:rows], precisions) + squares + logdets[None]
 
-    def _convolved(self, rows: int) -> Table:
+    def _convolved(self, rows: int) -> PairTable:
         k, dim, matrix_bytes = self.components, self.dim, self.covariances[0].nbytes
         first, second = np.triu_indices(rows, m=k)
         position = np.empty((k, k), np.int32)
@@ -114,21 +113,21 @@ class MatrixPairs(Pairs):
         return logdet_plus_mahalanobis(sums, offsets)
 
 
-class DiagonalPairs(Pairs):
+class DiagonalPairs(ComponentPairs):
     """The same tables for diagonal covariances, with O(p) work for each pair."""
 
-    def _crossed(self, rows: int) -> Table:
+    def _crossed(self, rows: int) -> PairTable:
         precisions, logdets = 1 / self.covariances, jnp.log(self.covariances).sum(axis=1)
         squares = self._summed(lambda offsets, _: offsets**2 * precisions[None], rows)
         return traces(self.covariances[:rows], precisions) + squares + logdets[None]
 
-    def _convolved(self, rows: int) -> Table:
+    def _convolved(self, rows: int) -> PairTable:
         return self._summed(lambda offsets, sums: jnp.log(sums) + offsets**2 / sums, rows)
 
-    def _summed(self, term: Callable[[Array, Array], Array], rows: int) -> Table:
+    def _summed(self, term: Callable[[Array, Array], Array], rows: int) -> PairTable:
         """The sum over the columns of `term(μ_a − μ_b, σ²_a + σ²_b)`, a few rows at a time."""
 
-        def tile(own: tuple[Array, Array]) -> Table:
+        def tile(own: tuple[Array, Array]) -> PairTable:
             sums = own[1][:, None] + self.covariances[None]
             return term(own[0][:, None] - self.means[None], sums).sum(axis=2)
 
@@ -139,12 +138,12 @@ class DiagonalPairs(Pairs):
 
 def general_form(mixture: Gaussians) -> Tabulate:
     """The form of the tables that suits this kind of covariance on any device."""
-    if mixture.covariances.ndim == 2:
+    if mixture.covariances.ndim == mixture.means.ndim:
         return DiagonalPairs
-    return Pairs if needs_reference() else MatrixPairs
+    return ComponentPairs if needs_reference() else MatrixPairs
 
 
 @per_device
-def log_overlaps(mixture: Gaussians) -> Table:
+def log_overlaps(mixture: Gaussians) -> PairTable:
     """log ∫ f_a f_b for every two components of one mixture."""
     return general_form(mixture)(mixture).log_overlaps(len(mixture.means))

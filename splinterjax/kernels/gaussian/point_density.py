@@ -3,8 +3,6 @@
 The batch is laid out to fill the vector lanes, and the gradient comes in the same pass.
 """
 
-import operator
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +16,8 @@ from splinterjax.core.arrays import matmul
 from splinterjax.core.numerics import LOG_2PI, log_weighted_sum
 from splinterjax.kernels.linalg.sums import total
 from splinterjax.kernels.runtime.batching import batch_in_tiles
-from splinterjax.kernels.runtime.dispatch import batch_length, kernel
+from splinterjax.kernels.runtime.dispatch import batch_length, each_item, kernel
+from splinterjax.kernels.runtime.pullbacks import Moving, value_and_slopes, with_slopes
 from splinterjax.kernels.runtime.tiles import SHARED_CACHE, materialise
 
 _MAX_DIM, _MAX_ENTRIES = 12, 2**11
@@ -78,39 +77,27 @@ def _flat_diagonals(point: Point) -> Array:
     return _mixed(terms, weights, logits, dim)
 
 
-def _with_slopes(density: Callable[[Point], Array], point: Point) -> tuple[Array, Point]:
-    value, pull_back = jax.vjp(density, point)
-    return value, pull_back(jnp.ones_like(value))[0]
-
-
-def _of_tile(evaluate: Callable[..., Any], point: Point) -> Any:
-    count = batch_length(point)
+def _of_tile(moving: Moving, point: Point) -> Any:
+    count, is_diagonal = batch_length(point), point.factors.ndim == 3
+    if is_diagonal and point.factors.shape[2] > _MAX_FLAT_SIDE:  # its columns fill the lanes
+        return each_item(partial(value_and_slopes, plain_point_density, moving), point)
     point = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape[1:])), point)
-    if point.factors.ndim == 3 and max(point.factors.shape[1:]) <= _MAX_FLAT_SIDE:
-        return evaluate(_flat_diagonals, point)
+    if is_diagonal and point.factors.shape[1] <= _MAX_FLAT_SIDE:
+        return value_and_slopes(_flat_diagonals, moving, point)
     last = materialise(jax.tree.map(lambda x: x.reshape(count, -1).T.ravel(), point))
     last = jax.tree.map(lambda x, y: x.reshape(*y.shape[1:], count), last, point)
-    found = evaluate(plain_point_density, last)
+    found = value_and_slopes(plain_point_density, moving, last)
     flat = materialise(jax.tree.map(lambda x: x.reshape(-1, count), found))
     first = materialise(jax.tree.map(lambda x: x.T.ravel(), flat))
     return jax.tree.map(lambda x, y: x.reshape(count, *y.shape[:-1]), first, found)
 
 
-@kernel(lambda evaluate, point: evaluate(plain_point_density, point))
-def _tuned(evaluate: Callable[..., Any], point: Point) -> Any:
+@kernel(partial(value_and_slopes, plain_point_density))
+def _tuned(moving: Moving, point: Point) -> Any:
     item_bytes = point.factors[0].nbytes
-    return batch_in_tiles(partial(_of_tile, evaluate), (point,), item_bytes, SHARED_CACHE)
+    return batch_in_tiles(partial(_of_tile, moving), (point,), item_bytes, SHARED_CACHE)
 
 
-@jax.custom_jvp
 def point_density(point: Point) -> Array:
     """`plain_point_density`."""
-    return _tuned(operator.call, point)
-
-
-@point_density.defjvp
-def _point_density_jvp(primals: tuple[Point], tangents: tuple[Point]) -> tuple[Array, Array]:
-    value, slopes = _tuned(_with_slopes, *primals)
-    return value, total(
-        jax.tree.leaves(jax.tree.map(lambda a, b: jnp.sum(a * b), slopes, *tangents))
-    )
+    return with_slopes(_tuned, point)

@@ -1,4 +1,4 @@
-"""Linear algebra on many small covariances, with derivatives that reuse the one elimination."""
+"""Linear algebra on many small covariances and their factors, with derivatives that reuse work."""
 
 import jax
 import jax.numpy as jnp
@@ -6,11 +6,12 @@ from jax import Array
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.kernels.linalg.decompositions import decompose, gaussian_terms
+from splinterjax.kernels.linalg.decompositions import decompose, gaussian_terms, inverse_by_library
 from splinterjax.kernels.linalg.elimination import SWEEP_DIM, Matrices
 from splinterjax.kernels.linalg.sums import total
+from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.dispatch import either
-from splinterjax.kernels.runtime.shards import on_shards
+from splinterjax.kernels.runtime.meshes import on_shards
 
 TINY_DIM = 6  # up to this, spelt-out sums beat matrix products on a CPU
 _FUSED_DIM = 16  # and up to this elsewhere
@@ -124,3 +125,42 @@ def logdets(covariances: Matrices) -> Float[Array, "*batch"]:
     if covariances.ndim == 2:
         return _logdets(covariances)
     return on_shards(lambda own, _: _logdets(own), covariances)
+
+
+def _by_substitution(factors: Float[Array, "*batch p p"]) -> Float[Array, "*batch p p"]:
+    dim = factors.shape[-1]
+    flat = factors.reshape(-1, dim, dim)
+    pivots = jnp.diagonal(flat, axis1=1, axis2=2)
+    columns = jnp.tril(flat, -1).transpose(2, 1, 0) / pivots.T[:, None]
+
+    def eliminate(table: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
+        index, column = step
+        return table - column[:, None] * table[index][None], None
+
+    identity = jnp.broadcast_to(jnp.eye(dim, dtype=factors.dtype)[:, :, None], columns.shape)
+    table, _ = loops.scan(eliminate, identity, (jnp.arange(dim), columns))
+    return (jnp.moveaxis(table, 2, 0) / pivots[:, :, None]).reshape(factors.shape)
+
+
+@jax.custom_jvp
+def invert_lower(factors: Float[Array, "*batch p p"]) -> Float[Array, "*batch p p"]:
+    """Each inverse. Entries above the diagonal are not read."""
+    return either(_by_substitution, inverse_by_library, factors)
+
+
+@invert_lower.defjvp
+def _invert_lower_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    inverse = invert_lower(*primals)
+    return inverse, -product(product(inverse, jnp.tril(tangents[0])), inverse)
+
+
+def lower_factor(roots: Float[Array, "k m p"]) -> Float[Array, "k m m"]:
+    """The Cholesky factor of each A·Aᵀ, by modified Gram-Schmidt, which does not form it."""
+
+    def project(rest: Array, index: Array) -> tuple[Array, Array]:
+        unit = rest[:, index] / jnp.linalg.norm(rest[:, index], axis=1, keepdims=True)
+        column = jnp.sum(rest * unit[:, None], axis=2)
+        return rest - column[:, :, None] * unit[:, None], column
+
+    _, columns = loops.scan(project, roots, jnp.arange(roots.shape[1]))
+    return jnp.tril(jnp.moveaxis(columns, 0, 2))

@@ -14,7 +14,13 @@ from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
 from splinterjax.kernels.linalg import lane_algebra
-from splinterjax.kernels.linalg.elimination import Matrices, eliminate, sum_of_logs
+from splinterjax.kernels.linalg.elimination import (
+    SWEEP_DIM,
+    Matrices,
+    eliminate,
+    suits_unrolling,
+    sum_of_logs,
+)
 from splinterjax.kernels.linalg.lane_algebra import (
     Lanes,
     as_symmetric,
@@ -29,7 +35,7 @@ from splinterjax.kernels.runtime.dispatch import batch_length, kernel
 # The most dimensions and the fewest matrices for our own elimination on a GPU. Past 20 dimensions
 # a matrix does not fit a thread's registers, and on fewer cuSOLVER is done before one compiles.
 _MOSAIC_LIMITS, _XLA_LIMITS = (20, 2**10), (16, 2**14)
-_MAX_LAPACK_COUNT = 32  # on a CPU, for log-determinants
+_MAX_LAPACK_COUNT = 32  # on a CPU, where only pivots are wanted
 
 
 def _is_within(limits: tuple[int, int], matrices: Float[Array, "n p p"]) -> bool:
@@ -40,8 +46,12 @@ def _suits_mosaic(matrices: Float[Array, "n p p"]) -> bool:
     return has_mosaic(matrices) and _is_within(_MOSAIC_LIMITS, matrices)
 
 
-def _suits_library(matrices: Float[Array, "n p p"]) -> bool:
-    return on_gpu() and not _is_within(_XLA_LIMITS, matrices)
+def _suits_library(matrices: Float[Array, "n p p"], pivots: int | None) -> bool:
+    """`pivots` says how many of them each matrix needs, if nothing else is wanted."""
+    if not on_cpu() or pivots is None:
+        return on_gpu() and not _is_within(_XLA_LIMITS, matrices)
+    is_wide = pivots > SWEEP_DIM and not suits_unrolling(len(matrices), pivots)
+    return is_wide or len(matrices) <= _MAX_LAPACK_COUNT
 
 
 def _in_turn(formula: Callable[..., Any], matrices: Matrices, *more: Any) -> Any:
@@ -64,13 +74,10 @@ def inverse_by_library(factors: Matrices) -> Matrices:
     return _solve_lower(factors, jnp.broadcast_to(identity, factors.shape))
 
 
-def plain_decompose(matrices: Matrices, wanted: tuple[str, ...]) -> list[Array]:
-    """Any of the lower Cholesky "factor", its inverse the "whitener", "inverse" and "logdet".
-
-    A matrix that is not positive definite gives NaN.
-    """
-    factor = _in_turn(partial(lax.linalg.cholesky, symmetrize_input=False), matrices)
-    whitener = _in_turn(inverse_by_library, factor)
+def _by_library(wanted: tuple[str, ...], matrices: Matrices) -> list[Array]:
+    # The libraries store a matrix by column, so a symmetric one's transpose needs no copy.
+    factor = lax.linalg.cholesky(matrices.mT, symmetrize_input=False)
+    whitener = inverse_by_library(factor)
     parts = {
         "factor": factor,
         "whitener": whitener,
@@ -78,6 +85,14 @@ def plain_decompose(matrices: Matrices, wanted: tuple[str, ...]) -> list[Array]:
         "logdet": 2 * jnp.log(jnp.diagonal(factor, axis1=-2, axis2=-1)).sum(axis=-1),
     }
     return [parts[name] for name in wanted]
+
+
+def plain_decompose(matrices: Matrices, wanted: tuple[str, ...]) -> list[Array]:
+    """Any of the lower Cholesky "factor", its inverse the "whitener", "inverse" and "logdet".
+
+    A matrix that is not positive definite gives NaN.
+    """
+    return _in_turn(partial(_by_library, wanted), matrices)
 
 
 def _decompose_in_lanes(matrices: Float[Array, "n p p"], wanted: tuple[str, ...]) -> list[Array]:
@@ -108,8 +123,7 @@ def decompose(matrices: Array, wanted: tuple[str, ...]) -> list[Array]:
     """`plain_decompose`, which is LAPACK or cuSOLVER and is kept where that is faster."""
     *batch, dim, _ = matrices.shape
     flat = matrices.reshape(-1, dim, dim)
-    is_few = on_cpu() and wanted == ("logdet",) and len(flat) <= _MAX_LAPACK_COUNT
-    if _suits_mosaic(flat) or _suits_library(flat) or is_few:
+    if _suits_mosaic(flat) or _suits_library(flat, dim if wanted == ("logdet",) else None):
         form = _decompose_in_lanes if _suits_mosaic(flat) else plain_decompose
         parts = batch_in_tiles(lambda tile: form(tile, wanted), (flat,), dim**2 * flat.itemsize)
     else:
@@ -120,8 +134,12 @@ def decompose(matrices: Array, wanted: tuple[str, ...]) -> list[Array]:
 
 def plain_gaussian_terms(covariances: Matrices, offsets: Float[Array, "*batch p"]) -> Array:
     """log|Σ| + dᵀΣ⁻¹d, the part of a Gaussian's log density that varies."""
-    factor, logdet = plain_decompose(covariances, ("factor", "logdet"))
-    return logdet + jnp.sum(_in_turn(_solve_lower, factor, offsets[..., None]) ** 2, axis=(-2, -1))
+
+    def of_one(covariance: Array, offset: Array) -> Array:
+        factor, logdet = _by_library(("factor", "logdet"), covariance)
+        return logdet + jnp.sum(_solve_lower(factor, offset[..., None]) ** 2, axis=(-2, -1))
+
+    return _in_turn(of_one, covariances, offsets)
 
 
 @kernel(plain_gaussian_terms)
@@ -136,7 +154,7 @@ def gaussian_terms(covariances: Array, offsets: Array) -> Array:
 
         gaussians = jnp.hstack([lower_entries(covariances), offsets]).T
         found = lanewise(lambda x: [lane_algebra.logdet_plus_mahalanobis(x)], 1, gaussians)
-    elif _suits_library(covariances):
+    elif _suits_library(covariances, dim + 1):
         found = plain_gaussian_terms(covariances, offsets)
     else:
         column, corner = offsets[:, :, None], jnp.zeros_like(offsets[:, :1, None])

@@ -5,7 +5,7 @@ Each docstring opens with the plain expression that the operation computes.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,20 +13,17 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.core.pytrees import select
-from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.devices import on_cpu
 from splinterjax.kernels.runtime.dispatch import per_device
+from splinterjax.kernels.runtime.loops import iterate
 from splinterjax.kernels.runtime.tiles import (
     SHARED_CACHE,
+    fold_tiles,
     is_new,
     materialise,
-    scan_tiles,
     take_tile,
     tile_length,
 )
-
-T = TypeVar("T")
 
 _MAX_FUSED_RANK = 4
 _MIN_TILE_WIDTH = 64
@@ -76,23 +73,6 @@ def minus_product(
     return matrix - sum(jnp.outer(column, row) for column, row in zip(left.T, right, strict=True))
 
 
-@jax.custom_batching.custom_vmap
-def _any_in_batch(flag: Bool[Array, ""]) -> Bool[Array, ""]:
-    return flag
-
-
-_any_in_batch.def_vmap(lambda _, __, flags: (_any_in_batch(flags.any()), False))
-
-
-def iterate(go_on: Callable[[T], Array], step: Callable[[T], T], start: T) -> T:
-    """`lax.while_loop(go_on, step, start)`, in a form that `checkify` accepts under `vmap`."""
-
-    def step_if_unfinished(now: T) -> T:
-        return select(go_on(now), step(now), now)
-
-    return loops.while_loop(lambda now: _any_in_batch(go_on(now)), step_if_unfinished, start)
-
-
 def nan_unless(keep: Bool[Array, ""], matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """`jnp.where(keep, matrix, nan)`. A loop of at most one step needs no second n×n buffer."""
     return iterate(lambda now: ~now[0], lambda now: (~now[0], now[1] * jnp.nan), (keep, matrix))[1]
@@ -111,15 +91,15 @@ def _multiply_axis(operator: Any, matrix: Array, axis: int) -> Array:
     if width == n:
         return (operator @ matrix.swapaxes(0, axis)).swapaxes(0, axis)
 
-    def step(result: Array, first: Array, _: None) -> tuple[Array, None]:
+    def step(result: Array, first: Array) -> Array:
         before = take_tile(result, first, width, across).swapaxes(0, axis)
         after = operator @ before
         if n % width:
             after = jnp.where(is_new(first, width, n)[None], after, before)
         after = materialise(after.swapaxes(0, axis))
-        return lax.dynamic_update_slice_in_dim(result, after, first, across), None
+        return lax.dynamic_update_slice_in_dim(result, after, first, across)
 
-    return scan_tiles(step, matrix, n, width)[0]
+    return fold_tiles(step, matrix, n, width)
 
 
 def map_loops(function: Callable[[Any], Any], batch: Any) -> Any:

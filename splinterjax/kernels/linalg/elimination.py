@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
@@ -31,12 +30,10 @@ Matrices = Float[Array, "*batch p p"]
 SWEEP_DIM = 28  # up to this, the parts are computed with the batch last
 _BLOCK_DIM = 16
 _MAX_BLOCKS = 16  # each takes a pass over the whole matrix
-_PANELS = 4  # each is compiled separately
-_PANEL_DIM = 8  # where columns are unrolled
 # Unrolled columns compile slowly. They repay it on many matrices of moderate size.
-_MIN_UNROLLED_COUNT = 1000
-_MAX_UNROLLED_DIM = 65
+_MIN_UNROLLED_COUNT, _MAX_UNROLLED_DIM = 1000, 33
 _GPU_PIVOTS = 5
+_MIN_PAIRED_DIM, _MIN_PAIRED_ENTRIES = 8, 2**16  # from which a CPU takes two pivots at a time
 
 
 class _Parts(NamedTuple):
@@ -46,11 +43,6 @@ class _Parts(NamedTuple):
     pivots: Float[Array, "*batch p"]
 
 
-def _transposed(matrices: Array) -> Array:
-    """`matrices.mT`, stored. A CPU has its fast product only for an untransposed left side."""
-    return materialise(matrices.mT)
-
-
 def _swept(entries: Array, kept: Array, products: Iterable[tuple[Array, Array]]) -> Array:
     return reduce(lambda rest, pair: rest - pair[0] * pair[1], products, entries * kept)
 
@@ -58,10 +50,12 @@ def _swept(entries: Array, kept: Array, products: Iterable[tuple[Array, Array]])
 def _sweep(matrices: Matrices) -> _Parts:
     """Symmetric Gauss-Jordan elimination, as one small loop.
 
-    A GPU waits on its memory, so it takes several pivots in each pass over the matrices.
+    A large batch waits on memory, so it takes several pivots in each pass over the matrices.
     """
     dim = matrices.shape[-1]
-    axis, width = jnp.arange(dim), ceil_div(dim, ceil_div(dim, _GPU_PIVOTS if on_gpu() else 1))
+    is_large = dim >= _MIN_PAIRED_DIM and matrices.size >= _MIN_PAIRED_ENTRIES
+    passes = ceil_div(dim, _GPU_PIVOTS if on_gpu() else 2 if is_large else 1)
+    axis, width = jnp.arange(dim), ceil_div(dim, passes)
     at = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 
     # Each step picks the next pivot rows. In the update's own loop nest, a dynamic index would
@@ -82,6 +76,8 @@ def _sweep(matrices: Matrices) -> _Parts:
             scaled = jnp.where(first + i < dim, scaled, 0) if dim % width else scaled
             found.append((scaled, pivot))
             kept, updates = kept * others, [*(x * others for x in updates), scaled]
+        if width > 1:
+            kept, updates = materialise((kept, updates))
         table = _swept(table, kept[:, None] * kept[None], ((x[:, None], x[None]) for x in updates))
         return (table, pick(table, first + width)), jax.tree.map(lambda *x: jnp.stack(x), *found)
 
@@ -115,7 +111,8 @@ def _block_sweep(matrices: Matrices) -> _Parts:
         scaled = matmul(pivot.whitener, put(row, -identity, start))
         # A block's last rows are its smallest. Added first, they are not rounded away.
         flipped = scaled[:, ::-1]
-        table = table * jnp.outer(others, others)[None] - matmul(_transposed(flipped), flipped)
+        left = materialise(flipped.mT)  # a CPU has its fast product only for a stored left side
+        table = table * jnp.outer(others, others)[None] - matmul(left, flipped)
         rows = put(scaled, pivot.factor.mT, start), -scaled, pivot.pivots
         return (table, pick(table, start + width)), rows
 
@@ -135,12 +132,12 @@ def _parts(matrices: Matrices) -> _Parts:
 
 
 @jax.jit
-def _cholesky(matrices: Matrices) -> tuple[list[Array], list[Array]]:
-    """The pivots, and the factor's columns from the diagonal down. Each takes one pass."""
+def _unrolled_pivots(matrices: Matrices) -> Float[Array, "n p"]:
+    """The pivots alone, by Cholesky's method, in a sixth of a sweep's arithmetic."""
     count, dim, _ = matrices.shape
     table = materialise(matrices.reshape(count, -1).T).reshape(dim, dim, count)
     pivots: list[Array] = []
-    columns: list[Array] = []
+    columns: list[Array] = []  # of the factor, from the diagonal down
     for j in range(dim):
         column = table[j, j:]
         for k, earlier in enumerate(columns):
@@ -148,53 +145,23 @@ def _cholesky(matrices: Matrices) -> tuple[list[Array], list[Array]]:
         column = materialise(column)
         pivots.append(column[:1])
         columns.append(column * lax.rsqrt(column[:1]))
-    return pivots, columns
+    return materialise(jnp.concatenate(pivots)).T
 
 
-@jax.jit
-def _whitener(pivots: list[Array], columns: list[Array]) -> Matrices:
-    """The inverse of `_cholesky`'s factor, by forward substitution."""
-    rows: list[Array] = []
-    for j, row in enumerate(np.eye(len(pivots), dtype=pivots[0].dtype)[:, :, None]):
-        for k, earlier in enumerate(rows):
-            row = row - earlier * columns[k][j - k : j - k + 1]
-        rows.append(row * lax.rsqrt(pivots[j]))
-    return materialise(jnp.concatenate(rows).T).reshape(-1, len(rows), len(rows))
-
-
-def _pivots(matrices: Matrices, unrolled: bool) -> Float[Array, "n p"]:
-    """The pivots alone, by shrinking panels, in about a sixth of a sweep's arithmetic."""
-    dim, found = matrices.shape[-1], []
-    width = _PANEL_DIM if unrolled else max(round_up(dim // _PANELS, 4), _BLOCK_DIM)
-    one_panel = 2 * _PANEL_DIM if unrolled else SWEEP_DIM
-
-    def of_panel(block: Matrices) -> tuple[Array, Matrices]:
-        if unrolled:
-            pivots, columns = _cholesky(block)
-            return jnp.concatenate(pivots), _whitener(pivots, columns)
-        parts = _parts(block)
-        return parts.pivots.T, parts.whitener
-
-    # The last panel takes up to a few columns more, rather than leave them a panel of their own.
-    while dim > one_panel and matrices.shape[-1] > width + _PANELS:
-        top, rest = jnp.split(matrices, [width], axis=1)
-        pivots, whitener = of_panel(top[:, :, :width])
-        across = matmul(whitener, top[:, :, width:])
-        matrices = rest[:, :, width:] - matmul(_transposed(across), across)
-        found.append(pivots)
-    return materialise(jnp.concatenate([*found, of_panel(matrices)[0]])).T
+def suits_unrolling(count: int, dim: int) -> bool:
+    """Whether `eliminate` has its fast way to the pivots alone for so many such matrices."""
+    return count >= _MIN_UNROLLED_COUNT and dim <= _MAX_UNROLLED_DIM and not on_gpu()
 
 
 def eliminate(matrices: Float[Array, "n p p"], wanted: tuple[str, ...]) -> list[Array]:
     """The named fields of `_Parts`. Work that only the others need is dropped."""
     count, dim, _ = matrices.shape
-    many = count >= _MIN_UNROLLED_COUNT and dim <= _MAX_UNROLLED_DIM
-    only_pivots = wanted == ("pivots",)
+    is_unrolled = wanted == ("pivots",) and suits_unrolling(count, dim)
 
     def of_tile(start: Array, length: int) -> list[Array]:
         tile = matrices if length == count else take_tile(matrices, start, length)
-        if only_pivots and not on_gpu():
-            return [_pivots(tile, unrolled=many)]
+        if is_unrolled:
+            return [_unrolled_pivots(tile)]
         parts = _parts(tile)
         found = [getattr(parts, name) for name in wanted]
         return found if length == count else materialise(found)
@@ -204,7 +171,7 @@ def eliminate(matrices: Float[Array, "n p p"], wanted: tuple[str, ...]) -> list[
     length = tile_length(count, item_bytes, fit=SHARED_CACHE)
     if length < count:
         # Cholesky's passes are too short to share between cores.
-        length = tile_length(count, item_bytes * (3 if only_pivots and many else 1))
+        length = tile_length(count, item_bytes * (3 if is_unrolled else 1))
     return in_tiles(of_tile, count, length)
 
 

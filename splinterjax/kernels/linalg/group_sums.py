@@ -18,7 +18,7 @@ from splinterjax.core.numerics import ceil_div, round_up
 from splinterjax.core.pytrees import batch_size
 from splinterjax.kernels.linalg.exact_sums import MOST_TERMS, carried
 from splinterjax.kernels.runtime import loops
-from splinterjax.kernels.runtime.shards import on_shards
+from splinterjax.kernels.runtime.meshes import on_shards
 from splinterjax.kernels.runtime.tiles import SHARED_CACHE, materialise, tile_length
 
 # `function(parameters, columns, counted)` gives a pytree of `Digits` for one run of rows.
@@ -28,7 +28,7 @@ _MOST_RUNS = 2**11  # in a tile, so that their digits can be added in an int32
 _LEAST_ROW_BYTES = 256  # hashing a row takes about this many, however short it is
 
 
-class Tile(NamedTuple):
+class Runs(NamedTuple):
     """Runs of rows, with any leading axis for several tiles."""
 
     columns: Array  # (runs, dim, MOST_TERMS)
@@ -60,7 +60,7 @@ def _deal(xp: Any, groups: Any, count: int, runs: int) -> tuple[Any, Any, Any]:
     return chosen, counted, owners.astype(np.int32)
 
 
-def tiles_from_host(rows: np.ndarray, groups: np.ndarray, count: int, copies: int) -> list[Tile]:
+def tiles_from_host(rows: np.ndarray, groups: np.ndarray, count: int, copies: int) -> list[Runs]:
     """At least one row in `count` groups, as tiles on the device. Group −1 is not counted.
 
     The tiles suit work that makes so many `copies` of each row.
@@ -70,29 +70,29 @@ def tiles_from_host(rows: np.ndarray, groups: np.ndarray, count: int, copies: in
     runs = sum(ceil_div(size, MOST_TERMS) for size in sizes)
     dealt = _deal(np, groups, count, round_up(max(runs, 1), length))
     return [
-        jax.device_put(Tile(rows[chosen].mT, counted, owners))
+        jax.device_put(Runs(rows[chosen].mT, counted, owners))
         for chosen, counted, owners in zip(
             *(np.split(part, len(part) // length) for part in dealt), strict=True
         )
     ]
 
 
-def _local_tiles(count: int, length: int, own: tuple[Array, Array], _: Any) -> Tile:
+def _local_tiles(count: int, length: int, own: tuple[Array, Array], _: Any) -> Runs:
     rows, groups = own
     runs = (len(rows) + count * (MOST_TERMS - 1)) // MOST_TERMS
     tiles = ceil_div(runs, length)
     chosen, counted, owners = _deal(jnp, groups, count, round_up(runs, tiles))
-    whole = Tile(rows[chosen].mT, counted, owners)
+    whole = Runs(rows[chosen].mT, counted, owners)
     return jax.tree.map(lambda leaf: leaf.reshape(tiles, -1, *leaf.shape[1:]), whole)
 
 
-def tiles_in_place(rows: Array, groups: Array, count: int, copies: int) -> Tile:
+def tiles_in_place(rows: Array, groups: Array, count: int, copies: int) -> Runs:
     """The same for traced rows, as one stack of tiles. Sharded rows stay on their devices."""
     return on_shards(partial(_local_tiles, count, _runs_in_tile(rows, copies)), (rows, groups))
 
 
 @jax.jit(static_argnums=0)
-def _tile_sums(function: RunSums, parameters: Any, tile: Tile) -> Any:
+def _tile_sums(function: RunSums, parameters: Any, tile: Runs) -> Any:
     count = batch_size(parameters)
     own = jax.tree.map(lambda leaf: leaf[0] if count == 1 else leaf[tile.groups], parameters)
     of_runs = jax.vmap(function, (None if count == 1 else 0, 0, 0))
@@ -107,7 +107,7 @@ def _tile_sums(function: RunSums, parameters: Any, tile: Tile) -> Any:
 
 
 @jax.jit(static_argnums=0)
-def _add_tile(function: RunSums, parameters: Any, sums: Array, tile: Tile) -> Array:
+def _add_tile(function: RunSums, parameters: Any, sums: Array, tile: Runs) -> Array:
     """The sums lie side by side in one array, so that one operation carries all their digits."""
     parts = jax.tree.leaves(_tile_sums(function, parameters, tile))
     return carried(sums + jnp.hstack([part.reshape(len(part), -1) for part in parts]))
@@ -119,19 +119,19 @@ def _parted(sums: Array, shapes: tuple[tuple[int, ...], ...]) -> list[Array]:
     return list(map(jnp.reshape, parts, shapes))
 
 
-def _local_sums(function: RunSums, zeros: np.ndarray, tiles: Tile, parameters: Any) -> Array:
-    def add(sums: Any, tile: Tile) -> tuple[Array, None]:
+def _local_sums(function: RunSums, zeros: np.ndarray, tiles: Runs, parameters: Any) -> Array:
+    def add(sums: Any, tile: Runs) -> tuple[Array, None]:
         return _add_tile(function, parameters, sums, tile), None
 
     return loops.scan(add, jnp.asarray(zeros), tiles)[0][None]
 
 
-def group_sums(function: RunSums, parameters: Any, tiles: list[Tile] | Tile) -> Any:
+def group_sums(function: RunSums, parameters: Any, tiles: list[Runs] | Runs) -> Any:
     """For each group g, the sum of `function(parameters[g], columns, counted)` over its runs.
 
     The groups lie along the axis after the digits. `function` is compiled once for equal ones.
     """
-    is_stack = isinstance(tiles, Tile)
+    is_stack = isinstance(tiles, Runs)
     like = (
         jax.tree.map(lambda x: np.zeros((1, *x.shape[2:]), x.dtype), tiles)
         if is_stack

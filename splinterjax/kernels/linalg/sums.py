@@ -1,13 +1,18 @@
-"""Sums that read their input once and store nothing but their results."""
+"""Long sums that store as little as they can: norms, checksums, and means of outer products."""
 
 import operator
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, UInt32
+
+from splinterjax.core.arrays import einsum
+
+Factors = Float[Array, "batch 3 side n"]
 
 _WORD, _ROW, _COLUMN = np.array([0x9E3779B1, 0x85EBCA6A, 0xC2B2AE36], np.uint32)
 # Any float64 norm has squares that are in range as they are, or scaled up or down by this.
@@ -19,7 +24,7 @@ def total(terms: Iterable[Array]) -> Array:
     return reduce(operator.add, terms)
 
 
-def sums(terms: Sequence[Array], axes: tuple[int, ...]) -> Sequence[Array]:
+def fused_sums(terms: Sequence[Array], axes: tuple[int, ...]) -> Sequence[Array]:
     """`[term.sum(axes) for term in terms]`.
 
     XLA fuses a reduction of several arrays with what feeds it, but would store a single one first.
@@ -31,7 +36,7 @@ def sums(terms: Sequence[Array], axes: tuple[int, ...]) -> Sequence[Array]:
 def norms(rows: Float[Array, "n dim"]) -> Float[Array, " n"]:
     """The Euclidean norms of float64 rows, even where their squares would leave its range."""
     scaled = rows, rows * _RESCALE, rows * (1 / _RESCALE)
-    plain, up, down = sums([each * each for each in scaled], (1,))
+    plain, up, down = fused_sums([each * each for each in scaled], (1,))
     is_small, is_large = plain < 1 / _RESCALE, plain > _RESCALE
     root = jnp.sqrt(jnp.where(is_small, up, jnp.where(is_large, down, plain)))
     return root * jnp.where(is_small, 1 / _RESCALE, jnp.where(is_large, _RESCALE, 1))
@@ -52,4 +57,36 @@ def checksum(
     mixed = words * _WORD
     mixed = (mixed ^ mixed >> 15) * (rows * _ROW + columns * _COLUMN + 1)
     mixed ^= mixed >> 16
-    return jnp.stack(sums([mixed, mixed * mixed], (0, 1)))
+    return jnp.stack(fused_sums([mixed, mixed * mixed], (0, 1)))
+
+
+def mean_square(columns: Float[Array, "rows n"]) -> Float[Array, "rows rows"]:
+    """The mean of each column times its transpose. Its gradient takes one product, and not two."""
+    half = einsum("ak,bk->ab", columns, lax.stop_gradient(columns))
+    return (half + half.T - lax.stop_gradient(half)) / columns.shape[1]
+
+
+def _first_two(factors: Array) -> Array:
+    batch, _, side, count = factors.shape
+    return (factors[:, 0, :, None] * factors[:, 1, None]).reshape(batch, side**2, count)
+
+
+@jax.custom_vjp
+def mean_cubes(factors: Factors) -> Float[Array, "batch side side side"]:
+    """For each three matrices, the mean outer product of their columns."""
+    batch, _, side, count = factors.shape
+    cubes = einsum("tmk,tck->tmc", _first_two(factors), factors[:, 2])
+    return cubes.reshape(batch, side, side, side) / count
+
+
+def _pull_back(factors: Array, slopes: Array) -> tuple[Array]:
+    batch, _, side, count = factors.shape
+    slopes = slopes.reshape(batch, side**2, side) / count
+    pairs = einsum("tmc,tck->tmk", slopes, factors[:, 2]).reshape(batch, side, side, count)
+    # These sums are spelt out, since XLA reduces a broadcast product far slower.
+    first = sum(pairs[:, :, j] * factors[:, 1, j, None] for j in range(side))
+    second = sum(pairs[:, j] * factors[:, 0, j, None] for j in range(side))
+    return (jnp.stack([first, second, einsum("tmc,tmk->tck", slopes, _first_two(factors))], 1),)
+
+
+mean_cubes.defvjp(lambda factors: (mean_cubes(factors), factors), _pull_back)

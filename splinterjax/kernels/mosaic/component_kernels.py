@@ -103,7 +103,7 @@ def table(entry: Callable[..., Array], rows: int, left: Array, right: Array) -> 
     return _launch(body, list(shape), shape, left, right)
 
 
-def plain_sums(
+def plain_summed_slopes(
     first: int, slopes: Callable[..., Lanes], owners: Array, others: Array, weights: Array
 ) -> Components:
     """Σ_b `slopes(owners[first + a], others[b], weights[a, b])`, for each row a of `weights`."""
@@ -112,13 +112,13 @@ def plain_sums(
     return jnp.stack([term.sum(axis=1) for term in terms], axis=1)
 
 
-@kernel(plain_sums)
-def sums(
+@kernel(plain_summed_slopes)
+def summed_slopes(
     first: int, slopes: Callable[..., Lanes], owners: Array, others: Array, weights: Array
 ) -> Array:
-    """`plain_sums`, where `slopes` has as many entries as an owner."""
+    """`plain_summed_slopes`, where `slopes` has as many entries as an owner."""
     if not has_mosaic(owners):
-        return each_item(partial(plain_sums, first, slopes), owners, others, weights)
+        return each_item(partial(plain_summed_slopes, first, slopes), owners, others, weights)
     from splinterjax.kernels.mosaic import launch as mosaic
 
     def body(place: list[Array], of_owner: Any, of_other: Any, of_weight: Any, store: Any) -> None:

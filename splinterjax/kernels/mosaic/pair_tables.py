@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from splinterjax.kernels.gaussian.pairs import Gaussians, Pairs, Table
+from splinterjax.kernels.gaussian.pairs import ComponentPairs, Gaussians, PairTable
 from splinterjax.kernels.linalg import lane_algebra
 from splinterjax.kernels.linalg.lane_algebra import as_symmetric, lower_entries, side
 from splinterjax.kernels.mosaic import component_kernels
@@ -33,7 +33,7 @@ def _unpacked(_: None, slopes: Components) -> tuple[Array, Array]:
 _packed.defvjp(lambda *moments: (_packed(*moments), None), _unpacked)
 
 
-def _as_rows(weights: Table, moving: range) -> Array:
+def _as_rows(weights: PairTable, moving: range) -> Array:
     """The moving components' rows of `weights`, and zeros for those that have none."""
     spare = weights.shape[1] - len(weights)
     return jnp.pad(weights, ((0, spare), (0, 0)))[moving.start : moving.stop]
@@ -43,14 +43,14 @@ def _among_all(slopes: Components, moving: range, components: int) -> tuple[Comp
     return (jnp.pad(slopes, ((moving.start, components - moving.stop), (0, 0))),)
 
 
-def _crossed_forward(rows: int, moving: range, packed: Components) -> tuple[Table, tuple]:
+def _crossed_forward(rows: int, moving: range, packed: Components) -> tuple[PairTable, tuple]:
     inverted = component_kernels.each(lane_algebra.inverted, packed.shape[1] + 1, packed)
     return component_kernels.table(lane_algebra.crossed, rows, packed, inverted), (packed, inverted)
 
 
-def _crossed_slopes(rows: int, moving: range, kept: tuple, weights: Table) -> tuple[Components]:
+def _crossed_slopes(rows: int, moving: range, kept: tuple, weights: PairTable) -> tuple[Components]:
     (packed, inverted), own = kept, slice(moving.start, moving.stop)
-    sums = partial(component_kernels.sums, moving.start)
+    sums = partial(component_kernels.summed_slopes, moving.start)
     slopes = sums(lane_algebra.crossed_column_slopes, inverted, packed, weights[:, own].T)
     slopes = component_kernels.each(
         lane_algebra.inverted_slopes, packed.shape[1], inverted[own], slopes
@@ -64,16 +64,20 @@ _crossed = _table(lambda *arguments: _crossed_forward(*arguments)[0])
 _crossed.defvjp(_crossed_forward, _crossed_slopes)
 
 
-def _convolved_forward(rows: int, moving: range, packed: Components) -> tuple[Table, Components]:
+def _convolved_forward(
+    rows: int, moving: range, packed: Components
+) -> tuple[PairTable, Components]:
     return component_kernels.table(lane_algebra.overlap, rows, packed, packed), packed
 
 
-def _convolved_slopes(rows: int, moving: range, packed: Components, weights: Table) -> tuple:
+def _convolved_slopes(rows: int, moving: range, packed: Components, weights: PairTable) -> tuple:
     own = weights[:, moving.start : moving.stop].T
     # The table is symmetric, so a component's column and its row share their eliminations.
     if moving.start < rows:
         own = jnp.pad(own, ((0, 0), (0, len(packed) - rows))) + _as_rows(weights, moving)
-    slopes = component_kernels.sums(moving.start, lane_algebra.overlap_slopes, packed, packed, own)
+    slopes = component_kernels.summed_slopes(
+        moving.start, lane_algebra.overlap_slopes, packed, packed, own
+    )
     return _among_all(slopes, moving, len(packed))
 
 
@@ -81,7 +85,7 @@ _convolved = _table(lambda *arguments: _convolved_forward(*arguments)[0])
 _convolved.defvjp(_convolved_forward, _convolved_slopes)
 
 
-class LanePairs(Pairs):
+class LanePairs(ComponentPairs):
     """It has gradients in reverse mode alone, and only for the parts that are `moving`."""
 
     def __init__(self, *parts: Gaussians, moving: tuple[bool, ...]) -> None:
@@ -91,8 +95,8 @@ class LanePairs(Pairs):
         places = np.flatnonzero(flags).tolist() or [0]
         self._moving = range(places[0], places[-1] + 1)
 
-    def _crossed(self, rows: int) -> Table:
+    def _crossed(self, rows: int) -> PairTable:
         return _crossed(rows, self._moving, self._packed)
 
-    def _convolved(self, rows: int) -> Table:
+    def _convolved(self, rows: int) -> PairTable:
         return _convolved(rows, self._moving, self._packed)

@@ -5,13 +5,14 @@ Arrays have a tuned form's batch axis. Points are stored by column, as (batch, p
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from splinterjax.core.numerics import ceil_div
-from splinterjax.kernels.gaussian.formulas import Moments, Whitened, largest_exponent
+from splinterjax.core.numerics import ceil_div, largest_exponent
+from splinterjax.kernels.gaussian.formulas import Moments, Whitened
 from splinterjax.kernels.linalg.lane_algebra import (
     Lanes,
     as_symmetric,
@@ -56,11 +57,41 @@ class _Member:
     def __getitem__(self, index: Any) -> Array:
         return self.reference[(self.number if self.reference.shape[0] > 1 else 0, *index)]
 
+    def __setitem__(self, index: Any, value: Array) -> None:
+        self.reference[(self.number, *index)] = value
+
     def scalars(self, row: Array) -> Lanes:
         return [self[row, j] for j in range(self.reference.shape[2])]
 
     def lanes(self, tile: Any) -> Lanes:
         return [self[j, tile] for j in range(self.reference.shape[1])]
+
+
+def _launch(body: Callable[..., None], grid: list[int], shapes: list, *operands: Array) -> Lanes:
+    """`mosaic.launch` for each member of the batch. The body sees every array as a `_Member`."""
+
+    def block(place: list[Array], *references: Any) -> None:
+        body(*place[1:], *(_Member(each, place[0]) for each in references))
+
+    count = batch_length(operands)
+    return mosaic.launch(block, [count, *grid], [(count, *shape) for shape in shapes], *operands)
+
+
+def _at_points(
+    body: Callable[..., None], width: int, heights: list[int], mixtures: list, points: list
+) -> list[Array]:
+    """Run `body(tile, *mixtures, *points, *results)` for each tile of `width` points.
+
+    Each result has so many rows as its height, and a column for each point.
+    """
+    n = points[0].shape[-1]
+    tiles, padded = ceil_div(n, width), [mosaic.pad_lanes(x, width) for x in points]
+
+    def block(number: Array, *members: _Member) -> None:
+        body(mosaic.tile(number, width), *members)
+
+    shapes = [(height, tiles * width) for height in heights]
+    return [result[..., :n] for result in _launch(block, [tiles], shapes, *mixtures, *padded)]
 
 
 def _log_density(
@@ -88,36 +119,27 @@ def _less(point: Lanes, mean: Lanes) -> Lanes:
 
 def log_densities(whitened: Whitened, columns: Array, keep_terms: bool = False) -> list[Array]:
     """The log density of each point as (batch, 1, n), and if asked each component's term."""
-    mixture = _pack_mixture(whitened)
-    count, (_, dim, n) = batch_length(mixture, columns), columns.shape
 
-    def body(place: list[Array], *references: Any) -> None:
-        member, mine = place[0], mosaic.tile(place[1], _WIDTH)
-        own, points = (_Member(reference, member) for reference in references[:2])
+    def body(mine: Any, mixture: _Member, points: _Member, *results: _Member) -> None:
         point = points.lanes(mine)
 
         def keep(component: Array, term: Array) -> None:
-            references[3][member, component, mine] = term
+            results[1][component, mine] = term
 
-        density = _log_density(own, dim, lambda mean: _less(point, mean), keep_terms and keep)
-        references[2][member, 0, mine] = density
+        offsets = partial(_less, point)
+        results[0][0, mine] = _log_density(mixture, len(point), offsets, keep_terms and keep)
 
-    tiles = ceil_div(n, _WIDTH)
-    shapes = [(count, rows, tiles * _WIDTH) for rows in (1, mixture.shape[1])][: 1 + keep_terms]
-    results = mosaic.launch(
-        body, [count, tiles], shapes, mixture, mosaic.pad_lanes(columns, _WIDTH)
-    )
-    return [result[..., :n] for result in results]
+    heights = [1, whitened.means.shape[1]] if keep_terms else [1]
+    return _at_points(body, _WIDTH, heights, [_pack_mixture(whitened)], [columns])
 
 
-def scores(whitened: Whitened, columns: Array) -> Array:
+def point_slopes(whitened: Whitened, columns: Array) -> Array:
     """The log density's gradient at each point, −Σ r·Wᵀ·W·d, as (batch, p, n)."""
     densities, terms = log_densities(whitened, columns, keep_terms=True)
-    mixture, count, (_, dim, n) = _pack_mixture(whitened), len(terms), columns.shape
+    _, k, dim = whitened.means.shape
 
-    def body(place: list[Array], *references: Any) -> None:
-        member, mine = place[0], mosaic.tile(place[1])
-        own, points, terms, densities = (_Member(each, member) for each in references[:-1])
+    def body(mine: Any, *members: _Member) -> None:
+        own, points, terms, densities, slopes = members
         point, density = points.lanes(mine), densities[0, mine]
 
         def add(component: Array, totals: Lanes) -> Lanes:
@@ -128,22 +150,19 @@ def scores(whitened: Whitened, columns: Array) -> Array:
             return _less(totals, transposed_times(whitener, weighted))
 
         zeros = [mosaic.spread(0.0)] * dim
-        for j, total in enumerate(lax.fori_loop(0, mixture.shape[1], add, zeros)):
-            references[-1][member, j, mine] = total
+        for j, total in enumerate(lax.fori_loop(0, k, add, zeros)):
+            slopes[j, mine] = total
 
-    tiles, padded = ceil_div(n, mosaic.THREADS), map(mosaic.pad_lanes, (columns, terms, densities))
-    shapes = [(count, dim, tiles * mosaic.THREADS)]
-    return mosaic.launch(body, [count, tiles], shapes, mixture, *padded)[0][..., :n]
+    points = [columns, terms, densities]
+    return _at_points(body, mosaic.THREADS, [dim], [_pack_mixture(whitened)], points)[0]
 
 
 def log_ratios(f: Whitened, g: Whitened, factors: Array, chosen: Array, normals: Array) -> Array:
     """`formulas.log_ratios`."""
-    count, (_, n, dim) = batch_length(f, g, factors, chosen, normals), normals.shape
-    mixtures = _pack_mixture(f), _pack_mixture(g), _pack(factors, f.means)
+    dim = normals.shape[2]
 
-    def body(place: list[Array], *references: Any) -> None:
-        member, mine = place[0], mosaic.tile(place[1], _WIDTH)
-        f, g, colours, chosen, normals = (_Member(each, member) for each in references[:-1])
+    def body(mine: Any, *members: _Member) -> None:
+        f, g, colours, chosen, normals, ratios = members
         (picked,), noise = chosen.lanes(mine), normals.lanes(mine)
 
         def choose(component: Array, found: Lanes) -> Lanes:
@@ -158,13 +177,11 @@ def log_ratios(f: Whitened, g: Whitened, factors: Array, chosen: Array, normals:
         def offsets(mean: Lanes) -> Lanes:
             return [x + y for x, y in zip(_less(draw[dim:], mean), draw[:dim], strict=True)]
 
-        ratios = _log_density(g, dim, offsets) - _log_density(f, dim, offsets)
-        references[-1][member, mine] = ratios
+        ratios[0, mine] = _log_density(g, dim, offsets) - _log_density(f, dim, offsets)
 
-    tiles = ceil_div(n, _WIDTH)
-    noise = (mosaic.pad_lanes(x, _WIDTH) for x in (chosen[:, None].astype(jnp.int32), normals.mT))
-    shapes = [(count, tiles * _WIDTH)]
-    return mosaic.launch(body, [count, tiles], shapes, *mixtures, *noise)[0][:, :n]
+    mixtures = [_pack_mixture(f), _pack_mixture(g), _pack(factors, f.means)]
+    draws = [chosen[:, None].astype(jnp.int32), normals.mT]
+    return _at_points(body, _WIDTH, [1], mixtures, draws)[0][:, 0]
 
 
 def _weighted_sums(
@@ -179,9 +196,8 @@ def _weighted_sums(
     runs = min(ceil_div(_SUMMING_BLOCKS, count * k), ceil_div(tiles, _MIN_SUMMED_TILES))
     run, entries = ceil_div(tiles, runs), triangle(dim) + dim + 1
 
-    def body(place: list[Array], *references: Any) -> None:
-        member, number, component = place
-        gaussians, points, terms, scales = (_Member(each, member) for each in references[:-1])
+    def body(number: Array, component: Array, *members: _Member) -> None:
+        gaussians, points, terms, scales, sums = members
 
         def add(step: Array, totals: Lanes) -> Lanes:
             mine = mosaic.tile(jnp.minimum(number * run + step, tiles - 1))
@@ -196,11 +212,11 @@ def _weighted_sums(
             return [a + b for a, b in zip(totals, [*new, *weighted, share], strict=True)]
 
         for entry, total in enumerate(lax.fori_loop(0, run, add, [mosaic.spread(0.0)] * entries)):
-            references[-1][member, component, entry, mosaic.tile(number)] = total
+            sums[component, entry, mosaic.tile(number)] = total
 
     padded = (mosaic.pad_lanes(x) for x in (columns, terms, scales))
-    shapes = [(count, k, entries, runs * mosaic.THREADS)]
-    sums = mosaic.launch(body, [count, runs, k], shapes, gaussians, *padded)[0].sum(axis=3)
+    shapes = [(k, entries, runs * mosaic.THREADS)]
+    sums = _launch(body, [runs, k], shapes, gaussians, *padded)[0].sum(axis=3)
     scatter = as_symmetric(sums[..., : -dim - 1]), sums[:, :, None, -dim - 1 : -1]
     return sums[..., -1], jnp.concatenate(scatter, axis=2)
 

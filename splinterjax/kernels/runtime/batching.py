@@ -1,9 +1,11 @@
-"""Rules for `jax.vmap` that keep a large batch in cache, in bounded memory and on its devices."""
+"""Running a large batch in cache, in bounded memory, and on all of its devices or cores."""
 
 import math
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +14,9 @@ from jax.custom_batching import custom_vmap
 from jax.extend.core import jaxprs_in_params
 
 from splinterjax.core.checks import is_concrete
-from splinterjax.core.pytrees import batch_size, merge, pick, select
-from splinterjax.kernels.runtime import loops
-from splinterjax.kernels.runtime.devices import device, tracing_for
+from splinterjax.core.pytrees import batch_size, merge, pick
+from splinterjax.kernels.runtime.devices import device, needs_reference, on_cpu, tracing_for
 from splinterjax.kernels.runtime.dispatch import batch_length, each_item, kernel, per_device
-from splinterjax.kernels.runtime.references import needs_reference
 from splinterjax.kernels.runtime.tiles import (
     CORE_CACHE,
     MEMORY,
@@ -27,6 +27,7 @@ from splinterjax.kernels.runtime.tiles import (
     tile_length,
 )
 
+R = TypeVar("R")
 Leaves = list[Array]
 
 
@@ -130,22 +131,6 @@ def map_items(function: Callable[..., Any], items: Any, *shared: Any) -> Any:
     return map_tiles(jax.vmap(one), items, tile_length(batch_size(items), item_bytes, multiple=1))
 
 
-@custom_vmap
-def _any_in_batch(flag: Array) -> Array:
-    return flag
-
-
-@_any_in_batch.def_vmap
-def _(size: int, varying: list[bool], flags: Array) -> tuple[Array, bool]:
-    return _any_in_batch(flags.any()), False
-
-
-def when(condition: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
-    """`compute()` if `condition`. Under `vmap` it is skipped unless some member needs it."""
-    computed = loops.cond(_any_in_batch(condition), compute, lambda: otherwise)
-    return select(condition, computed, otherwise)
-
-
 def rows_joined_under_vmap(plain: Callable[..., Any], joined: Callable[..., Any]) -> Any:
     """`plain(key, rows, shared)`. A `vmap` over the rows alone gives all of them to `joined`."""
     ruled = custom_vmap(plain)
@@ -165,3 +150,24 @@ def rows_joined_under_vmap(plain: Callable[..., Any], joined: Callable[..., Any]
         return result, jax.tree.map(lambda _: True, result)
 
     return ruled
+
+
+def in_threads(function: Callable[..., R], calls: Sequence[tuple[Any, ...]]) -> list[R]:
+    """`[function(*call) for call in calls]`, for a function that closes over no traced value.
+
+    A CPU runs one thread's programs in turn, and most of their loops on a single core.
+    """
+    if len(calls) < 2 or needs_reference() or not (is_concrete(calls) and on_cpu()):
+        return [function(*call) for call in calls]
+    device, x64 = jax.default_device.value, jax.enable_x64.value
+
+    def run(call: tuple[Any, ...]) -> R:
+        # Each thread has its own settings.
+        with jax.default_device(device), jax.enable_x64(x64):
+            return jax.block_until_ready(function(*call))
+
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        return list(pool.map(run, calls))
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -24,12 +24,13 @@ from splinterjax.kernels.runtime.devices import (
     device,
     is_device_known,
     kind_of,
+    needs_reference,
     tracing_for,
+    tuned_form_of,
 )
 from splinterjax.kernels.runtime.loops import vary_together
-from splinterjax.kernels.runtime.pullbacks import jvp_of_moving
-from splinterjax.kernels.runtime.references import needs_reference, tuned_form_of
-from splinterjax.kernels.runtime.shards import on_shards
+from splinterjax.kernels.runtime.meshes import on_shards
+from splinterjax.kernels.runtime.pullbacks import find_moving, jvp_of_moving
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -186,15 +187,13 @@ def either(on_cpu: Callable[..., R], elsewhere: Callable[..., R], *args: Any) ->
 
 
 def _differentiate(primals: Sequence[Array], tangents: Sequence[Any], forms: _Forms) -> Any:
-    moving = [type(tangent) is not ad.Zero for tangent in tangents]
+    moving, changes = find_moving(tangents)
 
     def on(kind: Device, primals: Sequence[Array], changes: list[Array]) -> Any:
-        every = merge(moving, changes, pick(moving, tangents, False))
         with tracing_for(kind):
-            return jvp_of_moving(partial(forms.call_plain, kind), primals, every)
+            return jvp_of_moving(partial(forms.call_plain, kind), primals, moving, changes)
 
-    on_cpu, elsewhere = partial(on, Device.CPU), partial(on, Device.GPU)
-    return either(on_cpu, elsewhere, list(primals), pick(moving, tangents))
+    return either(partial(on, Device.CPU), partial(on, Device.GPU), list(primals), changes)
 
 
 def _join(forms: _Forms, mapped: list[bool], outer: list[Array], fixed: list[Array]) -> list[Array]:

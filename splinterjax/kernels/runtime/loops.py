@@ -1,7 +1,8 @@
-"""`lax`'s control flow, made to work inside `jax.shard_map`.
+"""`lax`'s control flow, made to work inside `jax.shard_map` and to spare work under `jax.vmap`.
 
-There an array's type says along which mesh axes it varies, and a loop's carry must keep its type.
-A carry that starts as a constant does not vary until the first step, so these cast it beforehand.
+Inside `shard_map` an array's type says along which mesh axes it varies, and a loop's carry must
+keep its type. A carry that starts as a constant does not vary until the first step, so these cast
+it beforehand.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from splinterjax.core.pytrees import select
 
@@ -117,3 +118,25 @@ def cond(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) ->
     both = zip(_varying_results(if_true), _varying_results(if_false), strict=True)
     wanted = [a | b | _varying(condition)[0] for a, b in both]
     return lax.cond(condition, lambda: _cast(if_true(), wanted), lambda: _cast(if_false(), wanted))
+
+
+@jax.custom_batching.custom_vmap
+def _any_in_batch(flag: Array) -> Array:
+    return flag
+
+
+_any_in_batch.def_vmap(lambda _, __, flags: (_any_in_batch(flags.any()), False))
+
+
+def when(condition: Array, compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` if `condition`. Under `vmap` it is skipped unless some member needs it."""
+    return select(condition, cond(_any_in_batch(condition), compute, lambda: otherwise), otherwise)
+
+
+def iterate(go_on: Callable[[T], Array], step: Callable[[T], T], start: T) -> T:
+    """`lax.while_loop(go_on, step, start)`, in a form that `checkify` accepts under `vmap`."""
+
+    def step_if_unfinished(now: T) -> T:
+        return select(go_on(now), step(now), now)
+
+    return while_loop(lambda now: _any_in_batch(go_on(now)), step_if_unfinished, start)

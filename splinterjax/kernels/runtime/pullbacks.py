@@ -1,7 +1,7 @@
 """Giving a function a tuned gradient, while its forward and higher derivatives keep working.
 
-`jax.custom_vjp` would refuse forward mode. Here the change in the result is one linear primitive,
-which runs as the plain function's `jvp`, and whose transpose is the tuned gradient.
+`jax.custom_vjp` would refuse forward mode. A leaf of the arguments is "moving" if the derivative is
+taken in it, and no work is done for the others.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,24 +18,77 @@ from jax.interpreters import ad, batching, mlir
 from splinterjax.core.pytrees import merge, pick
 from splinterjax.kernels.runtime.loops import vary_together
 
+Moving = tuple[bool, ...]  # a flag for each leaf of a function's arguments
+
+
+def find_moving(changes: Any) -> tuple[Moving, list[Array]]:
+    """Which of a derivative rule's `changes` are not symbolic zeros, and those changes."""
+    leaves = jax.tree.leaves(changes, is_leaf=lambda x: isinstance(x, ad.Zero))
+    moving = tuple(not isinstance(leaf, ad.Zero | SymbolicZero) for leaf in leaves)
+    return moving, pick(moving, leaves)
+
+
+def _of_moving(function: Callable[..., Any], moving: Moving, args: Any) -> tuple[Any, list[Array]]:
+    leaves, structure = jax.tree.flatten(args)
+    fixed = pick(moving, leaves, False)
+
+    def of_free(free: list[Array]) -> Any:
+        return function(*jax.tree.unflatten(structure, merge(moving, free, fixed)))
+
+    return of_free, pick(moving, leaves)
+
+
+def jvp_of_moving(function: Callable[..., Any], args: Any, moving: Moving, changes: Any) -> Any:
+    """`jax.jvp` of `function(*args)`, given the changes in the moving leaves."""
+    of_free, free = _of_moving(function, moving, args)
+    return jax.jvp(of_free, [free], [list(changes)])
+
+
+def value_and_slopes(
+    function: Callable[..., Array], moving: Moving, *args: Any, weights: Array | None = None
+) -> tuple[Array, list[Array]]:
+    """`function(*args)`, and the gradient of its weighted sum in each moving leaf."""
+    value, pull_back = jax.vjp(*_of_moving(function, moving, args))
+    return value, pull_back(jnp.ones_like(value) if weights is None else weights)[0]
+
+
+def with_slopes(evaluate: Callable[..., tuple[Array, list[Array]]], *args: Any) -> Array:
+    """A number whose gradient is found in the same pass, so that nothing is kept for a second.
+
+    `evaluate(moving, *args)` gives the number and its slopes, as `value_and_slopes` does.
+    """
+
+    @jax.custom_jvp
+    def value(*args: Any) -> Array:
+        return evaluate((False,) * len(jax.tree.leaves(args)), *args)[0]
+
+    @partial(value.defjvp, symbolic_zeros=True)
+    def _(args: tuple, tangents: tuple) -> tuple[Array, Array]:
+        moving, changes = find_moving(tangents)
+        result, slopes = evaluate(moving, *args)
+        terms = (jnp.sum(slope * change) for slope, change in zip(slopes, changes, strict=True))
+        return result, sum(terms, jnp.zeros_like(result))
+
+    return value(*vary_together(args))
+
 
 class _Linear(NamedTuple):
-    """`value(inputs)` gives the type of `forward(inputs, changes)`. `backward` transposes that."""
+    """The change in a result, as one linear primitive whose transpose is a tuned gradient.
+
+    `value(inputs)` gives the type of `forward(inputs, changes)`, and `backward` transposes that.
+    """
 
     split: int  # the number of inputs, which come first among the primitive's operands
     value: Callable[..., Array]
     forward: Callable[..., Array]
     backward: Callable[..., list[Array]]
 
-    def apply(self, *operands: Array) -> Array:
-        return self.forward(operands[: self.split], operands[self.split :])
-
 
 _linear_p = jax.extend.core.Primitive("splinterjax_linear")
 
 
 def _apply(*operands: Array, linear: _Linear) -> Array:
-    return linear.apply(*operands)
+    return linear.forward(operands[: linear.split], operands[linear.split :])
 
 
 def _result_type(*types: Any, linear: _Linear) -> Any:
@@ -61,17 +114,13 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], linear: _Linea
     return _linear_p.bind(*operands, linear=mapped), 0
 
 
-def jvp_of_moving(function: Callable[..., Any], inputs: Sequence[Array], changes: Any) -> Any:
-    """`jax.jvp(function, inputs, changes)`, which does no work for a symbolic zero."""
-    moving = [not isinstance(change, ad.Zero) for change in changes]
-    fixed = pick(moving, inputs, False)
-    free = pick(moving, inputs), pick(moving, changes)
-    return jax.jvp(lambda *free: function(*merge(moving, free, fixed)), *free)
+def _differentiate(operands: Sequence[Array], changes: Sequence[Any], linear: _Linear) -> Any:
+    return jvp_of_moving(partial(_apply, linear=linear), operands, *find_moving(changes))
 
 
 _linear_p.def_impl(_apply)
 _linear_p.def_abstract_eval(_result_type)
-ad.primitive_jvps[_linear_p] = lambda *pair, linear: jvp_of_moving(linear.apply, *pair)
+ad.primitive_jvps[_linear_p] = _differentiate
 ad.primitive_transposes[_linear_p] = _transpose
 batching.primitive_batchers[_linear_p] = _batch
 mlir.register_lowering(_linear_p, mlir.lower_fun(_apply, multiple_results=False))
@@ -89,33 +138,29 @@ def with_pullback(
     each argument. `wanted` has a flag for each, and any value will do where that is false.
     """
     leaves, structure = jax.tree.flatten(args)
+    unflatten = partial(jax.tree.unflatten, structure)
 
-    def flat(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda inputs, *rest: function(*jax.tree.unflatten(structure, inputs), *rest)
+    def value(inputs: Sequence[Array]) -> Array:
+        return tuned(*unflatten(inputs))
 
-    def derivative(inputs: tuple[Array, ...], changes: tuple[Any, ...]) -> tuple[Array, Array]:
-        moving = [not isinstance(change, SymbolicZero) for change in changes]
-        wanted = tuple(
-            any(jax.tree.leaves(flags)) for flags in jax.tree.unflatten(structure, moving)
-        )
+    def derivative(inputs: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+        moving, changes = find_moving(tangents)
+        wanted = tuple(any(jax.tree.leaves(flags)) for flags in unflatten(moving))
 
-        def of_moving(inputs: Sequence[Array]) -> Callable[[list[Array]], Array]:
-            return lambda free: flat(plain)(merge(moving, free, pick(moving, inputs, False)))
-
-        def forward(inputs: Sequence[Array], own: Sequence[Array]) -> Array:
-            return jax.jvp(of_moving(inputs), [pick(moving, inputs)], [list(own)])[1]
+        def forward(inputs: Sequence[Array], changes: Sequence[Array]) -> Array:
+            return jvp_of_moving(plain, unflatten(inputs), moving, changes)[1]
 
         def plain_backward(inputs: Sequence[Array], weights: Array) -> list[Array]:
-            return jax.vjp(of_moving(inputs), pick(moving, inputs))[1](weights)[0]
+            return value_and_slopes(plain, moving, *unflatten(inputs), weights=weights)[1]
 
         @jax.custom_jvp
         def backward(inputs: Sequence[Array], weights: Array) -> list[Array]:
-            return pick(moving, jax.tree.leaves(flat(partial(pullback, wanted))(inputs, weights)))
+            return pick(moving, jax.tree.leaves(pullback(wanted, *unflatten(inputs), weights)))
 
         backward.defjvp(partial(jax.jvp, plain_backward))
-        linear = _Linear(len(inputs), flat(tuned), forward, backward)
-        return evaluate(*inputs), _linear_p.bind(*inputs, *pick(moving, changes), linear=linear)
+        linear = _Linear(len(inputs), value, forward, backward)
+        return evaluate(*inputs), _linear_p.bind(*inputs, *changes, linear=linear)
 
-    evaluate = jax.custom_jvp(lambda *inputs: flat(tuned)(inputs))
+    evaluate = jax.custom_jvp(lambda *inputs: value(inputs))
     evaluate.defjvp(derivative, symbolic_zeros=True)
     return evaluate(*vary_together(leaves))

@@ -1,7 +1,7 @@
 """Cutting work into tiles that fit a CPU's cache or bound an accelerator's memory.
 
-`scan_tiles` is the one loop. Lengths depend on the device, so choose them inside a function that
-`dispatch` traces for its device.
+Lengths depend on the device, so choose them inside a function that `dispatch` traces for its
+device.
 """
 
 from collections.abc import Callable
@@ -10,15 +10,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from splinterjax.core.numerics import ceil_div, round_up
 from splinterjax.core.pytrees import batch_size
 from splinterjax.kernels.runtime import loops
-from splinterjax.kernels.runtime.devices import on_cpu
+from splinterjax.kernels.runtime.devices import needs_reference, on_cpu, tuned_form_of
 from splinterjax.kernels.runtime.dispatch import per_device
-from splinterjax.kernels.runtime.references import needs_reference, tuned_form_of
+from splinterjax.kernels.runtime.single_evaluation import evaluated_once
 
 # The size of a tile's largest array on a CPU. Work that passes over its tile in place is faster
 # in the shared cache, and work that is tiled again inside only needs to fit the memory.
@@ -41,29 +40,13 @@ def tile_length(count: int, item_bytes: int, multiple: int = LANES, fit: int = C
     return next(even, round_up(ceil_div(count, tiles), multiple))
 
 
-def scan_tiles(
-    step: Callable[[Any, Array, Any], tuple[Any, Any]],
-    carry: Any,
-    count: int,
-    length: int,
-    per_tile: Any = None,
-) -> tuple[Any, Any]:
-    """`lax.scan` of `step(carry, first, part)` over the tiles of `count` items.
+def fold_tiles(step: Callable[[Any, Array], Any], carry: Any, count: int, length: int) -> Any:
+    """Repeat `carry = step(carry, first)` for the first item of each tile of `count` items."""
 
-    `first` is the tile's first item, and `part` is its row of `per_tile`.
-    """
-    if count <= length:
-        carry, result = step(carry, jnp.int32(0), jax.tree.map(lambda leaf: leaf[0], per_tile))
-        return carry, jax.tree.map(lambda leaf: leaf[None], result)
+    def advance(state: tuple[Any, Array], _: None) -> tuple[tuple[Any, Array], None]:
+        return (step(*state), state[1] + length), None
 
-    def advance(state: tuple[Any, Array], part: Any) -> tuple[tuple[Any, Array], Any]:
-        carry, result = step(*state, part)
-        return (carry, state[1] + length), result
-
-    (carry, _), results = loops.scan(
-        advance, (carry, jnp.int32(0)), per_tile, ceil_div(count, length)
-    )
-    return carry, results
+    return loops.scan(advance, (carry, jnp.int32(0)), length=ceil_div(count, length))[0][0]
 
 
 def take_tile(items: Any, first: Array, length: int, axis: int = 0) -> Any:
@@ -100,10 +83,10 @@ def in_tiles(function: Callable[[Array, int], Any], count: int, longest: int, ax
     length = min(round_up(length, LANES), longest) if length > LANES else length
     tile = jax.jit(lambda start: function(start, length))
 
-    def step(joined: Any, first: Array, _: None) -> tuple[Any, None]:
+    def step(joined: Any, first: Array) -> Any:
         start = jnp.minimum(first, count - length)
         put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=axis)
-        return jax.tree.map(put, joined, tile(start)), None
+        return jax.tree.map(put, joined, tile(start))
 
     def whole(part: Any) -> Array:
         empty = lax.empty((*part.shape[:axis], count, *part.shape[axis + 1 :]), part.dtype)
@@ -115,7 +98,7 @@ def in_tiles(function: Callable[[Array, int], Any], count: int, longest: int, ax
 
     traced, shapes = jax.make_jaxpr(tile, return_shape=True)(jnp.int32(0))
     empty = jax.tree.unflatten(jax.tree.structure(shapes), map(whole, traced.out_avals))
-    return scan_tiles(step, empty, count, length)[0]
+    return fold_tiles(step, empty, count, length)
 
 
 def sum_tiles(
@@ -130,16 +113,23 @@ def sum_tiles(
         counted = jnp.expand_dims(is_new(first, length, count), range(1, own.ndim))
         return of_tile(take_rows_tile(rows, first, length), jnp.where(counted, own, 0))
 
-    def add(sums: tuple[Any, Any], first: Array, _: None) -> tuple[tuple, None]:
+    def add(sums: tuple[Any, Any], first: Array) -> tuple[Any, Any]:
         # Kahan's summation: thousands of tiles would otherwise cost float32 several digits.
         total, new = sums[0], jax.tree.map(jnp.add, tile(first), sums[1])
         lost = jax.tree.map(lambda a, b: b - ((a + b) - a), total, new)
-        return (jax.tree.map(jnp.add, total, new), lost), None
+        return jax.tree.map(jnp.add, total, new), lost
 
     if count == length:
         return tile(jnp.int32(0))
     zeros = jax.tree.map(jnp.zeros_like, tile.eval_shape(jnp.int32(0)))
-    return scan_tiles(add, (zeros, zeros), count, length)[0][0]
+    return fold_tiles(add, (zeros, zeros), count, length)[0]
+
+
+def stack_tiles(items: Array, length: int) -> Array:
+    """A stack of whole tiles. Real items fill the last, since zeros could put NaN in a gradient."""
+    spare = -len(items) % length
+    whole = jnp.concatenate([items, items[:spare]]) if spare else items
+    return whole.reshape(len(whole) // length, length, *items.shape[1:])
 
 
 def map_tiles(function: Callable[[Any], Any], items: Any, length: int) -> Any:
@@ -147,32 +137,15 @@ def map_tiles(function: Callable[[Any], Any], items: Any, length: int) -> Any:
     count = batch_size(items)
     if count <= length:
         return function(items)
-    spare = -count % length
-
-    def cut(leaf: Array) -> Array:
-        # Real items fill the last tile, since zeros could put NaN into a gradient.
-        whole = jnp.concatenate([leaf, leaf[:spare]]) if spare else leaf
-        return whole.reshape((count + spare) // length, length, *leaf.shape[1:])
-
-    def step(_: None, first: Array, tile: Any) -> tuple[None, Any]:
-        # Fused into the store of its result, a tile's last step would not be vectorised.
-        return None, materialise(function(tile))
-
-    _, tiles = scan_tiles(step, None, count, length, jax.tree.map(cut, items))
-    return jax.tree.map(lambda leaf: leaf.reshape(count + spare, *leaf.shape[2:])[:count], tiles)
-
-
-@jax.jit
-def through_idle_loop(tree: Any) -> Any:
-    """The same arrays. On a CPU a barrier alone does not stop fusion, but even this loop does."""
-    never = lax.optimization_barrier(np.False_)
-    blank = partial(jax.tree.map, jnp.zeros_like)
-    return lax.optimization_barrier(loops.while_loop(lambda now: now[0], blank, (never, tree))[1])
+    tiles = jax.tree.map(lambda leaf: stack_tiles(leaf, length), items)
+    # Fused into the store of its result, a tile's last step would not be vectorised.
+    _, tiles = loops.scan(lambda _, tile: (None, materialise(function(tile))), None, tiles)
+    return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:count], tiles)
 
 
 @per_device
 def _materialise(tree: Any) -> Any:
-    return through_idle_loop(tree) if on_cpu() else tree
+    return evaluated_once(tree) if on_cpu() else tree
 
 
 _stored = jax.custom_jvp(lambda tree: _materialise(tree))

@@ -19,9 +19,6 @@ class Mixture64(NamedTuple):
     covariances: np.ndarray
 
 
-Moments = Mixture64
-
-
 def to_numpy(mixture: Any) -> Mixture64:
     """A copy of the mixture in float64, with full covariances."""
     f = Mixture64(*(np.array(getattr(mixture, name), np.float64) for name in Mixture64._fields))

@@ -20,9 +20,9 @@ from splinterjax.kernels.crypto.ring import (
     top_words,
 )
 from splinterjax.kernels.crypto.ring_table import Products, multiply_table, transform_ciphertexts
+from splinterjax.kernels.runtime.batching import in_threads
 from splinterjax.kernels.runtime.float64 import float64_program, float64_steps, from_bits
 from splinterjax.kernels.runtime.padding import as_result, on_host, resize
-from splinterjax.kernels.runtime.threads import side_by_side
 from splinterjax.keys import bind_key, require_secret_key
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.messages import (
@@ -143,7 +143,7 @@ def _answer(
 
     starts = range(0, count, len(table.segments[0].rows.labels))
     calls = [(table.segments[number], request, first) for number, first in enumerate(starts)]
-    masks, scores, receipts = zip(*side_by_side(of_segment, calls), strict=True)
+    masks, scores, receipts = zip(*in_threads(of_segment, calls), strict=True)
     receipt = receipts[0] if len(calls) == 1 else as_result(sum(map(on_host, receipts)))
     like = layout.reply_like(asked)
     masks, scores = resize(masks, like.masks.shape), resize(scores, like.bodies.shape, axis=1)

@@ -23,9 +23,9 @@ from splinterjax.core.numerics import round_up
 from splinterjax.core.pytrees import pytree, static
 from splinterjax.kernels.crypto.ring_table import Planes, transform_table
 from splinterjax.kernels.linalg.sums import checksum
+from splinterjax.kernels.runtime.batching import in_threads
 from splinterjax.kernels.runtime.float64 import float64_program
 from splinterjax.kernels.runtime.padding import as_result, on_host, resize_rows
-from splinterjax.kernels.runtime.threads import side_by_side
 from splinterjax.keys.secret import KEY_WORDS, Use, stream
 from splinterjax.schemes.lattice.messages import LatticeLayout
 from splinterjax.schemes.lattice.packing import Packing, padded_count
@@ -152,7 +152,7 @@ def table_of(layout: LatticeLayout, parts: Sequence[IntegerRows], shards: int = 
         return _segment(resize_rows(parts, room, first), first, layout, shards)
 
     sizes = segment_sizes(layout, shards).items()
-    return Table(tuple(side_by_side(segment, [(parts, *size) for size in sizes])), layout)
+    return Table(tuple(in_threads(segment, [(parts, *size) for size in sizes])), layout)
 
 
 def change_rows(table: Table, added: Sequence[IntegerRows], erased: Int[np.ndarray, " n"]) -> Table:
@@ -179,4 +179,4 @@ def change_rows(table: Table, added: Sequence[IntegerRows], erased: Int[np.ndarr
         return _segment(rows, first, after)
 
     calls = [(number, *size) for number, size in enumerate(segment_sizes(after).items())]
-    return Table(tuple(side_by_side(segment, calls)), after)
+    return Table(tuple(in_threads(segment, calls)), after)

@@ -21,7 +21,7 @@ from splinterjax.schemes.lattice.packing import WIDTHS, Packing
 from splinterjax.schemes.lookup.entries import LENGTH_BYTES, MOST_BYTES
 from splinterjax.schemes.messages import Limits, Message, Traffic
 
-# Noise grows with the root of a query's chunks. docs/retrieval.md derives the chance of failure.
+# Noise grows with the root of a query's chunks. docs/schemes.md derives the chance of failure.
 MOST_CHUNKS = 512
 # A word of 16 bits needs only the top 24 of each coefficient of its mask.
 MASK_WORDS = ring.DEGREE * 24 // 32

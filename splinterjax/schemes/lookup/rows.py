@@ -23,9 +23,9 @@ from splinterjax.kernels.crypto.stored_products import (
     arrange_spectra,
     multiply_stored,
 )
+from splinterjax.kernels.runtime.batching import in_threads
 from splinterjax.kernels.runtime.float64 import float64_program
 from splinterjax.kernels.runtime.padding import padded_size, resize
-from splinterjax.kernels.runtime.threads import side_by_side
 from splinterjax.schemes.lattice import ring
 from splinterjax.schemes.lattice.client import encrypt, phases
 from splinterjax.schemes.lattice.packing import Packing
@@ -143,5 +143,5 @@ def answer_rows(
         packed = strip if strip.width == packing.width else Strip(strip.words, packing.width)
         return _answer_strip(packed.spectra, operands, width=packing.width)
 
-    masks, bodies = zip(*side_by_side(of_strip, [(strip,) for strip in strips]), strict=True)
+    masks, bodies = zip(*in_threads(of_strip, [(strip,) for strip in strips]), strict=True)
     return np.vstack(masks)[: packing.blocks], np.hstack(bodies)[:queries, : grid.words]

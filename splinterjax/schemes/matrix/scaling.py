@@ -11,8 +11,9 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.pytrees import pytree, select
-from splinterjax.kernels.linalg.dense import iterate, thin_product, transposed_product
+from splinterjax.kernels.linalg.dense import thin_product, transposed_product
 from splinterjax.kernels.runtime import loops
+from splinterjax.kernels.runtime.loops import iterate
 
 # Leaving the rows and columns as they are may multiply an entry's error by this much.
 _MOST_SPREAD = 32

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
-from splinterjax.kernels.linalg.dense import iterate, thin_product, transposed_product
+from splinterjax.kernels.linalg.dense import thin_product, transposed_product
 from splinterjax.kernels.runtime import loops
+from splinterjax.kernels.runtime.loops import iterate
 
 Linear = Callable[[Array], Array]
 

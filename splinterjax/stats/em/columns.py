@@ -13,7 +13,7 @@ from splinterjax.core.checks import is_concrete
 from splinterjax.core.numerics import ceil_div, median_row
 from splinterjax.kernels.gaussian.sampling import choose_components
 from splinterjax.kernels.linalg.sorting import positive_median, sort_rows
-from splinterjax.kernels.runtime.shards import replicated
+from splinterjax.kernels.runtime.meshes import replicated
 
 COLUMN_ROWS = 2**10
 LEAST_DEVIATION = 4  # in units of a mean's rounding error

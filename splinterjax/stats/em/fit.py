@@ -22,7 +22,7 @@ from splinterjax.core.checks import (
 from splinterjax.core.pytrees import pytree, select, static
 from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.host_rows import HostRows, python_while
-from splinterjax.kernels.runtime.shards import take_rows
+from splinterjax.kernels.runtime.meshes import take_rows
 from splinterjax.kernels.runtime.single_evaluation import evaluated_once
 from splinterjax.keys import require_key
 from splinterjax.stats.covariances import COVARIANCE_TYPES, DIAGONAL_TYPES, variances

@@ -9,9 +9,10 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from splinterjax.core.arrays import matmul
-from splinterjax.kernels.gaussian.clusters import cluster_scatter, distances_to
+from splinterjax.kernels.gaussian.moments import cluster_scatter
 from splinterjax.kernels.gaussian.sampling import choose_components
 from splinterjax.kernels.linalg.dense import eigh
+from splinterjax.kernels.linalg.distances import distances_to
 from splinterjax.kernels.linalg.sorting import is_least
 from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.batching import bounded_under_vmap

@@ -4,7 +4,7 @@ from scipy import stats
 from scipy.spatial import distance
 
 from splinterjax.audit.leaks import cosine_test, label_test, pairing_test
-from splinterjax.kernels.linalg.shuffled_distances import shuffled_statistics
+from splinterjax.kernels.linalg.distances import shuffled_statistics
 from splinterjax.stats.distance import correlation_from
 
 

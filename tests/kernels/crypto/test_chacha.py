@@ -7,8 +7,7 @@ import pytest
 
 import splinterjax as sj
 from splinterjax.kernels.crypto import chacha
-from splinterjax.kernels.runtime.devices import Device
-from splinterjax.kernels.runtime.references import references_only
+from splinterjax.kernels.runtime.devices import Device, references_only
 
 
 @pytest.fixture(autouse=True)

@@ -15,9 +15,10 @@ from splinterjax.kernels.linalg.covariances import (
 from tests.mixtures import moments
 
 
-@pytest.mark.parametrize("dim", [1, 7, 23, 70])
-def test_every_part_matches_numpy(rng, dim):
-    matrices = moments(rng, 6, dim)[2].reshape(2, 3, dim, dim)
+# The last is large enough for two pivots in each pass, and leaves one over.
+@pytest.mark.parametrize(("count", "dim"), [(6, 1), (6, 7), (6, 23), (6, 70), (900, 9)])
+def test_every_part_matches_numpy(rng, count, dim):
+    matrices = moments(rng, count, dim)[2].reshape(2, -1, dim, dim)
     factor, whitener = factor_and_whitener(jnp.asarray(matrices))
     inverse, logdet = inverse_and_logdet(jnp.asarray(matrices))
     expected = np.linalg.cholesky(matrices)
@@ -35,7 +36,9 @@ def test_logdet_of_many_or_large_matrices_in_any_units(rng, count, dim):
     np.testing.assert_allclose(jax.vmap(sj.logdet)(matrices), expected, rtol=1e-5, atol=1e-4)
 
 
-@pytest.mark.parametrize(("count", "dim"), [(3, 5), (3, 28), (1001, 5), (1001, 16)])
+@pytest.mark.parametrize(
+    ("count", "dim"), [(3, 5), (3, 28), (40, 5), (40, 30), (1001, 5), (1001, 16)]
+)
 def test_the_bordered_value_matches_numpy_and_the_derivative_s_own(rng, count, dim):
     _, offsets, matrices = moments(rng, count, dim)
     offsets[0] = 0
@@ -51,6 +54,14 @@ def test_one_bad_matrix_among_many_spoils_no_other(rng):
     matrices = moments(rng, 1001, 27)[2]
     matrices[5, 3, 3], matrices[900, 26, 26] = 0, -1
     assert np.isnan(jax.jit(sj.logdet)(matrices)).nonzero()[0].tolist() == [5, 900]
+
+
+@pytest.mark.parametrize("dim", [9, 40])
+def test_a_bad_matrix_spoils_no_other_inverse_or_logdet(rng, dim):
+    matrices = moments(rng, 900, dim)[2]
+    matrices[5, 3, 3], matrices[800, -1, -1] = -1, -1
+    for logdets in (jax.jit(sj.logdet)(matrices), inverse_and_logdet(jnp.asarray(matrices))[1]):
+        assert np.isnan(logdets).nonzero()[0].tolist() == [5, 800]
 
 
 def test_derivatives_match_finite_differences(rng, x64):

@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu
 from benchmarks.gpu.kernels import assert_close, cases
 from splinterjax.kernels.crypto import chacha
 from splinterjax.kernels.gaussian import densities, formulas, row_tiles
-from splinterjax.kernels.gaussian.pairs import MatrixPairs, Pairs
+from splinterjax.kernels.gaussian.pairs import ComponentPairs, MatrixPairs
 from splinterjax.kernels.linalg import decompositions
 from splinterjax.kernels.mosaic import component_kernels, row_kernels
 from splinterjax.kernels.mosaic import launch as mosaic
@@ -109,6 +109,6 @@ def test_pair_tables_and_their_gradients_agree_with_the_reference(rng, form, row
 
     found, expected = (
         jax.jit(jax.grad(partial(weighted, each), moving, has_aux=True))(*parts)
-        for each in (form, Pairs)
+        for each in (form, ComponentPairs)
     )
     assert_close(found, expected)

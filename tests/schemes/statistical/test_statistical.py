@@ -48,7 +48,7 @@ def test_the_worst_of_100_000_fresh_sets(key, rng, records, database, scheme):
     weights, means, covariances = moments(rng, 8, DIM)
     weights[:3], means[:3, :4] = 1e-4, means[:3, :4] * 2e4
     raw = sj.Mixture.from_moments(weights, 4000 + 10 * means, 30 * covariances)
-    bulk = reference.Moments(*(leaf[3:] for leaf in reference.to_numpy(raw)))
+    bulk = reference.Mixture64(*(leaf[3:] for leaf in reference.to_numpy(raw)))
     queries = reference.sample(bulk, rng, 100_000)
     scores = with_fresh_sets(key, queries, database, sj.Statistical(raw, raw))
     assert worst_error(scores, queries, records) < 1e-5

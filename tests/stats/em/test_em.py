@@ -87,7 +87,7 @@ def score_and_own_score(rows, components):
 @given(st.integers(0, 2**31 - 1))
 def test_units_offsets_and_order_do_not_change_the_fit(seed):
     rng, key = np.random.default_rng(seed), jax.random.key(seed)
-    rows = reference.sample(reference.Moments(*moments(rng, 3, 3, spread=3)), rng, 2000)
+    rows = reference.sample(reference.Mixture64(*moments(rng, 3, 3, spread=3)), rng, 2000)
     scales, order = 10 ** rng.uniform(-6, 6, 3), rng.permutation(3)
     offsets = rng.choice([0, 1e3], 3) * scales
     plain = sj.fit_mixture(key, rows, 4)

@@ -154,7 +154,7 @@ def test_one_row_moves_every_release_by_no_more_than_was_paid_for(planted, rng, 
     monkeypatch.setattr(Accountant, "search", record(search, lambda found: found))
     monkeypatch.setattr(Curator, "fit_target", record(fit_target, lambda found: found))
     monkeypatch.setattr(Accountant, "generator", lambda _: np.random.default_rng(0))
-    monkeypatch.setattr("splinterjax.tables.fitting._FINAL_STEPS", 2)
+    monkeypatch.setattr("splinterjax.tables.stages._FINAL_STEPS", 2)
     sj.fit_table(key, table, epsilon=8.0)
     replayed = True
     larger = {name: [*table[name], cell] for name, cell in zip(table, planted, strict=True)}

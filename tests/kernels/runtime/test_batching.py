@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splinterjax.kernels.runtime.threads import side_by_side
+from splinterjax.kernels.runtime.batching import in_threads
 
 
 def test_calls_keep_their_order_and_the_callers_settings(x64):
-    found = side_by_side(lambda n: jnp.arange(n) / 2, [(3,), (1,), (2,)])
+    found = in_threads(lambda n: jnp.arange(n) / 2, [(3,), (1,), (2,)])
     assert [len(each) for each in found] == [3, 1, 2]
     assert all(each.dtype == np.float64 for each in found)
 
@@ -21,7 +21,7 @@ def test_only_values_leave_the_callers_thread():
         return 2 * x
 
     def both(x):
-        return sum(side_by_side(doubled, [(x,), (x,)]))
+        return sum(in_threads(doubled, [(x,), (x,)]))
 
     assert jax.grad(both)(1.0) == 4
     assert threads == {threading.get_ident()}

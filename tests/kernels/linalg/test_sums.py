@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from splinterjax.kernels.linalg.outer_means import mean_cubes, mean_square
+from splinterjax.kernels.linalg.sums import mean_cubes, mean_square
 
 
 @pytest.mark.parametrize(
