@@ -4,7 +4,7 @@ from splinterjax.decoys import DecoyRun, DecoyState, Stop, fit_decoy, init_decoy
 from splinterjax.decoys.runs import Progress, TrainedDecoys, load_run, train_decoys
 from splinterjax.decoys.schema import Target
 from splinterjax.decoys.targets import fit_target
-from splinterjax.kernels.runtime.devices import references_only
+from splinterjax.kernels.runtime.references import references_only
 from splinterjax.keys import secret_key
 from splinterjax.schemes.lattice.scheme import Lattice
 from splinterjax.schemes.matrix import splint_matrix

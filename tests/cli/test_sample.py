@@ -9,7 +9,7 @@ import splinterjax as sj
 from splinterjax.cli.tables import read_table
 from splinterjax.decoys.runs import trained
 from splinterjax.published import DecoySplinters
-from splinterjax.tables import fitting
+from splinterjax.tables import stages
 from tests.cli.training import command, run_train, two_clusters, write_table
 
 
@@ -74,7 +74,7 @@ def test_one_call_makes_a_scheme_of_the_certified_decoys(folder, tmp_path, key, 
 
 def test_a_saved_table_decoy_gives_its_rows(tmp_path, rng, monkeypatch):
     for steps in ("_EARLY_STEPS", "_FINAL_STEPS"):
-        monkeypatch.setattr(fitting, steps, 2)
+        monkeypatch.setattr(stages, steps, 2)
     table = {"kind": rng.choice(["cat", "dog"], 2000), "sex": rng.choice(["f", "m"], 2000)}
     sj.save(tmp_path / "decoy", decoy := sj.fit_table(sj.secret_key(bytes(32)), table))
     for count, option in ((decoy.rows, ()), (50, ("-n", 50))):

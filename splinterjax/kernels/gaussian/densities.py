@@ -21,10 +21,10 @@ from splinterjax.kernels.gaussian.row_tiles import (
 )
 from splinterjax.kernels.gaussian.sampling import colour
 from splinterjax.kernels.runtime.batching import batch_in_tiles
-from splinterjax.kernels.runtime.devices import tuned_form_of
 from splinterjax.kernels.runtime.dispatch import batch_length, each_item, kernel, per_device
 from splinterjax.kernels.runtime.meshes import on_shards
 from splinterjax.kernels.runtime.pullbacks import with_pullback
+from splinterjax.kernels.runtime.references import tuned_form_of
 from splinterjax.kernels.runtime.tiles import (
     in_tiles,
     map_tiles,

@@ -10,9 +10,10 @@ from jax import Array
 from splinterjax.kernels.gaussian.pairs import Gaussians, MatrixPairs, Tabulate, general_form
 from splinterjax.kernels.mosaic import pair_tables
 from splinterjax.kernels.runtime.batching import batch_in_tiles
-from splinterjax.kernels.runtime.devices import has_mosaic, tuned_form_of
+from splinterjax.kernels.runtime.devices import has_mosaic
 from splinterjax.kernels.runtime.dispatch import batch_length, each_item, kernel
 from splinterjax.kernels.runtime.pullbacks import Moving, value_and_slopes, with_slopes
+from splinterjax.kernels.runtime.references import tuned_form_of
 from splinterjax.kernels.runtime.tiles import SHARED_CACHE
 
 Formula = Callable[[Tabulate, Any, Any], Array]

@@ -24,9 +24,9 @@ from splinterjax.kernels.gaussian.row_tiles import (
 )
 from splinterjax.kernels.runtime import loops
 from splinterjax.kernels.runtime.batching import batch_in_tiles, map_items
-from splinterjax.kernels.runtime.devices import tuned_form_of
 from splinterjax.kernels.runtime.dispatch import batch_length, each_item, kernel, per_device
 from splinterjax.kernels.runtime.meshes import sum_on_shards
+from splinterjax.kernels.runtime.references import tuned_form_of
 from splinterjax.kernels.runtime.tiles import (
     SHARED_CACHE,
     materialise,

@@ -18,8 +18,9 @@ from splinterjax.kernels.linalg.covariances import (
     traces,
 )
 from splinterjax.kernels.linalg.elimination import SWEEP_DIM
-from splinterjax.kernels.runtime.devices import needs_reference, on_cpu
+from splinterjax.kernels.runtime.devices import on_cpu
 from splinterjax.kernels.runtime.dispatch import per_device
+from splinterjax.kernels.runtime.references import needs_reference
 from splinterjax.kernels.runtime.tiles import LANES, SHARED_CACHE, map_tiles, tile_length
 
 PairTable = Float[Array, "rows components"]

@@ -12,8 +12,9 @@ from jaxtyping import Float
 from splinterjax.core.arrays import matmul
 from splinterjax.core.numerics import ceil_div, round_up
 from splinterjax.kernels.gaussian import formulas
-from splinterjax.kernels.runtime.devices import on_cpu, tuned_form_of
+from splinterjax.kernels.runtime.devices import on_cpu
 from splinterjax.kernels.runtime.dispatch import each_item, per_device
+from splinterjax.kernels.runtime.references import tuned_form_of
 from splinterjax.kernels.runtime.tiles import LANES, map_tiles, materialise, tile_length
 
 _TILE_VALUES = 2**14  # the same on every device, so that a key gives the same draws

@@ -15,9 +15,10 @@ from splinterjax.core.arrays import matmul
 from splinterjax.core.numerics import ceil_div, round_up
 from splinterjax.core.pytrees import pick
 from splinterjax.kernels.runtime import loops
-from splinterjax.kernels.runtime.devices import on_cpu, tuned_form_of
+from splinterjax.kernels.runtime.devices import on_cpu
 from splinterjax.kernels.runtime.dispatch import per_device
 from splinterjax.kernels.runtime.pullbacks import Moving, with_slopes
+from splinterjax.kernels.runtime.references import tuned_form_of
 from splinterjax.kernels.runtime.tiles import LANES, materialise
 
 _LANDMARKS = 32

@@ -15,8 +15,9 @@ from jax.extend.core import jaxprs_in_params
 
 from splinterjax.core.checks import is_concrete
 from splinterjax.core.pytrees import batch_size, merge, pick
-from splinterjax.kernels.runtime.devices import device, needs_reference, on_cpu, tracing_for
+from splinterjax.kernels.runtime.devices import device, on_cpu, tracing_for
 from splinterjax.kernels.runtime.dispatch import batch_length, each_item, kernel, per_device
+from splinterjax.kernels.runtime.references import needs_reference
 from splinterjax.kernels.runtime.tiles import (
     CORE_CACHE,
     MEMORY,

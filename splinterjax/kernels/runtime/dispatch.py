@@ -24,13 +24,12 @@ from splinterjax.kernels.runtime.devices import (
     device,
     is_device_known,
     kind_of,
-    needs_reference,
     tracing_for,
-    tuned_form_of,
 )
 from splinterjax.kernels.runtime.loops import vary_together
 from splinterjax.kernels.runtime.meshes import on_shards
 from splinterjax.kernels.runtime.pullbacks import find_moving, jvp_of_moving
+from splinterjax.kernels.runtime.references import needs_reference, tuned_form_of
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -15,8 +15,9 @@ from jax import Array, lax
 from splinterjax.core.numerics import ceil_div, round_up
 from splinterjax.core.pytrees import batch_size
 from splinterjax.kernels.runtime import loops
-from splinterjax.kernels.runtime.devices import needs_reference, on_cpu, tuned_form_of
+from splinterjax.kernels.runtime.devices import on_cpu
 from splinterjax.kernels.runtime.dispatch import per_device
+from splinterjax.kernels.runtime.references import needs_reference, tuned_form_of
 from splinterjax.kernels.runtime.single_evaluation import evaluated_once
 
 # The size of a tile's largest array on a CPU. Work that passes over its tile in place is faster

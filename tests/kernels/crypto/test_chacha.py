@@ -7,7 +7,8 @@ import pytest
 
 import splinterjax as sj
 from splinterjax.kernels.crypto import chacha
-from splinterjax.kernels.runtime.devices import Device, references_only
+from splinterjax.kernels.runtime.devices import Device
+from splinterjax.kernels.runtime.references import references_only
 
 
 @pytest.fixture(autouse=True)

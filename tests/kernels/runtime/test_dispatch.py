@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from splinterjax.kernels.runtime import dispatch
-from splinterjax.kernels.runtime.devices import Device, device, references_only
+from splinterjax.kernels.runtime.devices import Device, device
 from splinterjax.kernels.runtime.dispatch import batch_length, kernel, per_device
+from splinterjax.kernels.runtime.references import references_only
 
 
 @pytest.mark.parametrize(("platform", "kind"), [("cpu", "CPU"), ("cuda", "GPU"), ("tpu", "TPU")])
