@@ -47,7 +47,8 @@ def compare(dim, count, components, covariance):
 
     def ours():
         options = {"init": start, "max_steps": STEPS, "tol": 0, "covariance": covariance}
-        return sj.fit_mixture(key, data, components, **options)
+        # The peers shrink no covariance, however few rows it has.
+        return sj.fit_mixture(key, data, components, shrinkage=0, **options)
 
     def agree(fit, fitted):
         # The peers report the score before their last step, so their fits are scored again.
