@@ -126,7 +126,7 @@ def mixed_table(rng, rows):
         "x": x.round(2).tolist(),
         "y": (x + rng.normal(size=rows)).round(2).tolist(),
         "kind": np.where(x > 0, "up", "down").tolist(),
-        "day": (np.datetime64("2020-01-01") + rng.integers(0, 900, rows)).astype(str).tolist(),
+        "day": np.datetime_as_string(rng.integers(18_262, 19_162, rows).astype("M8[D]")).tolist(),
     }
 
 
