@@ -12,7 +12,7 @@ from splinterjax.core.checks import is_concrete, require_count
 from splinterjax.kernels.gaussian.densities import Whitened, log_ratios
 from splinterjax.kernels.gaussian.sampling import choose_components, draw_noise
 from splinterjax.kernels.runtime import loops
-from splinterjax.kernels.runtime.batching import bounded_under_vmap
+from splinterjax.kernels.runtime.batching import tiled_under_vmap
 from splinterjax.keys import require_key
 from splinterjax.stats.faults import Faults, hidden_faults, poison, raise_faults
 from splinterjax.stats.mixture import Mixture, require_mixture
@@ -86,7 +86,7 @@ def variation_in_batches(
     It takes so many `batches` of `draws`, and has no gradient if their count is traced. They are
     numbered from `first`, and each number gives its own draws.
     """
-    measure = bounded_under_vmap(partial(_shortfall, draws=draws))
+    measure = tiled_under_vmap(partial(_shortfall, draws=draws))
 
     def add(batch: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         return jax.tree.map(jnp.add, sums, measure(jax.random.fold_in(key, first + batch), f, g))

@@ -79,3 +79,12 @@ def test_nothing_grows_as_the_square_of_the_width():
     shapes = (4,), (4, 1009), (4, 1009)
     f = sj.Mixture(*(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
     assert "1009x1009" not in jax.jit(everything).lower(f).as_text()
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator takes larger tiles")
+def test_a_batch_of_wide_certificates_holds_the_draws_of_few():
+    shapes = (4,), (4, 384), (4, 384)
+    f = sj.Mixture(*(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
+    many = jax.vmap(lambda key, f: sj.total_variation(key, f, f, draws=2048), (0, None))
+    compiled = jax.jit(many).lower(jax.random.split(KEY, 64), f).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * 2048 * 384 * 4
