@@ -24,20 +24,25 @@ from splinterjax.stats.mixture import Mixture, alike, require_mixture
 _LOG_ZERO = -1e30
 
 
-def _gap(f: Mixture, g: Mixture, within: Array, across: PairTable) -> Array:
-    """Σ_a u_a·(log Σ_α u_α exp(within_aα) − log Σ_b v_b exp(across_ab)), for weights u and v.
+def _log_ratios(f: Mixture, g: Mixture, within: Array, across: Array) -> Array:
+    """log Σ_α u_α exp(within_aα) − log Σ_b v_b exp(across_ab) for each row a, with weights u and v.
 
-    A table's columns are f's components and then g's. Its rows are f's, and may go on to g's.
-    Those count negatively, which adds a bound on KL(g‖f).
+    A table's columns are f's components and then g's.
     """
     own = log_weighted_sum(within[:, : f.components], f.weights[None], axis=1)
-    other = log_weighted_sum(across[:, f.components :], g.weights[None], axis=1)
-    return jnp.sum(jnp.concatenate([f.weights, -g.weights])[: len(own)] * (own - other))
+    return own - log_weighted_sum(across[:, f.components :], g.weights[None], axis=1)
+
+
+def _gap(f: Mixture, g: Mixture, within: Array, across: PairTable) -> Array:
+    return jnp.sum(f.weights * _log_ratios(f, g, within, across))
 
 
 def _average_gap(f: Mixture, g: Mixture, closeness: PairTable, overlap: PairTable) -> Array:
-    lower, upper = _gap(f, g, closeness, overlap), _gap(f, g, overlap, closeness)
-    return (lower + upper) / 2
+    """The mean of both bounds' gaps. Rows for g's components, if any, add that of KL(g‖f)."""
+    signed = jnp.concatenate([f.weights, -g.weights])[: len(overlap)]
+    # Two calls of `_gap` would take a GPU half as many launches again.
+    tables = jnp.concatenate([closeness, overlap])
+    return jnp.sum(jnp.tile(signed, 2) * _log_ratios(f, g, tables, tables)) / 2
 
 
 def _lower(tabulate: Tabulate, f: Mixture, g: Mixture) -> Array:
